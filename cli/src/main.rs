@@ -1,0 +1,3 @@
+//! The `ferrofuse` program.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! Fused dual GEMM and attention.
