@@ -1,1 +1,3 @@
 //! Fused dual GEMM and attention.
+
+pub mod reference;

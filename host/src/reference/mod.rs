@@ -1,0 +1,85 @@
+//! Plain f64 references for every operation, and the accuracy rules as comparisons.
+//!
+//! Everything here runs on the CPU, on dense row-major slices, and shares no arithmetic with the kernels.
+//! Evaluating a problem gives an [`Expected`], which knows each element's value and how far a result may be
+//! from it. To check a large result cheaply, evaluate only some of it: see [`Pick`].
+//!
+//! ```
+//! use ferrofuse::reference::{DualGemm, Pick};
+//! use half::f16;
+//!
+//! let (a, gate, up) = ([f16::ONE], [f16::ONE], [f16::from_f32(2.0)]);
+//! let expected = DualGemm::new(&a[..], &gate[..], &up[..], [1, 1, 1]).evaluate(Pick::All, Pick::All)?;
+//! let comparison = expected.compare(&[f16::from_f32(1.4621)][..])?;
+//! assert!(comparison.passed(), "{comparison}");
+//! # Ok::<(), ferrofuse::reference::Invalid>(())
+//! ```
+
+mod attention;
+mod compare;
+mod dual_gemm;
+mod merge;
+pub mod nvfp4;
+mod pick;
+mod sequences;
+mod values;
+
+pub use attention::{Attention, ExpectedAttention};
+pub use compare::{Comparison, Expected, Worst};
+pub use dual_gemm::DualGemm;
+pub use merge::merge;
+pub use pick::Pick;
+pub use values::Values;
+
+/// The arguments of a reference do not describe a problem. The message names the argument and the rule.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct Invalid(String);
+
+/// Returns [`Invalid`], with a formatted message, unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        let holds: bool = $condition;
+        if !holds {
+            return Err($crate::reference::Invalid(format!($($message)+)));
+        }
+    };
+}
+use require;
+
+/// Requires `len` to be the number of elements in `shape`.
+fn require_len(name: &str, len: usize, shape: &[usize]) -> Result<(), Invalid> {
+    let elements = shape.iter().try_fold(1usize, |product, &size| product.checked_mul(size));
+    require!(elements == Some(len), "{name} has {len} elements, but its shape is {shape:?}");
+    Ok(())
+}
+
+/// The ranges between neighbouring `offsets`, which must rise and stay within `0..=total`.
+fn ranges(name: &str, offsets: &[i32], total: usize) -> Result<Vec<std::ops::Range<usize>>, Invalid> {
+    require!(!offsets.is_empty(), "{name} is empty, but needs at least one entry");
+    let mut least = 0;
+    for (index, &offset) in offsets.iter().enumerate() {
+        require!(
+            offset >= least && offset as usize <= total,
+            "{name}[{index}] is {offset}, but must be from {least} to {total}"
+        );
+        least = offset;
+    }
+    Ok(offsets.windows(2).map(|pair| pair[0] as usize..pair[1] as usize).collect())
+}
+
+/// The sum of `term(x[i], y[i])` in f64, kept in eight running sums so that it vectorises.
+fn sum_pairs(x: &[f32], y: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
+    let ((x_chunks, x_rest), (y_chunks, y_rest)) = (x.as_chunks::<8>(), y.as_chunks::<8>());
+    let mut sums = [0.0; 8];
+    for (x, y) in x_chunks.iter().zip(y_chunks) {
+        for lane in 0..8 {
+            sums[lane] += term(x[lane].into(), y[lane].into());
+        }
+    }
+    sums.iter().sum::<f64>() + x_rest.iter().zip(y_rest).map(|(&x, &y)| term(x.into(), y.into())).sum::<f64>()
+}
+
+fn dot(x: &[f32], y: &[f32]) -> f64 {
+    sum_pairs(x, y, |x, y| x * y)
+}
