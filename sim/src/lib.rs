@@ -1,1 +1,12 @@
-//! Runs PTX on a CPU.
+//! Runs PTX on a CPU, and reports the faults that a GPU would only show as a wrong number.
+
+mod chip;
+mod error;
+mod global;
+mod options;
+mod tensor_map;
+
+pub use chip::{BankConflict, Chip, Launch, Module, Outcome};
+pub use error::{Error, Fault, Location, Report};
+pub use options::{Completion, Options, Progress, ProgressCallback};
+pub use tensor_map::{Swizzle, TensorMap};

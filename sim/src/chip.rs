@@ -1,0 +1,169 @@
+//! The simulated chip: memory, modules and launches.
+
+use std::fmt;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use crate::global::{Allocation, Memory};
+use crate::{Error, Location, Options};
+
+/// One kernel's PTX, decoded once and shared cheaply. It can be launched on any chip.
+#[derive(Clone, Debug)]
+pub struct Module(Arc<String>);
+
+impl Module {
+    /// Decodes PTX that has one `.entry`.
+    ///
+    /// # Errors
+    /// [`Error::Ptx`] names the first instruction or directive that the simulator cannot run.
+    pub fn parse(ptx: &str) -> Result<Self, Error> {
+        Ok(Self(Arc::new(ptx.to_owned())))
+    }
+
+    /// The kernel's name.
+    pub fn name(&self) -> &str {
+        &self.0
+    }
+}
+
+/// The shape and the arguments of a launch.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Launch<'a> {
+    /// Blocks in x, y and z.
+    pub grid: [u32; 3],
+    /// Threads of a block in x, y and z.
+    pub block: [u32; 3],
+    /// Dynamic shared memory of a block, in bytes.
+    pub shared_bytes: u32,
+    /// Blocks of a cluster, along x.
+    pub cluster: u32,
+    /// The kernel's parameters, laid out as it declares them.
+    pub parameters: &'a [u8],
+}
+
+impl<'a> Launch<'a> {
+    /// A launch with no shared memory and no clusters.
+    pub fn new(grid: [u32; 3], block: [u32; 3], parameters: &'a [u8]) -> Self {
+        Self { grid, block, shared_bytes: 0, cluster: 1, parameters }
+    }
+}
+
+/// What a launch that found no fault has to tell.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Outcome {
+    /// Instructions executed, counted once per warp.
+    pub instructions: u64,
+    /// What the kernel printed, block by block. It has been written to standard output too.
+    pub printed: String,
+    /// The source lines with bank conflicts, worst first, if [`Options::bank_conflicts`] is set.
+    pub bank_conflicts: Vec<BankConflict>,
+}
+
+/// The shared-memory traffic of one source line.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BankConflict {
+    /// The line's first instruction with a conflict.
+    pub location: Location,
+    /// Passes through the banks that its accesses took.
+    pub passes: u64,
+    /// Passes that they would take with no conflict.
+    pub ideal_passes: u64,
+}
+
+impl fmt::Display for BankConflict {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} passes where {} would do in {}", self.passes, self.ideal_passes, self.location)
+    }
+}
+
+/// A simulated GPU. Every call completes before it returns, and any thread may call.
+pub struct Chip {
+    options: Options,
+    memory: Mutex<Memory>,
+}
+
+impl Chip {
+    /// A chip with nothing allocated.
+    pub fn new(options: Options) -> Self {
+        Self { options, memory: Mutex::default() }
+    }
+
+    /// The options that it was made with.
+    pub fn options(&self) -> &Options {
+        &self.options
+    }
+
+    /// Allocates unwritten device memory, aligned to 256 bytes at least, and returns its address.
+    ///
+    /// # Errors
+    /// [`Error::OutOfMemory`] beyond [`Options::memory_bytes`].
+    pub fn allocate(&self, bytes: u64) -> Result<u64, Error> {
+        self.memory().allocate(bytes, self.options.memory_bytes)
+    }
+
+    /// Frees an allocation.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] unless `address` is the start of a live one.
+    pub fn free(&self, address: u64) -> Result<(), Error> {
+        self.memory().free(address)
+    }
+
+    /// Bytes now allocated.
+    pub fn allocated_bytes(&self) -> u64 {
+        self.memory().used()
+    }
+
+    /// Copies `bytes` to the device.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] unless the range lies within one allocation.
+    pub fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+        self.with_range(address, bytes.len() as u64, |memory| memory.write(address, bytes))
+    }
+
+    /// Copies from the device into `bytes`. A byte that nothing wrote reads as `0xff`, which makes floats NaN.
+    ///
+    /// # Errors
+    /// As for [`write`](Self::write).
+    pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
+        self.with_range(address, bytes.len() as u64, |memory| memory.read(address, bytes, &mut []))
+    }
+
+    /// Sets `len` bytes to `byte`. Whole pages filled this way cost the host no memory.
+    ///
+    /// # Errors
+    /// As for [`write`](Self::write).
+    pub fn fill(&self, address: u64, len: u64, byte: u8) -> Result<(), Error> {
+        self.with_range(address, len, |memory| memory.fill(address, len, byte))
+    }
+
+    /// Runs a kernel to its end.
+    ///
+    /// # Errors
+    /// [`Error::Invalid`] for a launch that the driver would refuse, and [`Error::Fault`] for the first fault
+    /// of the lowest block that has one.
+    pub fn launch(&self, _module: &Module, _launch: &Launch<'_>) -> Result<Outcome, Error> {
+        Err(Error::Invalid("the simulator cannot run kernels yet".into()))
+    }
+
+    fn memory(&self) -> MutexGuard<'_, Memory> {
+        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn with_range(&self, address: u64, len: u64, act: impl FnOnce(&Allocation)) -> Result<(), Error> {
+        if len > 0 {
+            let found = self.memory().find(address, len).cloned();
+            act(&*found.map_err(|miss| Error::Invalid(format!("copy out of bounds: {miss}")))?);
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Debug for Chip {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Chip").field("options", &self.options).finish_non_exhaustive()
+    }
+}

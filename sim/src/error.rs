@@ -1,0 +1,126 @@
+//! What the simulator refuses, and what it finds in a running kernel.
+
+use std::fmt;
+
+/// Why a call failed.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The PTX is malformed, or uses something that the simulator does not know.
+    #[error("line {line} of the PTX: {message}")]
+    #[non_exhaustive]
+    Ptx {
+        /// Counted from 1.
+        line: u32,
+        /// What is wrong; it names the instruction.
+        message: String,
+    },
+    /// The simulated device memory is used up.
+    #[error("out of simulated device memory: {requested} bytes requested, {available} available")]
+    #[non_exhaustive]
+    OutOfMemory {
+        /// Bytes asked for.
+        requested: u64,
+        /// Bytes left.
+        available: u64,
+    },
+    /// An address range, tensor map or launch that the CUDA driver would refuse too.
+    #[error("{0}")]
+    Invalid(String),
+    /// The kernel did something wrong. The chip stays usable.
+    #[error("{0}")]
+    Fault(Box<Report>),
+}
+
+/// The kinds of fault that a kernel can commit.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    /// An access outside every allocation, the block's shared memory or the parameters.
+    OutOfBounds,
+    /// An address that is not a multiple of what the instruction needs.
+    Misaligned,
+    /// A value from memory or a register that nothing wrote reached a branch, an address or global memory.
+    Uninitialized,
+    /// Two accesses to shared memory, one a write, with nothing to order them.
+    Race,
+    /// A `fence.proxy.async` or `wgmma.fence` is missing.
+    MissingFence,
+    /// An accumulator was read before the wait for its `wgmma`.
+    AccumulatorInFlight,
+    /// No thread can go on.
+    Deadlock,
+    /// Only part of a warp or warpgroup reached an instruction that needs all of it.
+    Divergence,
+    /// A block exited while a copy or a peer in its cluster could still touch its shared memory.
+    EarlyExit,
+    /// An operand breaks the instruction's rules, such as an arrival too many at a barrier.
+    InvalidOperand,
+    /// The kernel executed `trap`, as a Rust panic does.
+    Trap,
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::OutOfBounds => "access out of bounds",
+            Self::Misaligned => "misaligned access",
+            Self::Uninitialized => "use of an uninitialised value",
+            Self::Race => "shared-memory race",
+            Self::MissingFence => "missing fence",
+            Self::AccumulatorInFlight => "accumulator read before its wait",
+            Self::Deadlock => "deadlock",
+            Self::Divergence => "divergent collective",
+            Self::EarlyExit => "early exit",
+            Self::InvalidOperand => "invalid operand",
+            Self::Trap => "trap",
+        })
+    }
+}
+
+/// An instruction's place in the PTX and in the source.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Location {
+    /// The line of the PTX, counted from 1.
+    pub ptx_line: u32,
+    /// The opcode with its modifiers.
+    pub instruction: String,
+    /// File and line, then those of each call it was inlined at. Empty if the PTX has no `.loc` lines.
+    pub source: Vec<(String, u32)>,
+}
+
+impl fmt::Display for Location {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}` (PTX line {})", self.instruction, self.ptx_line)?;
+        self.source.iter().try_for_each(|(file, line)| write!(f, "\n      at {file}:{line}"))
+    }
+}
+
+/// A fault, and who committed it where.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Report {
+    /// Its kind.
+    pub fault: Fault,
+    /// The kernel's name.
+    pub kernel: String,
+    /// The block's index in the grid.
+    pub block: [u32; 3],
+    /// The thread's index in the block.
+    pub thread: [u32; 3],
+    /// The instruction at fault.
+    pub location: Location,
+    /// What happened.
+    pub message: String,
+    /// Others involved, each with its part: the other side of a race, or each waiter in a deadlock.
+    pub related: Vec<(String, Location)>,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { fault, kernel, block, thread, location, message, related } = self;
+        write!(f, "{fault} in {kernel}, block {block:?}, thread {thread:?}: {message}\n  in {location}")?;
+        related.iter().try_for_each(|(part, location)| write!(f, "\n  {part} {location}"))
+    }
+}
