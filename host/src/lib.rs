@@ -1,3 +1,88 @@
-//! Fused dual GEMM and attention.
+//! The two GPU operations that dominate transformer inference, with kernels written in Rust: the gated MLP's
+//! fused [`DualGemm`], and [`Attention`].
+//!
+//! ```
+//! use ferrofuse::{Buffer, Device, DualGemm, SimulatorOptions, bf16};
+//!
+//! let device = Device::simulator(SimulatorOptions::new()); // or `Device::cuda(0)?`
+//! let stream = device.stream()?;
+//! let (m, n, k) = (4, 32, 64);
+//! let a = Buffer::from_slice(&stream, &vec![bf16::ONE; m * k], &[m, k])?;
+//! let gate = Buffer::from_slice(&stream, &vec![bf16::from_f32(0.25); n * k], &[n, k])?;
+//! let up = Buffer::from_slice(&stream, &vec![bf16::from_f32(0.5); n * k], &[n, k])?;
+//! let mut c = Buffer::<bf16>::zeros(&stream, &[m, n])?;
+//!
+//! DualGemm::new(&a, &gate, &up, &mut c).run(&stream)?;
+//! assert_eq!(c.to_vec(&stream)?[0].to_f32(), 512.0); // silu(16) * 32
+//! # Ok::<(), ferrofuse::Error>(())
+//! ```
+//!
+//! # Operations
+//!
+//! [`DualGemm`], [`Attention`], [`Merge`], [`Quantize`] and [`Dequantize`] all work the same way. `new` takes the
+//! tensors, further methods set options, and one of three methods ends the call:
+//!
+//! | Method | What it does |
+//! |---|---|
+//! | `run(&stream)` | Queues the work. Any workspace is the stream's own, and grows on demand. |
+//! | `run_with(&stream, workspace)` | Queues the work with the caller's workspace. It never allocates or waits. |
+//! | `plan(&device)` | Says whether the call is supported, and gives its [`Plan`]: kernel, tile, splits, workspace. |
+//!
+//! Whatever the host can see is checked before anything is queued, and refused with an [`Error`] that names the
+//! argument and the rule. Indices that stay on the device are checked there, and reported in a [`Status`].
+//!
+//! # Memory
+//!
+//! Operations take typed, strided [`View`]s and [`ViewMut`]s, of this library's [`Buffer`]s or, through
+//! [`View::from_raw`] and [`Stream::from_raw`], of another library's memory and streams.
+//!
+//! # Features
+//!
+//! `cuda`, on by default, links the CUDA driver. Without it the library needs no CUDA at all, and only the
+//! [simulator](Device::simulator) is available.
 
+#![warn(missing_docs)]
+
+mod attention;
+mod backend;
+mod device;
+#[cfg(feature = "cuda")]
+mod driver;
+mod dual_gemm;
+mod element;
+mod error;
+mod kernel;
+mod kernel_cache;
+mod memory;
+mod nvfp4;
+mod operation;
 pub mod reference;
+mod scalar;
+mod simulator;
+mod status;
+mod stream;
+#[doc(hidden)]
+pub mod testing;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+pub use attention::{Attention, Merge};
+pub use device::{Device, Memory};
+pub use dual_gemm::{DualGemm, Operand};
+pub use element::{DType, Element, Float, Float16};
+pub use error::{ArgumentKind, Error, Result, SimulatorReport};
+#[doc(no_inline)]
+pub use half::{bf16, f16};
+pub use kernel::{Arch, Kernel, kernels};
+pub use memory::{Buffer, View, ViewMut};
+pub use nvfp4::{Dequantize, Nvfp4, Quantize, ScaleLayout};
+pub use operation::Plan;
+pub use scalar::Scalar;
+pub use simulator::{Progress, SimulatedCard, SimulatorOptions};
+pub use status::{Fault, Faults, Status};
+pub use stream::{Event, Graph, Stream};
+
+/// Locks a mutex even after a panic in another thread: all guarded state here is valid at every step.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

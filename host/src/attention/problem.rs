@@ -1,0 +1,98 @@
+//! The checked facts of attention and of a merge, from which they are planned and launched.
+//!
+//! Every size and bound is below 2^31. Strides are in elements. A stride is 0 along a dimension with one index,
+//! in an empty tensor, and where the caller repeats an input.
+
+use crate::DType;
+
+/// Attention with at least one output element. There may be no keys; K's and V's addresses then mean nothing.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Problem {
+    /// `F16` or `Bf16`.
+    pub dtype: DType,
+    pub batch: u32,
+    /// A multiple of `kv_heads`.
+    pub q_heads: u32,
+    pub kv_heads: u32,
+    /// A multiple of 8, up to 256.
+    pub head_dim: u32,
+    pub q: Heads,
+    pub k: Heads,
+    pub v: Heads,
+    pub out: Heads,
+    /// Its token stride is 1, or 0 for a single token.
+    pub lse: Option<Heads>,
+    /// Present if the queries are ragged.
+    pub q_offsets: Option<Offsets>,
+    pub keys: Keys,
+    /// Sq, or for ragged queries a bound on it, from 1 to their total. Dense, `batch * max_q_len` is below 2^31.
+    pub max_q_len: u32,
+    /// Sk, or a bound on it that is no more than the cache's capacity.
+    pub max_kv_len: u32,
+    /// Finite.
+    pub scale: f32,
+    /// Finite and positive.
+    pub softcap: Option<f32>,
+    pub window_left: Option<u32>,
+    /// 0 if causal.
+    pub window_right: Option<u32>,
+    /// `q_heads` f32s.
+    pub sinks: Option<u64>,
+    /// At least 1, if forced.
+    pub splits: Option<u32>,
+    pub batch_invariant: bool,
+    pub status: Option<u64>,
+}
+
+/// A tensor indexed by sequence (or page), token and head. A ragged one has a `batch_stride` of 0.
+/// For 16-bit tensors, the address and the strides are multiples of 16 bytes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Heads {
+    pub address: u64,
+    pub batch_stride: u64,
+    pub token_stride: u64,
+    pub head_stride: u64,
+}
+
+/// `batch + 1` i32s that cut up `total` tokens.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Offsets {
+    pub address: u64,
+    pub total: u32,
+}
+
+/// Where each sequence's keys are. `lens` is `batch` i32s; without it every sequence has `max_kv_len` keys.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Keys {
+    Dense { capacity: u32, lens: Option<u64> },
+    Ragged(Offsets),
+    Paged { pages: Pages, lens: Option<u64> },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Pages {
+    /// May be 0, which makes every page id bad.
+    pub count: u32,
+    /// Keys in a page; at least 1.
+    pub size: u32,
+    /// `batch` rows of i32s, with enough in each for `max_kv_len` keys.
+    pub table: u64,
+    pub table_stride: u64,
+}
+
+/// The merge of two partial results, with at least one output element. `batch * tokens` is below 2^31.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MergeProblem {
+    /// `F16` or `Bf16`.
+    pub dtype: DType,
+    pub batch: u32,
+    pub tokens: u32,
+    pub heads: u32,
+    /// A multiple of 8, up to 256.
+    pub head_dim: u32,
+    /// Each an output and its LSE, which has any strides.
+    pub parts: [(Heads, Heads); 2],
+    /// This, and `lse`, each either overlap no input or are exactly that of `parts[0]`.
+    pub out: Heads,
+    pub lse: Option<Heads>,
+}

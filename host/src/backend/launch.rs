@@ -1,0 +1,102 @@
+//! What an operation's launch code needs from a backend.
+
+use super::{Backend, RawStream};
+use crate::{Kernel, Result};
+
+/// The shape of one launch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LaunchConfig {
+    /// Blocks along x, y and z.
+    pub grid: [u32; 3],
+    /// Threads in a block, all along x.
+    pub threads: u32,
+    /// Dynamic shared memory of a block.
+    pub shared_bytes: u32,
+    /// Blocks in a cluster, along x; 1 for no cluster.
+    pub cluster: u32,
+    /// Lets the kernel start before the one ahead of it has ended (programmatic dependent launch). The
+    /// kernel must run `griddepcontrol.wait` before it touches global memory. Only for `sm_90a` kernels.
+    pub dependent: bool,
+}
+
+impl LaunchConfig {
+    /// A one-dimensional grid without clusters.
+    pub const fn new(blocks: u32, threads: u32, shared_bytes: u32) -> Self {
+        Self { grid: [blocks, 1, 1], threads, shared_bytes, cluster: 1, dependent: false }
+    }
+}
+
+/// The width within which TMA permutes 16-byte chunks. The values are those of `CUtensorMapSwizzle`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Swizzle {
+    /// Rows are stored as they are.
+    None = 0,
+    /// 32 bytes.
+    B32 = 1,
+    /// 64 bytes.
+    B64 = 2,
+    /// 128 bytes.
+    B128 = 3,
+}
+
+/// How much L2 fetches from memory for one request. The values are those of `CUtensorMapL2promotion`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum L2Promotion {
+    /// No more than was asked for.
+    None = 0,
+    /// 64 bytes.
+    B64 = 1,
+    /// 128 bytes.
+    B128 = 2,
+    /// 256 bytes.
+    B256 = 3,
+}
+
+/// A tiled tensor map of rank 1 to 5, innermost dimension first. Out-of-bounds elements load as zero.
+#[derive(Clone, Copy, Debug)]
+pub struct TensorMapSpec<'a> {
+    /// The tensor's first element; a multiple of 16.
+    pub address: u64,
+    /// 1, 2 or 4.
+    pub element_bytes: u32,
+    /// Elements along each dimension; none is 0.
+    pub sizes: &'a [u64],
+    /// Bytes between neighbours along each dimension but the innermost; multiples of 16.
+    pub byte_strides: &'a [u64],
+    /// Elements that one copy moves along each dimension; at most 256.
+    pub box_sizes: &'a [u32],
+    /// The box's layout in shared memory.
+    pub swizzle: Swizzle,
+    /// The size of L2's fetches.
+    pub l2_promotion: L2Promotion,
+}
+
+/// An encoded tensor map, for a kernel's parameters. Only the backend that made it can read it.
+pub type TensorMap = [u64; 16];
+
+/// A stream on which the buffers of one call have been ordered, ready for that call's kernels.
+pub(crate) struct Launcher<'a> {
+    pub backend: &'a dyn Backend,
+    pub stream: RawStream,
+}
+
+impl Launcher<'_> {
+    pub fn tensor_map(&self, spec: &TensorMapSpec<'_>) -> Result<TensorMap> {
+        self.backend.encode_tensor_map(spec)
+    }
+
+    /// Queues `kernel`.
+    ///
+    /// # Safety
+    /// `parameters` is the kernel's parameter struct. With it and `config`, the kernel touches only memory
+    /// that stays valid, and free of conflicting work, until it has run.
+    pub unsafe fn launch(
+        &self,
+        kernel: &'static Kernel,
+        config: &LaunchConfig,
+        parameters: &[u8],
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.backend.launch(self.stream, kernel, config, parameters) }
+    }
+}

@@ -1,0 +1,92 @@
+//! The element types of device memory.
+
+use std::fmt;
+
+use half::{bf16, f16};
+
+/// An element type, as a value.
+///
+/// ```
+/// use ferrofuse::{DType, Element, bf16};
+///
+/// assert_eq!(bf16::DTYPE, DType::Bf16);
+/// assert_eq!(DType::Bf16.to_string(), "bf16");
+/// ```
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum DType {
+    /// IEEE half precision.
+    F16,
+    /// bfloat16.
+    Bf16,
+    /// IEEE single precision.
+    F32,
+    /// Lengths, offsets and page ids.
+    I32,
+    /// Unsigned words.
+    U32,
+    /// Bytes.
+    U8,
+    /// Block-scaled 4-bit values. See [`Nvfp4`](crate::Nvfp4).
+    Nvfp4,
+}
+
+impl DType {
+    /// The bytes in one unit of a stride. NVFP4 is addressed by the byte.
+    pub(crate) const fn bytes(self) -> usize {
+        match self {
+            Self::U8 | Self::Nvfp4 => 1,
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 | Self::I32 | Self::U32 => 4,
+        }
+    }
+}
+
+impl fmt::Display for DType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::F16 => "f16",
+            Self::Bf16 => "bf16",
+            Self::F32 => "f32",
+            Self::I32 => "i32",
+            Self::U32 => "u32",
+            Self::U8 => "u8",
+            Self::Nvfp4 => "NVFP4",
+        })
+    }
+}
+
+mod sealed {
+    pub trait Sealed {}
+}
+
+/// A type that buffers and views can hold: `f16`, `bf16`, `f32`, `i32`, `u32` or `u8`.
+pub trait Element: sealed::Sealed + bytemuck::Pod + fmt::Debug + Send + Sync {
+    /// This type, as a value.
+    const DTYPE: DType;
+}
+
+/// `f16`, `bf16` or `f32`.
+pub trait Float: Element {}
+
+/// `f16` or `bf16`.
+pub trait Float16: Float {}
+
+macro_rules! elements {
+    ($($type:ty => $dtype:ident $(, $class:ident)*;)*) => {$(
+        impl sealed::Sealed for $type {}
+        impl Element for $type {
+            const DTYPE: DType = DType::$dtype;
+        }
+        $(impl $class for $type {})*
+    )*};
+}
+
+elements! {
+    f16 => F16, Float, Float16;
+    bf16 => Bf16, Float, Float16;
+    f32 => F32, Float;
+    i32 => I32;
+    u32 => U32;
+    u8 => U8;
+}

@@ -1,0 +1,127 @@
+//! Ordering between streams, paid for only when memory moves from one stream to another.
+//!
+//! Nothing is recorded after a launch. Memory remembers the timelines that used it, and a newcomer waits for all
+//! that those have queued by then. That may be more than it needs, and it costs work on one stream nothing.
+
+use std::sync::{Arc, Mutex};
+
+use crate::backend::{Backend, BackendEvent, RawStream};
+use crate::{Error, Result, lock};
+
+/// The work queued on one stream. It outlives the stream for as long as memory remembers it.
+pub(crate) struct Timeline {
+    backend: Arc<dyn Backend>,
+    stream: RawStream,
+    state: Mutex<State>,
+}
+
+enum State {
+    Open,
+    /// The stream is being captured or is gone, so no event can be recorded on it. This one stands for its
+    /// work, unless none could be recorded: the context has failed, or another library was capturing.
+    Sealed(Option<Box<dyn BackendEvent>>),
+}
+
+impl Timeline {
+    pub fn new(backend: &Arc<dyn Backend>, stream: RawStream) -> Arc<Self> {
+        Arc::new(Self { backend: backend.clone(), stream, state: Mutex::new(State::Open) })
+    }
+
+    /// Stops using the stream, until `reopen`.
+    pub fn seal(&self) {
+        let mut state = lock(&self.state);
+        *state = State::Sealed(self.mark().ok());
+    }
+
+    /// Stops using the stream for good. This records nothing if no memory remembers the timeline.
+    pub fn close(self: &Arc<Self>) {
+        if Arc::strong_count(self) > 1 {
+            self.seal();
+        }
+    }
+
+    pub fn reopen(&self) {
+        *lock(&self.state) = State::Open;
+    }
+
+    fn mark(&self) -> Result<Box<dyn BackendEvent>> {
+        if self.backend.is_capturing(self.stream)? {
+            return Err(Error::Capture { action: "use a buffer that a stream being captured has work on" });
+        }
+        self.backend.record(self.stream, false)
+    }
+
+    /// Calls `wait` with an event that follows all work queued so far.
+    fn with_end(&self, wait: impl FnOnce(&dyn BackendEvent) -> Result<()>) -> Result<()> {
+        match &*lock(&self.state) {
+            State::Open => wait(&*self.mark()?),
+            State::Sealed(end) => end.as_deref().map_or(Ok(()), wait),
+        }
+    }
+
+    /// Orders this timeline's later work after all that `earlier` has queued.
+    fn follow(self: &Arc<Self>, earlier: &Arc<Self>) -> Result<()> {
+        if Arc::ptr_eq(self, earlier) {
+            return Ok(());
+        }
+        // A graph cannot depend on work outside it, so under another library's capture the host waits instead.
+        let capturing = self.backend.is_capturing(self.stream)?;
+        earlier.with_end(|end| if capturing { end.synchronize() } else { end.hold_back(self.stream) })
+    }
+
+    /// Whether all its work is known to be done, so that memory can forget it.
+    fn is_over(&self) -> bool {
+        matches!(&*lock(&self.state), State::Sealed(Some(end)) if end.is_reached())
+    }
+}
+
+/// What queued work does to memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Access {
+    /// Reading, or the atomic updates of a status word: any number of streams may do so at once.
+    Shared,
+    Exclusive,
+}
+
+/// The timelines that may have unfinished work on one allocation.
+///
+/// A use is noted before its work is queued. The borrow of the buffer spans both, so no conflicting use can
+/// come between them.
+#[derive(Default)]
+pub(crate) struct Users {
+    writer: Option<Arc<Timeline>>,
+    /// Each of these follows `writer`.
+    readers: Vec<Arc<Timeline>>,
+}
+
+impl Users {
+    /// Orders `timeline` after all conflicting uses, and notes its own.
+    pub fn admit(&mut self, timeline: &Arc<Timeline>, access: Access) -> Result<()> {
+        let is_this = |other: &Arc<Timeline>| Arc::ptr_eq(other, timeline);
+        let is_writer = self.writer.as_ref().is_some_and(is_this);
+        match access {
+            Access::Shared if is_writer || self.readers.iter().any(is_this) => {}
+            Access::Shared => {
+                self.writer.iter().try_for_each(|writer| timeline.follow(writer))?;
+                self.readers.retain(|reader| !reader.is_over());
+                self.readers.push(timeline.clone());
+            }
+            Access::Exclusive if is_writer && self.readers.is_empty() => {}
+            Access::Exclusive => {
+                self.all().try_for_each(|user| timeline.follow(user))?;
+                self.writer = Some(timeline.clone());
+                self.readers.clear();
+            }
+        }
+        Ok(())
+    }
+
+    /// Blocks until every use has finished.
+    pub fn wait(&self) -> Result<()> {
+        self.all().try_for_each(|user| user.with_end(|end| end.synchronize()))
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Arc<Timeline>> {
+        self.writer.iter().chain(&self.readers)
+    }
+}

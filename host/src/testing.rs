@@ -1,0 +1,50 @@
+//! Ways in for this project's own tests and benchmarks. They are not part of the API, and may change at any time.
+
+pub use crate::backend::{L2Promotion, LaunchConfig, Swizzle, TensorMap, TensorMapSpec};
+use crate::simulator::Simulator;
+use crate::{Device, Error, Kernel, Result, Stream, View};
+
+/// Makes a simulated device, and its clones, run `ptx` whenever `kernel` is launched.
+pub fn replace_ptx(device: &Device, kernel: &Kernel, ptx: &str) -> Result<()> {
+    let not_simulated = || Error::Unsupported { reason: "only the simulator can run edited PTX".into() };
+    Simulator::of(device).ok_or_else(not_simulated)?.replace(kernel, ptx)
+}
+
+/// The simulator's own error behind an [`Error::Simulator`].
+pub fn simulator_error(error: &Error) -> Option<&ferrofuse_sim::Error> {
+    match error {
+        Error::Simulator(report) => report.0.downcast_ref(),
+        _ => None,
+    }
+}
+
+/// Compiles and loads one kernel, as its first launch would.
+pub fn load(device: &Device, kernel: &'static Kernel) -> Result<()> {
+    device.backend.load(kernel)
+}
+
+/// Encodes a tensor map for `device`.
+pub fn tensor_map(device: &Device, spec: &TensorMapSpec<'_>) -> Result<TensorMap> {
+    device.backend.encode_tensor_map(spec)
+}
+
+/// Queues `kernel` with raw parameter bytes. Buffers do not know of the launch.
+///
+/// # Safety
+/// `parameters` is the kernel's parameter struct. The memory that the kernel touches stays valid, and free of
+/// conflicting work, until it has run.
+pub unsafe fn launch(
+    stream: &Stream,
+    kernel: &'static Kernel,
+    config: &LaunchConfig,
+    parameters: &[u8],
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    stream.enqueue(std::iter::empty(), |launcher| unsafe { launcher.launch(kernel, config, parameters) })
+}
+
+/// Queues a kernel that reads all of `data` and writes next to nothing, which flushes L2 if `data` is large.
+/// `data` is contiguous, and its length a multiple of 16.
+pub fn read_through(stream: &Stream, data: View<'_, f32>) -> Result<()> {
+    crate::nvfp4::read_through(stream, data)
+}
