@@ -1,1 +1,38 @@
-//! The kernels of ferrofuse.
+//! The kernels of ferrofuse. Use them through the `ferrofuse` crate; this one has no stable API.
+//!
+//! For the host, only [`abi`] is compiled. For `nvptx64` the rest is too, in three layers: `ptx` has a
+//! function per instruction, `tile` builds typed tiles and pipelines from them, and the kernels use both.
+//!
+//! # Safety
+//!
+//! Device code works on raw addresses that other threads share, so most of its functions are `unsafe`
+//! as a whole. Each states its contract, and why its body keeps the contracts of what it calls, under
+//! `# Safety`. Two terms recur:
+//!
+//! - *Launched as planned*: the grid, block, shared memory and parameters are those that the planner of
+//!   `ferrofuse` derived from checked views, and that memory stays alive while the kernel runs.
+//! - *Collective*: every thread of the warp, warpgroup or block makes the same call together.
+
+#![no_std]
+#![cfg_attr(
+    target_arch = "nvptx64",
+    feature(abi_ptx, asm_experimental_arch, link_llvm_intrinsics, stmt_expr_attributes),
+    allow(internal_features, unsafe_op_in_unsafe_fn),
+    // Register arrays are indexed by unrolled loop counters, as in the formulas they follow.
+    allow(clippy::needless_range_loop)
+)]
+
+#[macro_use]
+pub mod abi;
+
+#[cfg(target_arch = "nvptx64")]
+#[macro_use]
+pub mod ptx;
+#[cfg(target_arch = "nvptx64")]
+pub mod dual_gemm;
+#[cfg(target_arch = "nvptx64")]
+mod entry;
+#[cfg(target_arch = "nvptx64")]
+pub mod nvfp4;
+#[cfg(target_arch = "nvptx64")]
+pub mod tile;

@@ -1,0 +1,86 @@
+//! What host and device must agree on: parameter structs, shared-memory layouts and the variant table.
+
+/// Declares parameter structs: C layout, and on the host plain bytes with no padding.
+macro_rules! params {
+    ($($item:item)+) => {$(
+        #[repr(C)]
+        #[derive(Clone, Copy, Debug)]
+        #[cfg_attr(not(target_arch = "nvptx64"), derive(bytemuck::Pod, bytemuck::Zeroable))]
+        $item
+    )+};
+}
+
+mod divisor;
+pub mod dual_gemm;
+pub mod nvfp4;
+pub mod status;
+pub mod swizzle;
+#[macro_use]
+pub mod variants;
+
+pub use divisor::Divisor;
+
+/// A 16-bit element type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dtype {
+    F16,
+    Bf16,
+}
+
+impl Dtype {
+    /// The type that a parameter holds as `dtype as u32`.
+    #[inline(always)]
+    pub const fn from_code(code: u32) -> Self {
+        if code == Self::F16 as u32 { Self::F16 } else { Self::Bf16 }
+    }
+}
+
+params! {
+    /// The driver's opaque description of a tensor, for TMA. It must lie at a multiple of 64 bytes in
+    /// its parameter struct; the build aligns the struct itself.
+    pub struct TensorMap(pub [u64; 16]);
+
+    /// A batch of matrices with contiguous rows. Strides are in bytes.
+    pub struct Matrix {
+        pub address: u64,
+        pub row_stride: u64,
+        pub batch_stride: u64,
+    }
+}
+
+impl Matrix {
+    #[inline(always)]
+    pub const fn row(&self, batch: u32, row: u32) -> u64 {
+        self.address + batch as u64 * self.batch_stride + row as u64 * self.row_stride
+    }
+
+    /// The largest power of two, up to 16, that divides the address of every row.
+    #[inline(always)]
+    pub const fn alignment(&self) -> u32 {
+        let bits = (self.address | self.row_stride | self.batch_stride | 16) as u32;
+        bits & bits.wrapping_neg()
+    }
+}
+
+/// The most shared memory that a block can have on Hopper.
+pub const HOPPER_SHARED_BYTES: u32 = 227 * 1024;
+
+/// TMA cache policy: no preference.
+pub const EVICT_NORMAL: u64 = 0x1000_0000_0000_0000;
+/// TMA cache policy for data that is read once.
+pub const EVICT_FIRST: u64 = 0x12f0_0000_0000_0000;
+
+/// Shared memory for the barriers of a ring: a full and an empty one for each stage.
+#[inline(always)]
+pub const fn ring_bytes(stages: u32) -> u32 {
+    16 * stages
+}
+
+/// A kernel's launch bounds, from which ptxas derives its register budget.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Bounds {
+    /// The most threads in a block.
+    pub threads: u32,
+    /// The blocks that must fit on one SM.
+    pub blocks: u32,
+}

@@ -1,0 +1,12 @@
+//! Bits that kernels set in the caller's status word when an index on the device is bad.
+
+/// A key length is negative, or above the cache's capacity or the caller's bound.
+pub const KEY_LENGTH: u32 = 1;
+/// Query offsets fall, leave the tensor, or give a length above the caller's bound.
+pub const QUERY_OFFSETS: u32 = 2;
+/// Key offsets fall, leave the tensor, or give a length above the caller's bound.
+pub const KEY_OFFSETS: u32 = 4;
+/// A page table names a page that does not exist.
+pub const PAGE_ID: u32 = 8;
+/// Group offsets fall or leave the tensor.
+pub const GROUP_OFFSETS: u32 = 16;

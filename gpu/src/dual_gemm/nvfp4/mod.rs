@@ -1,0 +1,243 @@
+//! The dual GEMM on NVFP4 weights, which these cards' tensor cores cannot read.
+//!
+//! The product is transposed: weights are decoded in registers as its left side, and the rows of A, here
+//! called tokens, are its right side. So each weight is decoded once for a whole tile of tokens, and few
+//! tokens waste little. The two architectures differ only in how tokens arrive and are multiplied.
+
+mod weights;
+
+use core::mem::offset_of;
+
+use super::epilogue::{self, Gate};
+use super::schedule::{self, Tile, Tiles};
+use crate::abi::dual_gemm::{Nvfp4Params, Nvfp4Tile};
+use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
+use crate::abi::{Dtype, EVICT_NORMAL};
+use crate::ptx::param::ParamAddress;
+use crate::ptx::warp::{elect, sync_warp};
+use crate::ptx::wgmma::Accumulator;
+use crate::ptx::{cp_async, global, shared, thread, tma};
+use crate::tile::{Element, Ring, SharedTile, Stage, Sums, pack, quad_column, quad_row, warp, warpgroup};
+use weights::Weights;
+
+/// Panels of tokens for each step of weights.
+const PANELS: u32 = 4;
+
+#[inline(always)]
+fn token_panel<T: Element, const N: usize>(shape: Nvfp4Tile, stage: u32, panel: u32) -> SharedTile<T, N, 4> {
+    SharedTile::at(
+        shared::base() + stage * shape.token_stage_bytes() + panel * shape.tokens * PANEL_ROW_BYTES,
+    )
+}
+
+/// The kernel for Hopper. Tokens come by TMA, and a panel is decoded while the one before is multiplied.
+/// `AHEAD` steps of weights may still be loading when one is needed.
+///
+/// # Safety
+/// Launched as planned. The first warp refills a token stage only through the ring, and a stage is
+/// released when its last product has ended. Weights are read before `griddep_wait`, which is sound
+/// because the launch that this one overlaps only stages tokens.
+#[inline(always)]
+pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
+    shape: Nvfp4Tile,
+    p: &Nvfp4Params,
+    maps: ParamAddress,
+) where
+    [[f32; 8]; N]: Accumulator,
+{
+    schedule::report_bad_offsets(&p.schedule);
+    let Some(tile) = Tiles::new(&p.schedule).get(thread::block_idx_x()) else {
+        return thread::griddep_wait();
+    };
+    let warp = warp::index();
+    let mut weights = Weights::new(shape, p, &tile, warp);
+    for _ in 0..shape.weight_stages {
+        weights.load();
+        cp_async::commit_group();
+    }
+    let map = maps.0 + offset_of!(Nvfp4Params, tokens_map) as u64;
+    let mut ring = Ring::new(shared::base() + shape.barrier_offset(), shape.token_stages, false);
+    if warp == 0 && elect() {
+        tma::prefetch_map(map);
+        ring.init(thread::block_dim_x() / 32);
+    }
+    ring.publish();
+    let function = Gate::new(&p.output, tile.group);
+    thread::griddep_wait();
+    thread::griddep_launch_dependents();
+
+    let (mut producer, mut next_panel) = (ring, tile.first_step * PANELS);
+    let mut load_tokens = #[inline(always)]
+    || {
+        if warp == 0 && next_panel < (tile.first_step + tile.steps) * PANELS {
+            let stage = producer.acquire();
+            if elect() {
+                let to = token_panel::<T, N>(shape, stage.index, 0).panel_row(0, 0);
+                stage.expect(shape.token_stage_bytes());
+                tma::load_3d(
+                    to,
+                    map,
+                    [0, tile.batch * p.schedule.m + tile.row, next_panel],
+                    stage.full,
+                    EVICT_NORMAL,
+                );
+            }
+            next_panel += shape.panels;
+        }
+    };
+    // Two stages stay behind the loads, so that the first warp seldom waits for the others.
+    for _ in 0..shape.token_stages - 2 {
+        load_tokens();
+    }
+
+    let mut sums = Sums::<N>::ZERO;
+    let mut stage = Stage { index: 0, full: 0 };
+    warpgroup::settle(&mut sums);
+    for step_number in 0..tile.steps {
+        cp_async::wait_group::<AHEAD>();
+        sync_warp();
+        let step = weights.read::<T>();
+        for panel in 0..PANELS {
+            let mut operand = step.decode::<T>(panel as usize);
+            warpgroup::settle_operand(&mut operand);
+            let (previous, opens_stage) = (stage, panel % shape.panels == 0);
+            if opens_stage {
+                stage = ring.next_full();
+            }
+            warpgroup::wait::<0>();
+            warpgroup::mma_abt(
+                &mut sums,
+                &operand,
+                token_panel(shape, stage.index, panel % shape.panels),
+                true,
+            );
+            if opens_stage {
+                if panel > 0 || step_number > 0 {
+                    ring.release(previous);
+                }
+                load_tokens();
+            }
+            if panel == 0 {
+                sync_warp();
+                weights.load();
+                cp_async::commit_group();
+            }
+        }
+    }
+    warpgroup::wait::<0>();
+    warpgroup::settle(&mut sums);
+    cp_async::wait_group::<0>();
+    store(p, &tile, warp, function, &sums);
+}
+
+/// The kernel for other cards. Tokens come by `cp.async`, in the same groups as the weights.
+///
+/// # Safety
+/// Launched as planned. Each barrier follows the wait for the stage about to be read, and the last reads
+/// of the stage about to be refilled. A step of weights is loaded at least two groups before its use.
+#[inline(always)]
+pub unsafe fn on_mma<T: Element, const N: usize>(shape: Nvfp4Tile, p: &Nvfp4Params, _: ParamAddress) {
+    schedule::report_bad_offsets(&p.schedule);
+    let Some(tile) = Tiles::new(&p.schedule).get(thread::block_idx_x()) else { return };
+    let warp = warp::index();
+    let mut weights = Weights::new(shape, p, &tile, warp);
+    let (mut writing, mut next_panel) = (0, tile.first_step * PANELS);
+    let after = |stage: u32| if stage + 1 == shape.token_stages { 0 } else { stage + 1 };
+    let mut load_tokens = #[inline(always)]
+    || {
+        let exists = next_panel < (tile.first_step + tile.steps) * PANELS;
+        let (mut row, chunk) = (thread::thread_idx_x() / 8, thread::thread_idx_x() % 8);
+        while row < shape.tokens {
+            let from = p.tokens.row(tile.batch, tile.row + row) + next_panel as u64 * 128 + 16 * chunk as u64;
+            let valid = if exists && tile.row + row < tile.row_end { 16 } else { 0 };
+            for panel in 0..shape.panels {
+                let to = token_panel::<T, N>(shape, writing, panel).panel_row(0, 0);
+                let offset = swizzle::offset(PANEL_ROW_BYTES, row, chunk);
+                cp_async::copy::<16>(to + offset, from + (panel * PANEL_ROW_BYTES) as u64, valid);
+            }
+            row += thread::block_dim_x() / 8;
+        }
+        cp_async::commit_group();
+        (writing, next_panel) = (after(writing), next_panel + shape.panels);
+    };
+    for group in 0..2 {
+        if group < shape.weight_stages - 1 {
+            weights.load();
+        }
+        load_tokens();
+    }
+
+    let mut sums = Sums::<N>::ZERO;
+    let mut reading = shape.token_stages - 1;
+    for _ in 0..tile.steps {
+        cp_async::wait_group::<1>();
+        thread::sync_threads();
+        let step = weights.read::<T>();
+        weights.load();
+        for panel in 0..PANELS {
+            if panel % shape.panels == 0 {
+                if panel > 0 {
+                    cp_async::wait_group::<1>();
+                    thread::sync_threads();
+                }
+                load_tokens();
+                reading = after(reading);
+            }
+            let (operand, tokens) =
+                (step.decode::<T>(panel as usize), token_panel::<T, N>(shape, reading, panel % shape.panels));
+            for k in 0..4 {
+                for n in 0..N {
+                    warp::mma::<T>(&mut sums.0[n], operand.0[k], tokens.right_block(n, k));
+                }
+            }
+        }
+    }
+    cp_async::wait_group::<0>();
+    store(p, &tile, warp, Gate::new(&p.output, tile.group), &sums);
+}
+
+/// Stores a warp's 8 columns of C, or of partial sums. A lane has one column, for some of the tokens.
+///
+/// # Safety
+/// Launched as planned, and the tile is this block's.
+#[inline(always)]
+unsafe fn store<const N: usize>(p: &Nvfp4Params, tile: &Tile, warp: u32, function: Gate, sums: &Sums<N>) {
+    let (output, schedule) = (&p.output, &p.schedule);
+    let (row, column) = (tile.row + quad_column(), tile.column + warp * Nvfp4Tile::WARP_COLUMNS + quad_row());
+    let rows = if column < schedule.n { tile.row_end.saturating_sub(row) } else { 0 };
+    // The token, the gate and the up of this lane's element `i`.
+    let element = |i: usize| {
+        let (block, at) = (&sums.0[i / 4], i / 2 % 2 * 4 + i % 2);
+        ((i / 2 * 8 + i % 2) as u32, block[at], block[at + 2])
+    };
+    if schedule.splits.get() > 1 {
+        let address = epilogue::partial_address(output, schedule, tile, row, column);
+        for i in 0..4 * N {
+            let (token, gate, up) = element(i);
+            if token < rows {
+                global::st_v2(
+                    address + token as u64 * output.partials.row_stride,
+                    [gate.to_bits(), up.to_bits()],
+                );
+            }
+        }
+    } else {
+        let address = output.c.row(tile.batch, row) + 2 * column as u64;
+        for i in 0..2 * N {
+            let [(token, gate, up), (_, next_gate, next_up)] = [element(2 * i), element(2 * i + 1)];
+            let pair = pack(
+                Dtype::from_code(output.dtype),
+                function.apply(gate, up),
+                function.apply(next_gate, next_up),
+            );
+            for half in 0..2 {
+                if token + half < rows {
+                    global::st_u16(
+                        address + (token + half) as u64 * output.c.row_stride,
+                        pair >> (16 * half),
+                    );
+                }
+            }
+        }
+    }
+}

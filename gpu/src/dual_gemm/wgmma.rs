@@ -1,0 +1,232 @@
+//! The 16-bit dual GEMM on Hopper. Blocks are persistent. One warp loads by TMA, and each consumer
+//! warpgroup multiplies 64 rows of A by gate and up together, which lie one after the other in a stage.
+
+use core::mem::offset_of;
+
+use super::epilogue::{self, Gate};
+use super::schedule::{self, Tile, Tiles};
+use crate::abi::EVICT_NORMAL;
+use crate::abi::dual_gemm::{SHARE_ROWS, SHARE_WEIGHTS, STEP, UNPAIRED, WgmmaParams, WgmmaTile};
+use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
+use crate::ptx::param::ParamAddress;
+use crate::ptx::warp::{elect, lane_id, sync_warp};
+use crate::ptx::wgmma::Accumulator;
+use crate::ptx::{shared, thread, tma};
+use crate::tile::{Element, Ring, SharedTile, Stage, Sums, warp, warpgroup};
+
+/// What producer and consumers both know.
+struct Block<'a> {
+    shape: WgmmaTile,
+    p: &'a WgmmaParams,
+    maps: ParamAddress,
+    ring: Ring,
+    tiles: Tiles<'a>,
+    next_tile: u32,
+}
+
+/// The kernel. `N` is the tile's columns in blocks of 16, and `BOTH` is twice that.
+///
+/// # Safety
+/// Launched as planned. Both roles walk the same tiles and steps, so they agree on the ring's stages.
+#[inline(always)]
+pub unsafe fn run<T: Element, const N: usize, const BOTH: usize>(
+    shape: WgmmaTile,
+    p: &WgmmaParams,
+    maps: ParamAddress,
+) where
+    [[f32; 8]; BOTH]: Accumulator,
+{
+    let paired = p.pairing != UNPAIRED;
+    let ring = Ring::new(shared::base() + shape.barrier_offset(), shape.stages(), paired);
+    let warp = warp::index();
+    if warp == 0 && elect() {
+        tma::prefetch_map(maps.0 + offset_of!(WgmmaParams, a) as u64);
+        tma::prefetch_map(maps.0 + offset_of!(WgmmaParams, gate) as u64);
+        tma::prefetch_map(maps.0 + offset_of!(WgmmaParams, up) as u64);
+        ring.init(4 * shape.consumers());
+    }
+    ring.publish();
+    thread::griddep_launch_dependents();
+
+    let next_tile = thread::block_idx_x() >> paired as u32;
+    let mut block = Block { shape, p, maps, ring, tiles: Tiles::new(&p.schedule), next_tile };
+    if warp < 4 {
+        if shape.consumers() > 1 {
+            thread::setmaxnreg_dec::<40>();
+        }
+        if warp == 0 {
+            block.produce();
+            schedule::report_bad_offsets(&p.schedule);
+        }
+    } else {
+        if shape.consumers() > 1 {
+            thread::setmaxnreg_inc::<232>();
+        }
+        block.consume::<T, N, BOTH>(warp - 4);
+    }
+}
+
+impl Block<'_> {
+    /// This block's next tile: its half, if blocks are paired.
+    ///
+    /// # Safety
+    /// Launched as planned. Collective over the warp.
+    #[inline(always)]
+    unsafe fn tile(&mut self) -> Option<Tile> {
+        let mut tile = self.tiles.get(self.next_tile)?;
+        self.next_tile += thread::grid_dim_x() >> (self.p.pairing != UNPAIRED) as u32;
+        let rank = thread::block_idx_x() % 2;
+        tile.row += if self.p.pairing == SHARE_WEIGHTS { rank * self.shape.rows } else { 0 };
+        tile.column += if self.p.pairing == SHARE_ROWS { rank * self.shape.columns } else { 0 };
+        Some(tile)
+    }
+
+    #[inline(always)]
+    fn address(&self, stage: Stage) -> u32 {
+        shared::base() + stage.index * self.shape.stage_bytes()
+    }
+
+    /// # Safety
+    /// Launched as planned; one whole warp calls it.
+    #[inline(always)]
+    unsafe fn produce(&mut self) {
+        let mut backwards = false;
+        while let Some(tile) = self.tile() {
+            for step in 0..tile.steps {
+                let stage = self.ring.acquire();
+                let step = if backwards { tile.steps - 1 - step } else { step };
+                if elect() {
+                    self.load(stage, &tile, (tile.first_step + step) * STEP);
+                }
+            }
+            backwards ^= self.p.reverse != 0;
+        }
+        self.ring.drain();
+    }
+
+    /// Fills a stage. Of what a pair shares, each block loads half, into both.
+    ///
+    /// # Safety
+    /// One thread calls it, with a stage it has acquired. TMA keeps within the maps, and always delivers
+    /// whole boxes, so the stage gets the bytes it expects.
+    #[inline(always)]
+    unsafe fn load(&self, stage: Stage, tile: &Tile, k: u32) {
+        let (shape, p, rank) = (self.shape, self.p, thread::block_idx_x() % 2);
+        stage.expect(shape.stage_bytes());
+        let a_map = self.maps.0 + offset_of!(WgmmaParams, a) as u64;
+        if p.pairing == SHARE_ROWS {
+            let half = rank * shape.rows / 2;
+            let to = self.address(stage) + half * PANEL_ROW_BYTES;
+            tma::load_3d_multicast(to, a_map, [k, tile.row + half, tile.batch], stage.full, EVICT_NORMAL);
+        } else {
+            tma::load_3d(self.address(stage), a_map, [k, tile.row, tile.batch], stage.full, EVICT_NORMAL);
+        }
+        for half in 0..2 {
+            let to = self.address(stage) + (shape.rows + half * shape.columns) * PANEL_ROW_BYTES;
+            let map = if half == 0 { offset_of!(WgmmaParams, gate) } else { offset_of!(WgmmaParams, up) };
+            let (map, at) = (self.maps.0 + map as u64, [k, tile.column, tile.group]);
+            if p.pairing != SHARE_WEIGHTS {
+                tma::load_3d(to, map, at, stage.full, p.weight_policy);
+            } else if half == rank {
+                tma::load_3d_multicast(to, map, at, stage.full, p.weight_policy);
+            }
+        }
+    }
+
+    /// # Safety
+    /// Launched as planned; every consumer warp calls it, with its number among them.
+    #[inline(always)]
+    unsafe fn consume<T: Element, const N: usize, const BOTH: usize>(&mut self, warp: u32)
+    where
+        [[f32; 8]; BOTH]: Accumulator,
+    {
+        let (output, schedule) = (&self.p.output, &self.p.schedule);
+        let mut sums = Sums::<BOTH>::ZERO;
+        while let Some(tile) = self.tile() {
+            if tile.row + warp / 4 * 64 >= tile.row_end {
+                for _ in 0..tile.steps {
+                    let stage = self.ring.next_full();
+                    sync_warp();
+                    self.ring.release(stage);
+                }
+                continue;
+            }
+            let function = Gate::new(output, tile.group);
+            self.multiply::<T, BOTH>(&mut sums, warp / 4 * 64, tile.steps);
+
+            let (row, gate, up) = (tile.row + 16 * warp, sums.columns::<N>(0), sums.columns::<N>(N));
+            if schedule.splits.get() > 1 {
+                epilogue::store_partial(output, schedule, &tile, [row, tile.column], &gate, &up);
+                continue;
+            }
+            let pairs = function.apply_all(output, gate, &up);
+            if self.p.store_by_tma != 0 && row + 16 <= tile.row_end {
+                self.store_by_tma(warp, [tile.column, row, tile.batch], pairs);
+            } else {
+                epilogue::store(output, schedule.n, &tile, row, tile.column, pairs);
+            }
+        }
+        tma::wait_group_read();
+    }
+
+    /// The sum over `steps` stages, for the 64 rows from `row`. One product is always in flight.
+    ///
+    /// # Safety
+    /// Collective over the warpgroup, and `steps` is positive. A stage is released after its product ends.
+    #[inline(always)]
+    unsafe fn multiply<T: Element, const BOTH: usize>(&mut self, sums: &mut Sums<BOTH>, row: u32, steps: u32)
+    where
+        [[f32; 8]; BOTH]: Accumulator,
+    {
+        let mut start = #[inline(always)]
+        |block: &mut Self, add: bool| {
+            let stage = block.ring.next_full();
+            let a = SharedTile::<T, 4, 4>::at(block.address(stage) + row * PANEL_ROW_BYTES);
+            let weights = SharedTile::at(block.address(stage) + block.shape.rows * PANEL_ROW_BYTES);
+            warpgroup::mma_abt(sums, &a, weights, add);
+            stage
+        };
+        let mut previous = start(self, false);
+        for _ in 1..steps {
+            let stage = start(self, true);
+            warpgroup::wait::<1>();
+            self.ring.release(previous);
+            previous = stage;
+        }
+        warpgroup::wait::<0>();
+        self.ring.release(previous);
+        warpgroup::settle(sums);
+    }
+
+    /// Sends a warp's 16 rows of C through its own part of shared memory. The store overlaps the next tile.
+    ///
+    /// # Safety
+    /// Collective over the warp, whose rows these are. The last store has read the buffer before it is
+    /// written again, and the fence puts those writes before the next store.
+    #[inline(always)]
+    unsafe fn store_by_tma<const N: usize>(
+        &self,
+        warp: u32,
+        [column, row, batch]: [u32; 3],
+        pairs: [[u32; 4]; N],
+    ) {
+        let width = self.shape.store_columns();
+        let buffer = shared::base() + self.shape.output_offset() + warp * 32 * self.shape.columns;
+        tma::wait_group_read();
+        sync_warp();
+        for block in 0..N {
+            let (panel, within) = (16 * block as u32 / width, 16 * block as u32 % width);
+            let offset = swizzle::offset(2 * width, lane_id() % 16, within / 8 + lane_id() / 16);
+            shared::stmatrix(buffer + panel * 32 * width + offset, pairs[block]);
+        }
+        tma::fence_proxy_async();
+        sync_warp();
+        if elect() {
+            let map = self.maps.0 + offset_of!(WgmmaParams, c) as u64;
+            for panel in 0..self.shape.columns / width {
+                tma::store_3d(map, [column + panel * width, row, batch], buffer + panel * 32 * width);
+            }
+            tma::commit_group();
+        }
+    }
+}

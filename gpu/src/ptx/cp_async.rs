@@ -1,0 +1,33 @@
+//! Asynchronous copies from global to shared memory, thread by thread.
+
+use core::arch::asm;
+
+/// `cp.async`: copies `valid` bytes and zeroes the rest of `BYTES`, which is 4, 8 or 16.
+///
+/// # Safety
+/// Both addresses are aligned to `BYTES`, and `valid <= BYTES` bytes are readable. Nothing else touches
+/// the destination until [`wait_group`] has covered this copy.
+#[inline(always)]
+pub unsafe fn copy<const BYTES: u32>(to: u32, from: u64, valid: u32) {
+    if BYTES == 16 {
+        asm!("cp.async.cg.shared.global.L2::128B [{}], [{}], 16, {};",
+            in(reg32) to, in(reg64) from, in(reg32) valid, options(nostack));
+    } else {
+        asm!("cp.async.ca.shared.global.L2::128B [{}], [{}], {}, {};",
+            in(reg32) to, in(reg64) from, const BYTES, in(reg32) valid, options(nostack));
+    }
+}
+
+/// `cp.async.commit_group`: closes a group of this thread's copies.
+#[inline(always)]
+pub fn commit_group() {
+    // SAFETY: it only marks a point in this thread's copies.
+    unsafe { asm!("cp.async.commit_group;", options(nostack)) }
+}
+
+/// `cp.async.wait_group`: waits until at most `PENDING` of this thread's groups are unfinished.
+#[inline(always)]
+pub fn wait_group<const PENDING: usize>() {
+    // SAFETY: it only delays this thread.
+    unsafe { asm!("cp.async.wait_group {};", const PENDING, options(nostack)) }
+}

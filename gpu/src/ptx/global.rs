@@ -1,0 +1,88 @@
+//! Loads, stores and reductions in global memory.
+//!
+//! Loads are never `.nc`: ptxas may move those above `griddepcontrol.wait`.
+
+use core::arch::asm;
+
+/// Defines a load and a store of one register's worth or less.
+macro_rules! scalar {
+    ($($load:ident, $store:ident: $type:ty = $suffix:literal;)+) => {$(
+        #[doc = concat!("`ld.global.", $suffix, "`.\n\n# Safety\nThe address is aligned and readable.")]
+        #[inline(always)]
+        pub unsafe fn $load(address: u64) -> $type {
+            let value: $type;
+            asm!(concat!("ld.global.", $suffix, " {}, [{}];"),
+                out(reg32) value, in(reg64) address, options(nostack, readonly));
+            value
+        }
+
+        #[doc = concat!("`st.global.", $suffix, "`.\n\n# Safety\nThe address is aligned and this thread's to write.")]
+        #[inline(always)]
+        pub unsafe fn $store(address: u64, value: $type) {
+            asm!(concat!("st.global.", $suffix, " [{}], {};"),
+                in(reg64) address, in(reg32) value, options(nostack));
+        }
+    )+};
+}
+
+scalar! {
+    ld_u8, st_u8: u32 = "u8";
+    ld_u16, st_u16: u32 = "u16";
+    ld_u32, st_u32: u32 = "u32";
+    ld_f32, st_f32: f32 = "f32";
+}
+
+/// `ld.global.v2.u32`.
+///
+/// # Safety
+/// The 8 bytes are aligned and readable.
+#[inline(always)]
+pub unsafe fn ld_v2(address: u64) -> [u32; 2] {
+    let mut v = [0; 2];
+    asm!("ld.global.v2.u32 {{{}, {}}}, [{}];",
+        out(reg32) v[0], out(reg32) v[1], in(reg64) address, options(nostack, readonly));
+    v
+}
+
+/// `ld.global.v4.u32`.
+///
+/// # Safety
+/// The 16 bytes are aligned and readable.
+#[inline(always)]
+pub unsafe fn ld_v4(address: u64) -> [u32; 4] {
+    let mut v = [0; 4];
+    asm!("ld.global.v4.u32 {{{}, {}, {}, {}}}, [{}];",
+        out(reg32) v[0], out(reg32) v[1], out(reg32) v[2], out(reg32) v[3],
+        in(reg64) address, options(nostack, readonly));
+    v
+}
+
+/// `st.global.v2.u32`.
+///
+/// # Safety
+/// The 8 bytes are aligned and this thread's to write.
+#[inline(always)]
+pub unsafe fn st_v2(address: u64, v: [u32; 2]) {
+    asm!("st.global.v2.u32 [{}], {{{}, {}}};",
+        in(reg64) address, in(reg32) v[0], in(reg32) v[1], options(nostack));
+}
+
+/// `st.global.v4.u32`.
+///
+/// # Safety
+/// The 16 bytes are aligned and this thread's to write.
+#[inline(always)]
+pub unsafe fn st_v4(address: u64, v: [u32; 4]) {
+    asm!("st.global.v4.u32 [{}], {{{}, {}, {}, {}}};",
+        in(reg64) address, in(reg32) v[0], in(reg32) v[1], in(reg32) v[2], in(reg32) v[3],
+        options(nostack));
+}
+
+/// `red.global.or.b32`.
+///
+/// # Safety
+/// The word is aligned and writable, and others access it only atomically meanwhile.
+#[inline(always)]
+pub unsafe fn red_or(address: u64, bits: u32) {
+    asm!("red.global.or.b32 [{}], {};", in(reg64) address, in(reg32) bits, options(nostack));
+}

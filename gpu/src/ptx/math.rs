@@ -1,0 +1,44 @@
+//! Arithmetic and conversions that Rust has no operator for.
+
+use core::arch::asm;
+
+/// Defines a safe function for an instruction from 32-bit registers to a 32-bit register.
+macro_rules! pure {
+    ($($(#[$doc:meta])* fn $name:ident($($arg:ident: $type:ty),+) -> $result:ty = $text:literal;)+) => {$(
+        $(#[$doc])*
+        #[inline(always)]
+        pub fn $name($($arg: $type),+) -> $result {
+            let result: $result;
+            // SAFETY: the instruction touches only these registers and is defined for all inputs.
+            unsafe { asm!($text, out(reg32) result, $(in(reg32) $arg,)+ options(pure, nomem, nostack)) };
+            result
+        }
+    )+};
+}
+
+pure! {
+    /// `a * b + c`, rounded once.
+    fn fma(a: f32, b: f32, c: f32) -> f32 = "fma.rn.f32 {}, {}, {}, {};";
+    /// The larger, or the one that is not NaN.
+    fn max(a: f32, b: f32) -> f32 = "max.f32 {}, {}, {};";
+    /// `2^x`, within 2 units in the last place.
+    fn ex2(x: f32) -> f32 = "ex2.approx.ftz.f32 {}, {};";
+    /// `log2(x)`, within 2^-22 near 1.
+    fn lg2(x: f32) -> f32 = "lg2.approx.ftz.f32 {}, {};";
+    /// `1 / x`, within 1 unit in the last place.
+    fn rcp(x: f32) -> f32 = "rcp.approx.ftz.f32 {}, {};";
+    /// Rounds two values into a pair of f16.
+    fn cvt_f16x2(high: f32, low: f32) -> u32 = "cvt.rn.f16x2.f32 {}, {}, {};";
+    /// Rounds two values into a pair of bf16.
+    fn cvt_bf16x2(high: f32, low: f32) -> u32 = "cvt.rn.bf16x2.f32 {}, {}, {};";
+    /// Widens the f16 in the low half.
+    fn cvt_f32_f16(pair: u32) -> f32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.f32.f16 {0}, l; }}";
+    /// `a * b + c` on pairs of f16, keeping subnormals.
+    fn fma_f16x2(a: u32, b: u32, c: u32) -> u32 = "fma.rn.f16x2 {}, {}, {}, {};";
+    /// `a * b + c` on pairs of bf16, keeping subnormals.
+    fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 = "fma.rn.bf16x2 {}, {}, {}, {};";
+    /// Picks four of the eight bytes of `low` and `high`, by the nibbles of `selector`.
+    fn prmt(low: u32, high: u32, selector: u32) -> u32 = "prmt.b32 {}, {}, {}, {};";
+    /// The low half of `a * b`. LLVM would turn a product by a sparse constant into slower shifts.
+    fn mul_lo(a: u32, b: u32) -> u32 = "mul.lo.u32 {}, {}, {};";
+}

@@ -1,0 +1,17 @@
+//! One function per PTX instruction. All assembly and all LLVM intrinsics are here.
+//!
+//! Global addresses are `u64`, and shared addresses are `u32` offsets into the block's shared window.
+//! Barriers, shuffles and votes are intrinsics, because LLVM knows those to be convergent.
+
+pub mod cp_async;
+pub mod global;
+pub mod math;
+pub mod mbarrier;
+pub mod mma;
+#[macro_use]
+pub mod param;
+pub mod shared;
+pub mod thread;
+pub mod tma;
+pub mod warp;
+pub mod wgmma;

@@ -1,0 +1,84 @@
+//! Tiles of 16 rows in the registers of a warp.
+//!
+//! Of each 16 x 16 block a lane holds four pairs. Pair `i` is in row `quad_row() + 8 * (i % 2)`, at
+//! column `quad_column() + 8 * (i / 2)`. Sums and left operands have this same layout, under `mma.sync`
+//! and wgmma alike, so one product can feed the next without leaving the registers.
+
+use core::marker::PhantomData;
+
+use super::{Element, pack};
+use crate::abi::Dtype;
+use crate::ptx::warp::lane_id;
+
+/// The upper of this lane's two rows.
+#[inline(always)]
+pub fn quad_row() -> u32 {
+    lane_id() / 4
+}
+
+/// The first of this lane's columns.
+#[inline(always)]
+pub fn quad_column() -> u32 {
+    lane_id() % 4 * 2
+}
+
+/// 16 rows of `16 * W` f32 sums.
+#[derive(Clone, Copy)]
+pub struct Sums<const W: usize>(pub [[f32; 8]; W]);
+
+/// 16 rows of `16 * W` elements, as the left side of a product.
+#[derive(Clone, Copy)]
+pub struct Operand<T, const W: usize>(pub [[u32; 4]; W], PhantomData<T>);
+
+impl<T, const W: usize> Operand<T, W> {
+    pub const ZERO: Self = Self([[0; 4]; W], PhantomData);
+}
+
+impl<const W: usize> Sums<W> {
+    pub const ZERO: Self = Self([[0.0; 8]; W]);
+
+    /// Visits this lane's sums, with which of its two rows each is in, and its column less
+    /// [`quad_column`].
+    #[inline(always)]
+    pub fn for_each(&mut self, mut visit: impl FnMut(usize, u32, &mut f32)) {
+        for block in 0..W {
+            for i in 0..8 {
+                visit(i / 2 % 2, (16 * block + i / 4 * 8 + i % 2) as u32, &mut self.0[block][i]);
+            }
+        }
+    }
+
+    /// Multiplies each of this lane's rows by its factor.
+    #[inline(always)]
+    pub fn scale_rows(&mut self, factors: [f32; 2]) {
+        self.for_each(|row, _, sum| *sum *= factors[row]);
+    }
+
+    /// The sums rounded to pairs of `dtype`.
+    #[inline(always)]
+    pub fn packed(&self, dtype: Dtype) -> [[u32; 4]; W] {
+        let mut pairs = [[0; 4]; W];
+        for block in 0..W {
+            for i in 0..4 {
+                pairs[block][i] = pack(dtype, self.0[block][2 * i], self.0[block][2 * i + 1]);
+            }
+        }
+        pairs
+    }
+
+    /// The sums rounded, for the next product.
+    #[inline(always)]
+    pub fn rounded<T: Element>(&self) -> Operand<T, W> {
+        Operand(self.packed(T::DTYPE), PhantomData)
+    }
+
+    /// The `V` blocks from block `first` on.
+    #[inline(always)]
+    pub fn columns<const V: usize>(&self, first: usize) -> Sums<V> {
+        let mut part = Sums::ZERO;
+        for block in 0..V {
+            part.0[block] = self.0[first + block];
+        }
+        part
+    }
+}
