@@ -1,0 +1,94 @@
+"""Our side of the comparison: `ferrofuse bench --serve`, asked for one burst at a time."""
+
+from __future__ import annotations
+
+import json
+import subprocess
+from dataclasses import dataclass
+from typing import Any
+
+
+class BurstError(Exception):
+    """A burst gave no timings."""
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a burst is run. The program states it, so that the peers cannot drift from it."""
+
+    rounds: int
+    rest_ms: int
+    flush_bytes: int
+    lead_in: int
+    warm_ups: int
+
+
+@dataclass(frozen=True)
+class Case:
+    """One problem of the benchmark."""
+
+    set: str
+    shape: str
+    problem: dict[str, Any]
+    flops: float
+    bytes: float
+    launches: int
+    # Set where PyTorch has no peer: the name of the plainer problem of ours that stands in.
+    baseline: str | None
+
+
+class Program:
+    """The coprocess. A kernel that faults or hangs ends it, and the next request starts another."""
+
+    def __init__(self, command: list[str]) -> None:
+        self._command = command
+        self._process, programme = self._start()
+        self.method = Method(**programme["method"])
+        self.cases = [Case(**case) for case in programme["cases"]]
+        self.variants: list[str] = programme["variants"]
+
+    def _start(self) -> tuple[subprocess.Popen[str], dict[str, Any]]:
+        process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
+        assert process.stdout is not None
+        line = process.stdout.readline()
+        if not line:
+            raise SystemExit(process.wait() or 1)
+        return process, json.loads(line)
+
+    def _send(self, request: object) -> None:
+        if self._process.poll() is not None:
+            self._process, _ = self._start()
+        assert self._process.stdin is not None
+        self._process.stdin.write(json.dumps(request) + "\n")
+        self._process.stdin.flush()
+
+    def _receive(self) -> dict[str, Any]:
+        assert self._process.stdout is not None
+        line = self._process.stdout.readline()
+        if not line:
+            raise BurstError(f"the program ended with status {self._process.wait()}")
+        reply: dict[str, Any] = json.loads(line)
+        if "failed" in reply:
+            if reply["failed"]["fatal"]:
+                self._process.wait()
+            raise BurstError(reply["failed"]["message"])
+        return reply
+
+    def begin_setup(self) -> None:
+        """Has the program make its data and compile its kernels, without waiting for it."""
+        self._send("precompile")
+
+    def finish_setup(self) -> str:
+        """Waits for `begin_setup`, and returns the card's name."""
+        return str(self._receive()["ready"]["device"])
+
+    def burst(self, case: int, variant: int, baseline: bool) -> tuple[str, list[float]]:
+        """Times one burst: the kernel's name, and each launch's microseconds."""
+        self._send({"burst": {"case": case, "variant": variant, "baseline": baseline}})
+        timed = self._receive()["timed"]
+        return timed["kernel"], timed["micros"]
+
+    def close(self) -> None:
+        """Lets the program end."""
+        if self._process.poll() is None:
+            self._process.communicate()
