@@ -99,6 +99,7 @@ def main() -> int:
         parser.error("--rounds must be at least 1")
     # A gate is one small kernel: a pool of compiler processes would only slow the start.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(1 << 32))
 
     program = Program([arguments.program, "bench", "--serve", *forwarded])
     try:

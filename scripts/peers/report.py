@@ -42,9 +42,8 @@ def chart(results: Results) -> str:
                 continue
             left, right = sorted((x_of(1), x_of(ratio)))
             size = f'width="{max(right - left, 1):.1f}" height="{LINE - 4}"'
-            bars.append(
-                f'<rect x="{left:.1f}" y="{y - 10}" {size} fill="{FASTER if ratio >= 1 else SLOWER}"/>'
-            )
+            colour = FASTER if ratio >= 1 else SLOWER
+            bars.append(f'<rect x="{left:.1f}" y="{y - 10}" {size} fill="{colour}"/>')
             label = f"{ratio:.2f}"
             bars.append(_text(right + 4, y, label) if ratio >= 1 else _text(left - 4, y, label, "end"))
 

@@ -109,7 +109,7 @@ class Timer:
         # The default stream cannot be captured.
         self._stream = torch.cuda.Stream()
         torch.cuda.set_stream(self._stream)
-        self._flush = Captured(torch.randn(method.flush_bytes // 4, device="cuda").amax)
+        self._flush = Captured(torch.zeros(method.flush_bytes // 4, device="cuda").amax)
         self._events: list[torch.cuda.Event] = []
 
     def burst(self, work: Captured, launches: int) -> list[float]:
