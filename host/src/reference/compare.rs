@@ -43,6 +43,11 @@ impl Expected {
         dense
     }
 
+    /// The evaluated elements alone: each one's place in the dense result, and its value.
+    pub fn values(&self) -> impl Iterator<Item = (usize, f64)> {
+        self.elements.iter().map(|element| (element.offset, element.value))
+    }
+
     /// Replaces the operation's accuracy rule with `absolute + relative * |expected|`.
     #[must_use]
     pub fn with_tolerance(mut self, absolute: f64, relative: f64) -> Self {

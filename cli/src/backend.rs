@@ -1,0 +1,74 @@
+//! `--backend` and `--arch`: choosing a device, and saying which it is.
+
+use clap::ValueEnum;
+use ferrofuse::{Arch, Device, Error, SimulatorOptions};
+
+use crate::failure::{Failure, Result};
+use crate::progress::Progress;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum ArchName {
+    /// The kernels for every card from Ampere on
+    #[value(alias = "sm_80")]
+    Sm80,
+    /// The kernels for Hopper
+    #[value(alias = "sm_90a")]
+    Sm90a,
+}
+
+impl From<ArchName> for Arch {
+    fn from(name: ArchName) -> Self {
+        match name {
+            ArchName::Sm80 => Self::Sm80,
+            ArchName::Sm90a => Self::Sm90a,
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+pub enum Backend {
+    /// The GPU if there is one, and the simulator otherwise
+    Auto,
+    /// The GPU
+    Cuda,
+    /// The simulator, which runs the same PTX on the CPU
+    Sim,
+}
+
+/// Opens the device, and names it on standard error. `flops` is as for [`simulator`].
+pub fn open(backend: Backend, arch: Option<ArchName>, flops: Option<f64>) -> Result<Device> {
+    let (device, remark) = match backend {
+        Backend::Cuda => (Device::cuda(0)?, String::new()),
+        Backend::Sim => (simulator(flops), String::new()),
+        Backend::Auto => match Device::cuda(0) {
+            Ok(device) => (device, String::new()),
+            Err(why @ (Error::BuiltWithoutCuda | Error::StubDriver | Error::NoDevice { .. })) => {
+                (simulator(flops), format!(", as there is no GPU to use: {why}"))
+            }
+            // A GPU that is there but unusable is worth mending, and simulating would hide that.
+            Err(why) => return Err(Failure::Other(format!("{why}\n`--backend sim` runs without the GPU"))),
+        },
+    };
+    let device = with_arch(&device, arch)?;
+    let kind = if device.is_simulator() { "simulator" } else { "cuda" };
+    eprintln!("backend: {kind} ({}, {} kernels){remark}", device.name(), device.arch());
+    Ok(device)
+}
+
+pub fn with_arch(device: &Device, arch: Option<ArchName>) -> Result<Device> {
+    Ok(device.with_arch(arch.map_or(device.arch(), Arch::from))?)
+}
+
+/// A simulator that shows its progress. The blocks of a persistent kernel all finish at the end, so a good
+/// estimate needs the tensor cores' `flops` in all.
+pub fn simulator(flops: Option<f64>) -> Device {
+    const STEPS: u64 = 10_000;
+    let progress = Progress::new("simulating");
+    let report = move |launch: ferrofuse::Progress<'_>| {
+        let by_blocks = STEPS * launch.blocks_done / launch.blocks.max(1);
+        let by_flops = flops.map_or(0, |flops| (STEPS as f64 * launch.tensor_flops as f64 / flops) as u64);
+        progress.set(by_blocks.max(by_flops.min(STEPS - 1)), STEPS);
+    };
+    // The host's memory is the limit, and `run` checks that itself.
+    Device::simulator(SimulatorOptions::new().memory(1 << 40).progress(report))
+}

@@ -1,0 +1,40 @@
+//! The JSON lines between a driver (`bench` itself, or the peers script) and `bench --serve`.
+//!
+//! The server first prints its programme, then answers each request with one line. Timing in a process of
+//! its own lets the driver go on after a kernel that faults or hangs.
+
+use serde::{Deserialize, Serialize};
+
+/// One case, as one variant runs it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Entrant {
+    pub case: usize,
+    pub variant: usize,
+    /// Whether the case's baseline is meant, rather than its own problem.
+    pub baseline: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Request {
+    /// Fill the driver's cache with the kernels that the cases need.
+    Precompile,
+    Burst(Entrant),
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Reply {
+    Ready {
+        device: String,
+    },
+    Timed {
+        kernel: String,
+        micros: Vec<f64>,
+    },
+    /// After a fatal failure the server ends.
+    Failed {
+        message: String,
+        fatal: bool,
+    },
+}

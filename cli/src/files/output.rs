@@ -1,0 +1,81 @@
+//! An output file, which is written whole or not at all.
+
+use std::fs::{self, Permissions};
+use std::io::{self, BufWriter, Write};
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+
+use safetensors::Dtype;
+use safetensors::tensor::{Metadata, TensorInfo};
+use tempfile::NamedTempFile;
+
+use super::Stored;
+use crate::failure::{Failure, Result, refuse};
+
+/// A tensor to write.
+pub struct Entry<'a> {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: &'a [u8],
+}
+
+pub struct Output {
+    path: PathBuf,
+}
+
+impl Output {
+    /// Refuses, before any long work, a path that cannot be written or that holds one of the `inputs`.
+    pub fn new<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a Stored>) -> Result<Self> {
+        // A link is followed, so that it stays a link.
+        let output = Self { path: path.canonicalize().unwrap_or_else(|_| path.to_owned()) };
+        let names_folder = path.as_os_str().as_encoded_bytes().last().is_none_or(|&last| last == b'/');
+        if names_folder || output.path.metadata().is_ok_and(|facts| !facts.is_file()) {
+            refuse!("--out `{}` is not a regular file", path.display());
+        }
+        let overwritten = |input: &&Stored| input.path.canonicalize().is_ok_and(|path| path == output.path);
+        if let Some(input) = inputs.into_iter().find(overwritten) {
+            refuse!("--out {} holds the input {input}, which would be lost", path.display());
+        }
+        match output.draft() {
+            Ok(_) => Ok(output),
+            Err(why) => refuse!("cannot write {}: {}", path.display(), why.kind()),
+        }
+    }
+
+    /// A file beside the output, so that renaming it is atomic. It is removed if dropped.
+    fn draft(&self) -> io::Result<NamedTempFile> {
+        let folder = self.path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+        let permissions =
+            fs::metadata(&self.path).map_or(Permissions::from_mode(0o666), |it| it.permissions());
+        tempfile::Builder::new().prefix(".ferrofuse-").permissions(permissions).tempfile_in(folder)
+    }
+
+    pub fn write(self, entries: Vec<Entry<'_>>) -> Result<()> {
+        self.replace(entries)
+            .map_err(|why| Failure::Other(format!("cannot write {}: {why}", self.path.display())))
+    }
+
+    fn replace(&self, mut entries: Vec<Entry<'_>>) -> io::Result<()> {
+        // Wider types come first, so that every tensor is aligned for readers that map the file.
+        entries.sort_by_key(|entry| std::cmp::Reverse(entry.dtype.bitsize()));
+        let mut end = 0;
+        let describe = |entry: &Entry<'_>| {
+            let data_offsets = (end, end + entry.bytes.len());
+            end = data_offsets.1;
+            (entry.name.clone(), TensorInfo { dtype: entry.dtype, shape: entry.shape.clone(), data_offsets })
+        };
+        let header = Metadata::new(None, entries.iter().map(describe).collect()).map_err(io::Error::other)?;
+        let mut header = serde_json::to_vec(&header)?;
+        header.resize(header.len().next_multiple_of(8), b' ');
+
+        let mut draft = BufWriter::new(self.draft()?);
+        draft.write_all(&(header.len() as u64).to_le_bytes())?;
+        draft.write_all(&header)?;
+        entries.iter().try_for_each(|entry| draft.write_all(entry.bytes))?;
+        let draft = draft.into_inner().map_err(io::IntoInnerError::into_error)?;
+        draft.as_file().sync_all()?;
+        draft.persist(&self.path)?;
+        Ok(())
+    }
+}

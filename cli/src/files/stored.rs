@@ -1,0 +1,98 @@
+//! A tensor in a file: its description, which is cheap, and its elements, which are read on request.
+
+use std::fmt;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+use bytemuck::Pod;
+use half::{bf16, f16};
+use safetensors::Dtype;
+use safetensors::tensor::TensorInfo;
+
+use crate::failure::{Failure, Result, refuse};
+use crate::memory;
+
+#[derive(Clone, Debug)]
+pub struct Stored {
+    pub path: PathBuf,
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: usize,
+    position: u64,
+}
+
+impl Stored {
+    pub(super) fn new(path: &Path, name: &str, info: &TensorInfo, data_start: u64) -> Result<Self> {
+        let (start, end) = info.data_offsets;
+        let mut stored = Self {
+            path: path.to_owned(),
+            name: name.to_owned(),
+            dtype: info.dtype,
+            shape: info.shape.clone(),
+            bytes: end - start,
+            position: data_start + start as u64,
+        };
+        // An empty tensor's other sizes are bounded by nothing in the file.
+        if stored
+            .shape
+            .iter()
+            .try_fold(8isize, |all, &size| all.checked_mul(size.max(1).try_into().ok()?))
+            .is_none()
+        {
+            refuse!("{stored} has sizes that no memory could address");
+        }
+        // PyTorch saves packed e2m1 as F4, counting codes rather than bytes.
+        if let (Dtype::F4, Some(codes)) =
+            (stored.dtype, stored.shape.last_mut().filter(|codes| **codes % 2 == 0))
+        {
+            (stored.dtype, *codes) = (Dtype::U8, *codes / 2);
+        }
+        Ok(stored)
+    }
+
+    /// The bytes, as elements of type `T`.
+    pub fn read<T: Pod>(&self) -> Result<Vec<T>> {
+        memory::require(self.bytes as f64, &self.to_string())?;
+        let mut elements = vec![T::zeroed(); self.bytes / size_of::<T>()];
+        File::open(&self.path)
+            .and_then(|file| file.read_exact_at(bytemuck::cast_slice_mut(&mut elements), self.position))
+            .map_err(|why| {
+                Failure::Other(format!("cannot read {self} from {}: {why}", self.path.display()))
+            })?;
+        Ok(elements)
+    }
+
+    /// The elements of any floating-point type from 16 bits up.
+    pub fn floats(&self) -> Result<Vec<f32>> {
+        Ok(match self.dtype {
+            Dtype::F16 => self.read::<f16>()?.into_iter().map(f32::from).collect(),
+            Dtype::BF16 => self.read::<bf16>()?.into_iter().map(f32::from).collect(),
+            Dtype::F32 => self.read()?,
+            Dtype::F64 => self.read::<f64>()?.into_iter().map(|value| value as f32).collect(),
+            _ => refuse!("{self} must be F16, BF16 or F32"),
+        })
+    }
+
+    /// Lengths, offsets or page ids. PyTorch's default integer type is I64, so that is taken too.
+    pub fn indices(&self) -> Result<Vec<i32>> {
+        let wide: Vec<i64> = match self.dtype {
+            Dtype::I32 => return self.read(),
+            Dtype::U32 => self.read::<u32>()?.into_iter().map(i64::from).collect(),
+            Dtype::I64 => self.read()?,
+            _ => refuse!("{self} must be I32 or I64"),
+        };
+        let narrow = |value: i64| match i32::try_from(value) {
+            Ok(value) => Ok(value),
+            Err(_) => refuse!("{self} holds {value}, which does not fit 32 bits"),
+        };
+        wide.into_iter().map(narrow).collect()
+    }
+}
+
+impl fmt::Display for Stored {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "`{}` ({} {:?})", self.name, self.dtype, self.shape)
+    }
+}

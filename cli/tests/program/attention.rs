@@ -1,0 +1,94 @@
+//! `run attention`. A query of zeros weighs its keys alike, and key `j` has the value `j`, so a row's result
+//! is the mean of the numbers of the keys that it sees.
+
+use safetensors::Dtype::{BF16, F16, F32};
+
+use crate::support::{Folder, Tensor};
+
+const ATTENTION: &str = "attention --q in:q --k in:k --v in:v";
+const D: usize = 8;
+
+/// Tensors with one head, whose other sizes are `q` and `kv`.
+fn inputs(q: &[usize], kv: &[usize], more: &[(&'static str, Tensor)]) -> Vec<(&'static str, Tensor)> {
+    let (q, kv) = ([q, &[1, D]].concat(), [kv, &[1, D]].concat());
+    let v = Tensor::new(F16, &kv, |index| (index / D) as f64);
+    [&[("q", Tensor::full(F16, &q, 0.0)), ("k", Tensor::random(F16, &kv, 1)), ("v", v)], more].concat()
+}
+
+#[track_caller]
+fn assert_sees(tensors: &[(&str, Tensor)], flags: &str, lse_shape: &[usize], rows: &[&[usize]]) {
+    let mean = |keys: &&[usize]| [keys.iter().sum::<usize>() as f64 / keys.len().max(1) as f64; D];
+    for result in Folder::with(tensors).results(&format!("{ATTENTION} {flags}")) {
+        assert_eq!((&result["out"].shape, result["out"].dtype), (&tensors[0].1.shape, F16));
+        assert_eq!((&result["lse"].shape[..], result["lse"].dtype), (lse_shape, F32));
+        result["out"].assert_near(&Vec::from_iter(rows.iter().flat_map(mean)), 0.0);
+        result["lse"].assert_near(&Vec::from_iter(rows.iter().map(|keys| (keys.len() as f64).ln())), 1e-3);
+    }
+}
+
+#[test]
+fn masks_show_the_right_keys() {
+    let tensors = inputs(&[1, 2], &[1, 4], &[]);
+    let sees = |flags, rows: [&[usize]; 2]| assert_sees(&tensors, flags, &[1, 1, 2], &rows);
+    sees("--splits 1", [&[0, 1, 2, 3], &[0, 1, 2, 3]]);
+    sees("--causal --splits 3 --batch-invariant", [&[0, 1, 2], &[0, 1, 2, 3]]);
+    sees("--window=1,-1", [&[1, 2, 3], &[2, 3]]);
+    sees("--window -1,0 --arch sm80", [&[0, 1, 2], &[0, 1, 2, 3]]);
+    assert_sees(&inputs(&[1, 2], &[1, 1], &[]), "--causal", &[1, 1, 2], &[&[], &[0]]);
+}
+
+#[test]
+fn caches_and_ragged_batches_use_their_own_keys() {
+    let more = [
+        ("lens", Tensor::indices(&[2], &[3, 1])),
+        ("table", Tensor::indices(&[2, 2], &[2, 0, 1, -1])),
+        ("q_offsets", Tensor::indices(&[3], &[0, 1, 3])),
+        ("kv_offsets", Tensor::indices(&[3], &[0, 2, 5])),
+    ];
+    assert_sees(&inputs(&[2, 1], &[2, 4], &more), "--kv-lens in:lens", &[2, 1, 1], &[&[0, 1, 2], &[4]]);
+    let paged = "--kv-lens in:lens --page-table in:table --q-offsets in:q_offsets";
+    assert_sees(&inputs(&[3], &[3, 2], &more), paged, &[1, 3], &[&[4, 5, 0], &[2], &[2]]);
+    let ragged = "--q-offsets in:q_offsets --kv-offsets in:kv_offsets --causal";
+    assert_sees(&inputs(&[3], &[5], &more), ragged, &[1, 3], &[&[0, 1], &[2, 3], &[2, 3, 4]]);
+}
+
+#[test]
+fn scale_softcap_and_sinks_shape_the_scores() {
+    let ones = Tensor::full(BF16, &[1, 1, 1, D], 1.0);
+    let folder = Folder::with(&[
+        ("q", ones.clone()),
+        ("k", ones.clone()),
+        ("v", ones),
+        ("sinks", Tensor::full(BF16, &[1], -1.0)),
+    ]);
+    let weight = (2.0 * (-0.25 * D as f64 / 2.0).tanh()).exp();
+    let sum = weight + (-1.0f64).exp();
+    for result in folder.results(&format!("{ATTENTION} --scale -0.25 --softcap 2 --sinks in:sinks")) {
+        result["out"].assert_near(&[weight / sum; D], 0.0);
+        result["lse"].assert_near(&[sum.ln()], 2e-2);
+    }
+}
+
+#[test]
+fn bad_options_and_indices_are_refused() {
+    let more = [
+        ("lens", Tensor::indices(&[1], &[3])),
+        ("long", Tensor::indices(&[1], &[5])),
+        ("table", Tensor::indices(&[1, 2], &[0, 1])),
+        ("floats", Tensor::full(F32, &[1], 3.0)),
+    ];
+    let folder = Folder::with(&inputs(&[1, 1], &[1, 2], &more));
+    for (flags, part) in [
+        ("--splits 0", "splits"),
+        ("--softcap 0", "softcap"),
+        ("--scale nan", "scale"),
+        ("--window=-2,0", "-2"),
+        ("--window=4", "two numbers"),
+        ("--page-table in:table --kv-lens in:lens", "page_table[0, 1] is 1"),
+        ("--page-table in:table --kv-lens in:long", "kv_lens[0] is 5"),
+        ("--kv-lens in:floats", "must be I32"),
+        ("--q-offsets in:lens", "[total, Hq, D]"),
+    ] {
+        folder.refuses(&format!("{ATTENTION} {flags}"), 2, &[part]);
+    }
+}

@@ -1,0 +1,80 @@
+//! `check`, `bench` and `ptx`.
+
+use std::io::Write;
+
+use serde_json::Value;
+
+use crate::support::{Folder, backend, outcome};
+
+#[test]
+fn check_passes_with_each_family_of_kernels() {
+    for arch in ["", "--arch sm80"] {
+        let table = Folder::new()
+            .run(&format!("check --backend {} {arch}", backend()))
+            .ends(0, &["backend: "])
+            .stdout;
+        for family in
+            ["dual GEMM", "NVFP4 x NVFP4", "grouped", "split-K", "paged decode", "merge", "quantiser"]
+        {
+            assert!(
+                table.lines().any(|line| line.contains(family) && line.contains(" ok ")),
+                "{family}:\n{table}"
+            );
+        }
+        assert!(arch.is_empty() || !table.contains("wgmma"), "{table}");
+    }
+}
+
+#[test]
+fn a_missing_gpu_is_a_failure_and_bad_usage_is_bad_input() {
+    let folder = Folder::new();
+    for line in ["check --backend cuda", "bench gemm-decode"] {
+        outcome(folder.command().args(line.split(' ')).env("CUDA_VISIBLE_DEVICES", "")).ends(1, &["error: "]);
+    }
+    for line in ["", "check --arch sm75", "check --backend reference", "run dual-gemm", "bench --sweep x"] {
+        folder.run(line).ends(2, &[]);
+    }
+    folder.run("bench nothing").ends(2, &["attention-decode"]);
+}
+
+#[test]
+fn bench_prints_json_lines() {
+    let folder = Folder::new();
+    let probe = folder.run("bench --json gemm-decode");
+    if backend() == "sim" || (backend() == "auto" && probe.stdout.is_empty()) {
+        // Straight to the stream, as the test harness would swallow `eprintln!`.
+        return writeln!(std::io::stderr(), "SKIPPED bench_prints_json_lines: it needs a GPU").unwrap();
+    }
+    let lines = Vec::from_iter(
+        probe.ends(0, &[]).stdout.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()),
+    );
+    assert_eq!(lines.len(), 3);
+    for line in lines {
+        assert!(line["set"] == "gemm-decode" && line["shape"].is_string() && line["kernel"] != "", "{line}");
+        // No card reads these weights faster.
+        assert!(line["micros"].as_f64().unwrap() > 15.0, "{line}");
+    }
+}
+
+#[test]
+fn ptx_shows_what_it_lists() {
+    let folder = Folder::new();
+    let list = folder.run("ptx list").ends(0, &[]).stdout;
+    assert_eq!(list.lines().count(), ferrofuse::kernels().count());
+    for (arch, target) in [("sm80", ".target sm_80"), ("sm90a", ".target sm_90a")] {
+        let name = list.lines().find(|line| line.ends_with(arch)).unwrap().split(' ').next().unwrap();
+        let ptx = folder.run(&format!("ptx show {name} --arch {arch}")).ends(0, &[]).stdout;
+        assert!(ptx.contains(target) && ptx.contains(&format!(".entry {name}(")));
+        let annotated = folder.run(&format!("ptx show {name} --arch {arch} --source")).ends(0, &[]).stdout;
+        assert!(annotated.lines().any(|line| line.starts_with("// gpu/src/") && line.contains("  let ")));
+
+        let stats = outcome(folder.command().args(["ptx", "stats", name]).env("CUDA_VISIBLE_DEVICES", ""))
+            .ends(0, &[]);
+        for part in ["threads", "shared bytes", "PTX instruction mix", "mma"] {
+            assert!(stats.stdout.contains(part), "{part}:\n{}", stats.stdout);
+        }
+        assert!(stats.stdout.contains("registers") || stats.stderr.contains("need ptxas"));
+        folder.run(&format!("ptx show {name}z")).ends(2, &[&format!("\n  {name}\n")]);
+    }
+    folder.run("ptx show attention").ends(2, &["several"]);
+}
