@@ -158,8 +158,8 @@ impl<'a> Attention<'a> {
         self.sinks.map_or(Ok(()), |sinks| require_len("sinks", sinks.len(), &[hq]))
     }
 
-    /// The rows of `tokens` and `heads`, which all use one key head of one sequence. With each comes the plain
-    /// implementation's largest error, unless the row sees no key.
+    /// The rows of `tokens` and `heads`, which all use one key head of one sequence. With each comes the
+    /// plain implementation's largest error, unless the row sees no key.
     fn key_head(
         &self,
         sequence: &Sequence,

@@ -60,8 +60,9 @@ impl<'a> DualGemm<'a> {
 
     /// Evaluates the picked rows and columns of C. Rows are counted through the whole batch.
     ///
-    /// An element may be off by one unit in the last place, plus `e * (|A||B1|^T |up| + |A||B2|^T |silu(gate)|)`
-    /// for the f32 sums, alphas included. `e` is 4e-6 up to K 8,192, and grows in proportion beyond.
+    /// An element may be off by one unit in the last place, plus `e * (|A||B1|^T |up| + |A||B2|^T
+    /// |silu(gate)|)` for the f32 sums, alphas included. `e` is 4e-6 up to K 8,192, and grows in proportion
+    /// beyond.
     ///
     /// # Errors
     /// If a slice does not fit the sizes, or an offset or a picked index is out of range.

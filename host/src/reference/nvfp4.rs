@@ -110,7 +110,8 @@ pub fn dequantize(codes: &[u8], scales: &[u8], global_scale: f32) -> Result<Vec<
         .collect())
 }
 
-/// Rearranges row-major scales into the blocked layout of cuBLAS and CUTLASS, filling the gaps with `padding`.
+/// Rearranges row-major scales into the blocked layout of cuBLAS and CUTLASS, filling the gaps with
+/// `padding`.
 ///
 /// `shape` is `[matrices, rows, K]`; each matrix is padded by itself, to 128 rows and 4 scale columns.
 ///

@@ -19,7 +19,8 @@ impl Pick<'_> {
     pub(super) fn indices(self, axis: &str, size: usize) -> Result<Vec<usize>, Invalid> {
         let mut indices: Vec<usize> = match self {
             Self::Sample(count) if count < size => {
-                // One from each of `count` equal parts, at uneven places so as not to fall in step with tiles.
+                // One from each of `count` equal parts, at uneven places so as not to fall in step with
+                // tiles.
                 let scattered = (0..count).map(|part| {
                     let (start, end) = (part * size / count, (part + 1) * size / count);
                     let hash = (part as u64 + 1).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 33;

@@ -1,0 +1,79 @@
+//! A dual GEMM case's data, sized so that gates fall where SiLU bends.
+
+use ferrofuse::DType;
+
+use super::{Factor, Form, GemmCase};
+use crate::Random;
+
+/// One operand. A 16-bit one has only `values`, and an NVFP4 one has the rest.
+#[derive(Clone, Default)]
+pub struct Matrix {
+    /// Not yet rounded.
+    pub values: Vec<f32>,
+    pub codes: Vec<u8>,
+    /// Row-major, whatever the case's layout.
+    pub scales: Vec<u8>,
+    /// As the call is given them: divisors, if the case divides.
+    pub globals: Vec<f32>,
+}
+
+#[derive(Clone)]
+pub struct Inputs {
+    /// A, gate and up.
+    pub operands: [Matrix; 3],
+    pub alphas: [Vec<f32>; 2],
+    pub offsets: Vec<i32>,
+}
+
+impl Inputs {
+    pub(super) fn new(case: &GemmCase) -> Self {
+        let (mut random, [_, n, k]) = (Random::new(case.seed), case.sizes);
+        let a = Matrix::new(case, true, case.rows() * k, 1.0, &mut random);
+        let spread = 2.0 / (k as f32).sqrt();
+        let [gate, up] =
+            [(); 2].map(|()| Matrix::new(case, false, case.pairs() * n * k, spread, &mut random));
+        let mut alpha = |_| (0.5 + random.unit()) * random.pick(&[1.0, 1.0, -1.0]);
+        let alphas = [(); 2].map(|()| (0..case.factor_len(case.alphas, false)).map(&mut alpha).collect());
+        let offsets = if let Form::Grouped(offsets) = &case.form { offsets.clone() } else { Vec::new() };
+        Self { operands: [a, gate, up], alphas, offsets }
+    }
+}
+
+impl Matrix {
+    /// `count` elements with a standard deviation near `spread`, global scale included.
+    fn new(case: &GemmCase, is_a: bool, count: usize, spread: f32, random: &mut Random) -> Self {
+        if (if is_a { case.types.0 } else { case.types.1 }) != DType::Nvfp4 {
+            return Self {
+                values: random.normals(count).iter().map(|x| x * spread).collect(),
+                ..Self::default()
+            };
+        }
+        // Random codes have a deviation of about 3, and a step of 8 in a scale's byte doubles it.
+        let scale = if case.globals == Factor::Absent { spread / 3.0 } else { 160.0 };
+        let middle = (56.0 + 8.0 * scale.log2()).clamp(13.0, 114.0) as u8;
+        let scales = random.bytes(count / 16).iter().map(|byte| middle - 12 + byte % 25).collect();
+        let mut global = |_| {
+            let global = spread / (3.0 * scale) * (0.5 + random.unit());
+            if case.divides { 1.0 / global } else { global }
+        };
+        let globals = (0..case.factor_len(case.globals, is_a)).map(&mut global).collect();
+        Self { values: Vec::new(), codes: random.bytes(count / 2), scales, globals }
+    }
+
+    /// Sets every element to zero, and every scale to one.
+    pub fn clear(&mut self) {
+        self.values.fill(0.0);
+        self.codes.fill(0);
+        self.scales.fill(0x38);
+    }
+
+    /// Sets every `step`th element to the value of an e2m1 `code`.
+    pub fn set_every(&mut self, step: usize, code: u8) {
+        let value = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0][usize::from(code)];
+        self.values.iter_mut().step_by(step).for_each(|element| *element = value);
+        for index in (0..2 * self.codes.len()).step_by(step) {
+            let (byte, shift) = (&mut self.codes[index / 2], index % 2 * 4);
+            *byte = *byte & (0xF0 >> shift) | code << shift;
+        }
+    }
+}

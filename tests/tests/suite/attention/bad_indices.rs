@@ -1,0 +1,91 @@
+//! Bad lengths, offsets and page ids on the device: no stray access, no hang, and a report.
+//!
+//! Outputs and workspace have guards, and inputs have none, so that the simulator and memcheck see any read
+//! outside them.
+
+use ferrofuse::Fault;
+use ferrofuse_tests::attention::{AttentionCase, Inputs, Keys};
+use ferrofuse_tests::{Case, Outcome, Suite, Target, check_all, register};
+use itertools::iproduct;
+
+use super::DECODE_AND_PREFILL;
+use crate::bad_index::is_reported;
+
+pub fn register(suite: &mut Suite) {
+    register!(suite.each_path: lengths, page_ids, query_offsets, key_offsets, lengths_above_their_bounds);
+}
+
+/// Spoils one entry of an index tensor at a time, in calls with two sequences of 16 keys.
+fn spoil(
+    target: &Target,
+    kinds: &[Keys],
+    fault: Fault,
+    tensor: fn(&mut Inputs) -> &mut Option<Vec<i32>>,
+    edits: impl Fn(&AttentionCase) -> Vec<(usize, i32)>,
+) -> Outcome {
+    let cases = iproduct!(kinds, DECODE_AND_PREFILL).map(|(&keys, sq)| {
+        let case = AttentionCase::new(&[(sq, 16); 2]).with_keys(keys);
+        AttentionCase { ragged: case.ragged || fault == Fault::QOffsets, causal: sq == 1, ..case }
+    });
+    check_all(
+        cases.flat_map(|case| iproduct!([case.clone()], edits(&case).into_iter().enumerate())),
+        |(case, (count, (index, value)))| {
+            let case = AttentionCase { splits: [None, Some(2)][count % 2], ..case };
+            let mut inputs = case.inputs();
+            tensor(&mut inputs).iter_mut().for_each(|tensor| tensor[index] = value);
+            is_reported(target, &case, &inputs, fault)
+                .map_err(|error| error.context(format!("entry {index} is {value}")))
+        },
+    )
+}
+
+fn lengths(target: &Target) -> Outcome {
+    let edits = |_: &_| vec![(1, 17), (0, -1), (1, i32::MAX), (0, i32::MIN)];
+    spoil(
+        target,
+        &[Keys::Cache, Keys::Paged(16), Keys::Paged(4)],
+        Fault::KvLength,
+        |inputs| &mut inputs.kv_lens,
+        edits,
+    )
+}
+
+fn page_ids(target: &Target) -> Outcome {
+    let edits = |case: &AttentionCase| {
+        let (pages, last) = (case.kv_shape()[0] as i32, 2 * case.table_width() - 1);
+        vec![(0, pages), (last, pages), (last, -1), (0, i32::MAX), (0, i32::MIN)]
+    };
+    spoil(target, &[Keys::Paged(16), Keys::Paged(4)], Fault::PageId, |inputs| &mut inputs.page_table, edits)
+}
+
+/// Edits to `[0, total / 2, total]` that leave the tensor or make the offsets fall.
+fn bad_offsets(total: usize) -> Vec<(usize, i32)> {
+    vec![(2, total as i32 + 1), (0, -1), (2, 0), (1, i32::MAX), (1, i32::MIN), (0, total as i32)]
+}
+
+fn query_offsets(target: &Target) -> Outcome {
+    let edits = |case: &AttentionCase| bad_offsets(case.q_shape()[1]);
+    spoil(target, &[Keys::Ragged, Keys::Paged(16)], Fault::QOffsets, |inputs| &mut inputs.q_offsets, edits)
+}
+
+fn key_offsets(target: &Target) -> Outcome {
+    spoil(target, &[Keys::Ragged], Fault::KvOffsets, |inputs| &mut inputs.kv_offsets, |_| bad_offsets(32))
+}
+
+fn lengths_above_their_bounds(target: &Target) -> Outcome {
+    let cases = [
+        (Keys::Ragged, (1, 300), Fault::QOffsets),
+        (Keys::Ragged, (149, 300), Fault::QOffsets),
+        (Keys::Ragged, (150, 10), Fault::KvOffsets),
+        (Keys::Cache, (150, 299), Fault::KvLength),
+        (Keys::Paged(16), (150, 10), Fault::KvLength),
+    ];
+    check_all(iproduct!(cases, [None, Some(3)]), |((keys, bounds, fault), splits)| {
+        let case = AttentionCase {
+            bounds: Some(bounds),
+            splits,
+            ..AttentionCase::new(&[(1, 5), (150, 300)]).with_keys(keys)
+        };
+        is_reported(target, &case, &case.inputs(), fault)
+    })
+}

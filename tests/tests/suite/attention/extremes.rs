@@ -1,0 +1,158 @@
+//! Scores, offsets and grids at the limits of their types.
+
+use ferrofuse::{Attention, Buffer, DType, bf16};
+use ferrofuse_tests::attention::{AttentionCase, Keys};
+use ferrofuse_tests::{Case, HALF_TYPES, Layout, Outcome, Random, Suite, Target};
+use ferrofuse_tests::{check_all, check_cases, every, register, same};
+use itertools::iproduct;
+
+use super::{BOTH_ALGORITHMS, DECODE_AND_PREFILL};
+
+pub fn register(suite: &mut Suite) {
+    register!(suite.each_path:
+        hugely_negative_scores, huge_scores, drifting_scores, each_query_finds_its_key);
+    register!(suite.gpu_only: grid_limits);
+    register!(suite.alone: far_page, far_strides);
+}
+
+/// Every score is -65,536, below the stand-ins that some kernels use for -inf.
+fn hugely_negative_scores(target: &Target) -> Outcome {
+    let cases = iproduct!([(1, 2), (100, 150)], HALF_TYPES, BOTH_ALGORITHMS)
+        .map(|(length, dtype, splits)| AttentionCase { dtype, splits, ..AttentionCase::new(&[length]) });
+    check_all(cases, |case| {
+        let mut inputs = case.inputs();
+        inputs.q.fill(32.0);
+        inputs.k.fill(-256.0);
+        case.check_with(target, &inputs).map(drop)
+    })
+}
+
+/// Each score is one exact product, so that f32 holds it; the keys that share a row's largest one are
+/// averaged.
+fn huge_scores(target: &Target) -> Outcome {
+    let sizes = [
+        (DType::F16, 3e3),
+        (DType::F16, 6e4),
+        (DType::Bf16, 1e6),
+        (DType::Bf16, 1e12),
+        (DType::Bf16, 1.7e19),
+    ];
+    let cases = iproduct!(sizes, DECODE_AND_PREFILL, [(1, 0.3), (3, -1.0)]).map(
+        |((dtype, size), sq, (splits, scale))| {
+            (
+                AttentionCase {
+                    dtype,
+                    splits: Some(splits),
+                    scale: Some(scale),
+                    causal: true,
+                    ..AttentionCase::new(&[(sq, 260)])
+                },
+                size,
+            )
+        },
+    );
+    check_all(cases, |(case, size): (AttentionCase, f32)| {
+        let (mut inputs, mut random) = (case.inputs(), Random::new(1));
+        for row in inputs.q.chunks_mut(case.d).chain(inputs.k.chunks_mut(case.d)) {
+            row.fill(0.0);
+            row[0] = size * random.pick(&[-1.0, -0.7, -0.3, 0.3, 0.7, 1.0]);
+        }
+        case.check_with(target, &inputs)
+            .map(drop)
+            .map_err(|error| error.context(format!("elements up to {size:e}")))
+    })
+}
+
+/// The running maximum rises or falls steadily, slowly or fast, so a rescale that is skipped or late shows.
+fn drifting_scores(target: &Target) -> Outcome {
+    let keys = target.scaled(3000, 600);
+    check_all(iproduct!(DECODE_AND_PREFILL, [-90.0, -12.0, 12.0, 90.0]), |(sq, rise)| {
+        let case = AttentionCase { dtype: DType::F16, splits: Some(1), ..AttentionCase::new(&[(sq, keys)]) };
+        let mut inputs = case.inputs();
+        inputs.q.iter_mut().step_by(case.d).for_each(|q| *q = 8.0);
+        for (key, k) in inputs.k.iter_mut().step_by(case.d).enumerate() {
+            *k = rise * (key as f32 / keys as f32 - f32::from(rise > 0.0));
+        }
+        case.check_with(target, &inputs)
+            .map(drop)
+            .map_err(|error| error.context(format!("scores rise by {rise}")))
+    })
+}
+
+/// Each query is a large multiple of one key, so its output is that key's value. One key lost or misplaced
+/// among thousands is then a gross error in some row, and every row is checked.
+fn each_query_finds_its_key(target: &Target) -> Outcome {
+    let (keys, group) = (target.scaled(4096, 256), 8);
+    let cases = iproduct!([Keys::Dense, Keys::Paged(16), Keys::Paged(5)], [(keys, 1), (2, group)]).map(
+        |(kind, (sq, heads))| {
+            let batch = if sq == keys { 1 } else { target.scaled(16, 2) };
+            AttentionCase {
+                heads: (heads, 1),
+                d: 128,
+                ..AttentionCase::new(&vec![(sq, keys); batch]).with_keys(kind)
+            }
+        },
+    );
+    check_all(cases, |case| {
+        let (mut inputs, d) = (case.inputs(), case.d);
+        let rows_each = inputs.q.len() / d / case.batch();
+        let mut wanted = Vec::<f32>::new();
+        for (row, q) in inputs.q.chunks_mut(d).enumerate() {
+            let slot = inputs.slots[row / rows_each][row * 37 % keys];
+            q.iter_mut().zip(&inputs.k[slot * d..]).for_each(|(q, k)| *q = 16.0 * k);
+            wanted.extend(&inputs.v[slot * d..][..d]);
+        }
+        let out = case.check_with(target, &inputs)?.out.to_f32();
+        let found = |row: usize| (row * d..(row + 1) * d).all(|i| f32::abs(out[i] - wanted[i]) < 0.04);
+        every(out.len() / d, &format!("rows of {case:?} missed their key"), found)
+    })
+}
+
+/// More batches, and more heads, than a grid's y or z can count.
+fn grid_limits(target: &Target) -> Outcome {
+    let many_batches = AttentionCase::new(&vec![(1, 1); 65_536]);
+    let cases = [
+        many_batches.clone().with_keys(Keys::Ragged),
+        AttentionCase { splits: Some(2), ..many_batches.clone() },
+        many_batches,
+        AttentionCase { heads: (65_536, 65_536), ..AttentionCase::new(&[(1, 1)]) },
+        AttentionCase { heads: (65_536, 1), ..AttentionCase::new(&[(1, 1)]) },
+    ];
+    check_cases(target, cases)
+}
+
+/// One key in page 131,072, which starts 2^31 elements into the cache.
+fn far_page(target: &Target) -> Outcome {
+    target.require_memory(9)?;
+    let (stream, page) = (target.stream()?, 131_072);
+    let value: Vec<bf16> = Random::new(0).normals(8 * 128).into_iter().map(bf16::from_f32).collect();
+    let cache = |key: &[bf16]| -> anyhow::Result<Buffer<bf16>> {
+        let mut cache = Buffer::uninit(&target.device, &[page + 1, 16, 8, 128])?;
+        cache.view_mut().index(0, page)?.fill(&stream, bf16::NAN)?;
+        cache.view_mut().index(0, page)?.index(0, 0)?.copy_from_slice(&stream, key)?;
+        Ok(cache)
+    };
+    let (k, v) = (cache(&[bf16::ONE; 8 * 128])?, cache(&value)?);
+    let (table, lens) =
+        (Buffer::from_slice(&stream, &[page as i32], &[1, 1])?, Buffer::from_slice(&stream, &[1], &[1])?);
+    check_all(DECODE_AND_PREFILL, |sq| {
+        let q = Buffer::<bf16>::zeros(&stream, &[1, sq, 8, 128])?;
+        let mut out = Buffer::<bf16>::zeros(&stream, q.shape())?;
+        Attention::new(&q, &k, &v, &mut out).page_table(&table).kv_lens(&lens).run(&stream)?;
+        same(&format!("out for {sq} queries"), &out.to_vec(&stream)?, &value.repeat(sq))
+    })
+}
+
+/// Each dimension in turn spans 2^32 elements, in every tensor. With five batches their stride is 2^30.
+fn far_strides(target: &Target) -> Outcome {
+    target.require_memory(33)?;
+    let cases = iproduct!(0..3, [2, 70], [(Keys::Dense, 1), (Keys::Paged(16), 2)]).map(
+        |(dim, sq, (keys, splits))| AttentionCase {
+            layout: Layout::Far(dim),
+            heads: if dim == 2 { (3, 3) } else { (1, 1) },
+            splits: Some(splits),
+            ..AttentionCase::new(&vec![(sq, 20); if dim == 0 { 5 } else { 1 }]).with_keys(keys)
+        },
+    );
+    check_cases(target, cases)
+}

@@ -1,0 +1,27 @@
+//! Attention.
+
+mod bad_indices;
+mod extremes;
+mod faults;
+mod merge;
+mod options;
+mod serving;
+
+use ferrofuse_tests::Suite;
+use ferrofuse_tests::attention::Keys;
+
+pub fn register(suite: &mut Suite) {
+    options::register(suite);
+    faults::register(suite);
+    extremes::register(suite);
+    serving::register(suite);
+    bad_indices::register(suite);
+    merge::register(suite);
+}
+
+/// Every way to keep keys whose lengths differ. Pages of 16 can be fetched by TMA, and pages of 5 cannot.
+const UNEVEN_KEYS: [Keys; 4] = [Keys::Ragged, Keys::Cache, Keys::Paged(16), Keys::Paged(5)];
+/// Query lengths that reach the decode kernel and the prefill kernel.
+const DECODE_AND_PREFILL: [usize; 2] = [1, 100];
+/// The single pass, and split-K.
+const BOTH_ALGORITHMS: [Option<usize>; 2] = [Some(1), Some(3)];

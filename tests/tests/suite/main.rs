@@ -1,0 +1,28 @@
+//! One suite, for the GPU and for the simulator. See `docs/testing.md`.
+
+mod attention;
+mod bad_index;
+mod determinism;
+mod dual_gemm;
+mod quantize;
+mod references;
+mod refusals;
+mod smoke;
+mod variants;
+
+use std::process::ExitCode;
+
+use ferrofuse_tests::Suite;
+
+fn main() -> ExitCode {
+    Suite::main(|suite| {
+        smoke::register(suite);
+        references::register(suite);
+        refusals::register(suite);
+        attention::register(suite);
+        dual_gemm::register(suite);
+        quantize::register(suite);
+        variants::register(suite);
+        determinism::register(suite);
+    })
+}

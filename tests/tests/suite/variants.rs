@@ -1,0 +1,110 @@
+//! Every shipped kernel is reached, and checked against the reference.
+//!
+//! Nothing here knows the kernels or the planners. The plan query is put to many random cases, and for each
+//! kernel that turns up, the best of its cases are run.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+
+use anyhow::{Result, ensure};
+use ferrofuse::{Arch, Kernel};
+use ferrofuse_tests::attention::{AttentionCase, Keys};
+use ferrofuse_tests::dual_gemm::GemmCase;
+use ferrofuse_tests::merge::MergeCase;
+use ferrofuse_tests::quantize::QuantizeCase;
+use ferrofuse_tests::{Case, Outcome, SIMULATED_PATHS, Suite, Target, check_all, name, register, skip};
+
+const DRAWS: u64 = 4000;
+/// The kernels are shared among this many tests, which run in parallel.
+const PARTS: usize = 8;
+
+pub fn register(suite: &mut Suite) {
+    register!(suite.once: all_are_reached_on_the_simulator);
+    register!(suite.gpu_only: all_are_reached_on_this_gpu);
+    for part in 0..PARTS {
+        suite.each_path(&format!("{}::{part}", name!(check)), move |target| {
+            let found = search(target)?;
+            check_all(found.values().skip(part).step_by(PARTS).flatten(), |case| (case.check)(target))
+        });
+    }
+}
+
+struct Candidate {
+    /// Lower is better.
+    rank: (bool, usize, Reverse<usize>),
+    check: Box<dyn Fn(&Target) -> Outcome + Send + Sync>,
+}
+
+/// The best cases for each kernel, by its name and architecture.
+type Found = BTreeMap<String, Vec<Candidate>>;
+
+fn label(kernel: &Kernel) -> String {
+    format!("{} ({:?})", kernel.name(), kernel.arch())
+}
+
+/// Searches once for each path.
+fn search(target: &Target) -> Result<Arc<Found>> {
+    type Search = Arc<OnceLock<Result<Arc<Found>, String>>>;
+    static SEARCHES: Mutex<BTreeMap<String, Search>> = Mutex::new(BTreeMap::new());
+    let path = format!("{:?}", (target.card, target.arch));
+    let search = SEARCHES.lock().unwrap_or_else(PoisonError::into_inner).entry(path).or_default().clone();
+    let found = search.get_or_init(|| draw_all(target).map(Arc::new).map_err(|error| format!("{error:#}")));
+    found.clone().map_err(anyhow::Error::msg)
+}
+
+fn draw_all(target: &Target) -> Result<Found> {
+    let mut found = Found::new();
+    for seed in 0..DRAWS {
+        let most = target.scaled(4_000_000_000, 16_000_000) << (seed % 3 * 2);
+        let gemm = GemmCase::draw(seed, most);
+        offer(&mut found, target, gemm.work(), true, gemm)?;
+        // Lengths on the device may send every sequence to another kernel, and a window may leave little to
+        // do.
+        let attention = AttentionCase::draw(seed, most / 2);
+        let is_sure = !attention.ragged && attention.keys == Keys::Dense && attention.window.0.is_none();
+        offer(&mut found, target, attention.work(), is_sure, attention)?;
+    }
+    for seed in 0..DRAWS / 20 {
+        let (merge, quantize) = (MergeCase::draw(seed), QuantizeCase::draw(seed, 8192));
+        offer(&mut found, target, merge.shape.iter().product(), true, merge)?;
+        offer(&mut found, target, quantize.shape.iter().product(), true, quantize)?;
+    }
+    Ok(found)
+}
+
+/// Keeps `case` for each kernel in its plan, if it is among the best so far: one that is sure to use the
+/// kernel, and is as large as the target can afford.
+fn offer<C: Case>(found: &mut Found, target: &Target, work: usize, is_sure: bool, case: C) -> Outcome {
+    let (affordable, kept) = target.scaled((1_000_000_000, 3), (5_000_000, 1));
+    let rank = (!is_sure, work.saturating_sub(affordable), Reverse(work));
+    for kernel in
+        case.plan(&target.device).map_err(|error| error.context(format!("planning {case:?}")))?.kernels()
+    {
+        let (best, case) = (found.entry(label(kernel)).or_default(), case.clone());
+        best.push(Candidate { rank, check: Box::new(move |target| case.check(target).map(drop)) });
+        best.sort_by_key(|candidate| candidate.rank);
+        best.truncate(kept);
+    }
+    Ok(())
+}
+
+fn all_are_reached_on_the_simulator() -> Outcome {
+    let mut missing: Vec<String> = ferrofuse::kernels().map(label).collect();
+    ensure!(!missing.is_empty(), "the library has no kernels");
+    for (_, card, arch) in SIMULATED_PATHS {
+        let found = search(&Target::simulated(card, arch)?)?;
+        missing.retain(|kernel| !found.contains_key(kernel));
+    }
+    ensure!(missing.is_empty(), "no case reaches {missing:?}");
+    Ok(())
+}
+
+/// A card may have no use for a kernel that is meant for less shared memory, or for more. That is worth
+/// knowing, but is no failure.
+fn all_are_reached_on_this_gpu(target: &Target) -> Outcome {
+    let (found, arch): (_, Arch) = (search(target)?, target.arch);
+    let kernels = ferrofuse::kernels().filter(|kernel| kernel.arch() == arch);
+    let missing: Vec<String> = kernels.map(label).filter(|kernel| !found.contains_key(kernel)).collect();
+    if missing.is_empty() { Ok(()) } else { Err(skip(format!("no case on this card reaches {missing:?}"))) }
+}
