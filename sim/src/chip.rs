@@ -3,12 +3,15 @@
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+use crate::decode::decode;
 use crate::global::{Allocation, Memory};
-use crate::{Error, Location, Options};
+use crate::program::Program;
+use crate::syntax::parse;
+use crate::{Error, Location, Options, run};
 
 /// One kernel's PTX, decoded once and shared cheaply. It can be launched on any chip.
-#[derive(Clone, Debug)]
-pub struct Module(Arc<String>);
+#[derive(Clone)]
+pub struct Module(Arc<Program>);
 
 impl Module {
     /// Decodes PTX that has one `.entry`.
@@ -16,12 +19,18 @@ impl Module {
     /// # Errors
     /// [`Error::Ptx`] names the first instruction or directive that the simulator cannot run.
     pub fn parse(ptx: &str) -> Result<Self, Error> {
-        Ok(Self(Arc::new(ptx.to_owned())))
+        Ok(Self(Arc::new(decode(parse(ptx)?)?)))
     }
 
     /// The kernel's name.
     pub fn name(&self) -> &str {
-        &self.0
+        &self.0.header.name
+    }
+}
+
+impl fmt::Debug for Module {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Module").field(&self.name()).finish()
     }
 }
 
@@ -145,8 +154,9 @@ impl Chip {
     /// # Errors
     /// [`Error::Invalid`] for a launch that the driver would refuse, and [`Error::Fault`] for the first fault
     /// of the lowest block that has one.
-    pub fn launch(&self, _module: &Module, _launch: &Launch<'_>) -> Result<Outcome, Error> {
-        Err(Error::Invalid("the simulator cannot run kernels yet".into()))
+    pub fn launch(&self, module: &Module, launch: &Launch<'_>) -> Result<Outcome, Error> {
+        let memory = self.memory().clone();
+        run::launch(&module.0, launch, &self.options, &memory)
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {

@@ -13,7 +13,7 @@ const PAGE: usize = 1 << 16;
 /// Allocations lie this far apart, so that no stray offset lands in a neighbour.
 const SPACING: u64 = 1 << 40;
 /// Lower addresses are left to null and to the windows onto shared memory and parameters.
-pub(crate) const FIRST_ADDRESS: u64 = 16 * SPACING;
+const FIRST_ADDRESS: u64 = 16 * SPACING;
 
 enum Page {
     /// Every byte is this, or unwritten.

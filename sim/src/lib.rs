@@ -1,9 +1,15 @@
 //! Runs PTX on a CPU, and reports the faults that a GPU would only show as a wrong number.
 
 mod chip;
+mod decode;
 mod error;
 mod global;
+mod lanes;
+mod numeric;
 mod options;
+mod program;
+mod run;
+mod syntax;
 mod tensor_map;
 
 pub use chip::{BankConflict, Chip, Launch, Module, Outcome};

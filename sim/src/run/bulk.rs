@@ -1,0 +1,236 @@
+//! `cp.async.bulk`: the tensor memory accelerator's loads and stores.
+
+use std::ops::Range;
+
+use super::access::any_unwritten;
+use super::clock::Clock;
+use super::cluster::{Cluster, InFlight};
+use super::finding::{At, Checked};
+use super::queue::Effect;
+use super::shadow::{Access, Kind};
+use crate::lanes::lanes;
+use crate::program::{BulkCopy, Extent, Queue, RANK_SHIFT, Space};
+use crate::tensor_map::Tiling;
+use crate::{Fault, Swizzle};
+
+/// The longest row of a box.
+const MAX_ROW: usize = 256 * 8;
+
+#[derive(Clone, Copy)]
+enum Origin {
+    Linear(u64),
+    Box(Tiling, [i64; 5]),
+}
+
+/// Bytes of shared memory, and the global memory that they are copied from or to.
+#[derive(Clone)]
+pub struct Region {
+    origin: Origin,
+    shared: Range<usize>,
+}
+
+/// Contiguous bytes of a region.
+struct Row {
+    /// In shared memory, before swizzling.
+    offset: usize,
+    len: usize,
+    /// The part that is within the tensor, and the address of that part.
+    inside: Range<usize>,
+    address: u64,
+}
+
+impl Region {
+    fn rows(&self) -> impl Iterator<Item = Row> {
+        let pitch = match self.origin {
+            Origin::Linear(_) => MAX_ROW,
+            Origin::Box(map, _) => (map.box_dims[0] * map.element_bytes) as usize,
+        };
+        self.shared.clone().step_by(pitch).enumerate().map(move |(index, offset)| {
+            let len = pitch.min(self.shared.end - offset);
+            let (inside, address) = match &self.origin {
+                Origin::Linear(address) => (0..len, address.wrapping_add((index * pitch) as u64)),
+                Origin::Box(map, corner) => clip(map, corner, index as u32).unwrap_or((0..0, 0)),
+            };
+            Row { offset, len, inside, address }
+        })
+    }
+
+    /// Pairs the 16-byte chunks of a row with their offsets in shared memory.
+    fn chunks(&self, row: &Row) -> impl Iterator<Item = (Range<usize>, usize)> {
+        let swizzle = if let Origin::Box(map, _) = self.origin { map.swizzle } else { Swizzle::None };
+        (0..row.len)
+            .step_by(16)
+            .map(move |at| (at..at + 16, swizzle.apply((row.offset + at) as u32) as usize))
+    }
+}
+
+/// The bytes of a box's row that lie within the tensor, and their address.
+fn clip(map: &Tiling, corner: &[i64; 5], mut row: u32) -> Option<(Range<usize>, u64)> {
+    let element = i64::from(map.element_bytes);
+    let (start, end) = (corner[0].max(0), (corner[0] + i64::from(map.box_dims[0])).min(map.dims[0] as i64));
+    let mut address = map.address.wrapping_add((start * element) as u64);
+    for (dim, corner) in corner.iter().enumerate().take(map.rank).skip(1) {
+        let index =
+            u64::try_from(corner + i64::from(row % map.box_dims[dim])).ok().filter(|&i| i < map.dims[dim])?;
+        address = address.wrapping_add(index.wrapping_mul(map.strides[dim - 1]));
+        row /= map.box_dims[dim];
+    }
+    let byte = |index: i64| ((index - corner[0]) * element) as usize;
+    (start < end).then(|| (byte(start)..byte(end), address))
+}
+
+pub struct BulkLoad {
+    at: At,
+    region: Region,
+    access: Access,
+    /// What the issuer knew.
+    clock: Clock,
+}
+
+impl Cluster<'_> {
+    pub fn bulk_copy(&mut self, at: At, copy: &BulkCopy) -> Checked {
+        for at in lanes(at.mask).map(|lane| at.lane(lane)) {
+            let (origin, bytes) = self.origin(at, copy)?;
+            let align = if let Origin::Box(..) = origin { 128 } else { 16 };
+            let address = self.addresses(at, copy.shared)?[at.first()];
+            let (block, offset) = self.locate_shared(at, copy.shared.space, address, bytes, align)?;
+            let region = Region { origin, shared: offset..offset + bytes };
+            let Some(barrier) = copy.barrier else {
+                let access = self.issue(at, Queue::Bulk, Kind::AsyncRead);
+                self.touch(at, block, region.shared.clone(), access, None)?;
+                self.enqueue(at, Queue::Bulk, Effect::Store(Box::new(region)))?;
+                continue;
+            };
+            let barrier = self.addresses(at, barrier)?[at.first()];
+            let Some(mask) = copy.multicast else {
+                self.start_load(at, block, barrier, region)?;
+                continue;
+            };
+            for rank in lanes(
+                self.warps[at.warp].registers.control(at, mask, "the multicast mask")?[at.first()] & 0xffff,
+            ) {
+                self.start_load(
+                    at,
+                    rank,
+                    barrier % (1 << RANK_SHIFT) + ((rank as u64) << RANK_SHIFT),
+                    region.clone(),
+                )?;
+            }
+        }
+        Ok(())
+    }
+
+    /// The global side of a copy, and its length in shared memory.
+    fn origin(&mut self, at: At, copy: &BulkCopy) -> Checked<(Origin, usize)> {
+        let address = self.addresses(at, copy.global)?[at.first()];
+        let operand = |cluster: &Self, slot, what| {
+            Ok(cluster.warps[at.warp].registers.control(at, slot, what)?[at.first()])
+        };
+        let coordinates = match &copy.extent {
+            Extent::Tensor { coordinates } => coordinates,
+            Extent::Linear { bytes } => {
+                let bytes: Checked<u32> = operand(self, *bytes, "the size");
+                let bytes = bytes?;
+                at.aligned("the global address", address, 16)?;
+                at.aligned("the size", bytes.into(), 16)?;
+                return Ok((Origin::Linear(address), bytes as usize));
+            }
+        };
+        let invalid = |message: &str| at.fault(Fault::InvalidOperand, message);
+        let (mut bytes, mut unwritten) = ([0; 128], [0; 128]);
+        at.aligned("the tensor map's address", address, 64)?;
+        self.read(at, Space::Generic, address, &mut bytes, &mut unwritten)?;
+        let map = Tiling::decode(&bytes).ok_or_else(|| invalid("there is no tensor map at its address"))?;
+        if map.rank != coordinates.len() {
+            return Err(invalid(&format!("the tensor map has {} dimensions", map.rank)));
+        }
+        if map.swizzle != Swizzle::None && map.box_dims[0] * map.element_bytes != map.swizzle.span() {
+            return Err(invalid(
+                "the simulator does not know how rows narrower than their swizzle are laid out",
+            ));
+        }
+        let mut corner = [0; 5];
+        for (coordinate, &slot) in corner.iter_mut().zip(coordinates) {
+            *coordinate = (operand(self, slot, "a coordinate")? as i32).into();
+        }
+        at.aligned(
+            "the box's byte offset within its row",
+            (corner[0] * i64::from(map.element_bytes)) as u64,
+            16,
+        )?;
+        if copy.barrier.is_none() && corner.iter().any(|&coordinate| coordinate < 0) {
+            return Err(invalid("a store's coordinates cannot be negative"));
+        }
+        let elements: usize = map.box_dims.iter().map(|&side| side as usize).product();
+        Ok((Origin::Box(map, corner), elements * map.element_bytes as usize))
+    }
+
+    fn start_load(&mut self, at: At, block: usize, barrier: u64, region: Region) -> Checked {
+        let index = self.find_mbarrier(at, Space::ClusterShared, barrier)?;
+        if self.mbarriers[index].block != block {
+            return Err(
+                at.fault(Fault::InvalidOperand, "the mbarrier is not in the block that gets the data")
+            );
+        }
+        let (agent, time) = (self.agents.mbarrier(index), self.mbarriers[index].phase + 1);
+        let access = Access { agent, time, ..self.access(at, Kind::Write) };
+        self.visit(at, block, access)?;
+        self.touch(at, block, region.shared.clone(), access, None)?;
+        let load = BulkLoad { at, region, access, clock: self.warps[at.warp].clock.clone() };
+        self.in_flight.push_back((index, InFlight::Load(Box::new(load))));
+        Ok(())
+    }
+
+    pub fn complete_load(
+        &mut self,
+        barrier: usize,
+        BulkLoad { at, region, access, clock }: &BulkLoad,
+    ) -> Checked {
+        let (block, time) = (self.mbarriers[barrier].block, self.mbarriers[barrier].phase + 1);
+        self.visit(*at, block, Access { time, ..*access })?;
+        if time != access.time {
+            // The phase ended without these bytes, so whoever relied on it has raced with them.
+            let mut clock = clock.clone();
+            clock.advance(access.agent, access.time);
+            self.touch(*at, block, region.shared.clone(), Access { time, ..*access }, Some(&clock))?;
+        }
+        let (mut data, mut unwritten) = ([0; MAX_ROW], [0; MAX_ROW]);
+        for row in region.rows() {
+            if row.inside.len() < row.len {
+                data[..row.len].fill(0);
+                unwritten[..row.len].fill(0);
+            }
+            if !row.inside.is_empty() {
+                let allocation = self.allocation(*at, row.address, row.inside.len())?;
+                allocation.read(
+                    row.address,
+                    &mut data[row.inside.clone()],
+                    &mut unwritten[row.inside.clone()],
+                );
+            }
+            for (chunk, offset) in region.chunks(&row) {
+                self.blocks[block].shared.write(offset, &data[chunk.clone()], &unwritten[chunk]);
+            }
+        }
+        self.signal(*at, barrier, 0, -(region.shared.len() as i64))
+    }
+
+    pub fn complete_store(&mut self, at: At, region: &Region) -> Checked {
+        let shared = &self.blocks[self.warps[at.warp].block].shared;
+        let (mut data, mut unwritten) = ([0; MAX_ROW], [0; MAX_ROW]);
+        for row in region.rows().filter(|row| !row.inside.is_empty()) {
+            for (chunk, offset) in region.chunks(&row) {
+                shared.read(offset, &mut data[chunk.clone()], &mut unwritten[chunk]);
+            }
+            if any_unwritten(&unwritten[row.inside.clone()]) {
+                let message = format!(
+                    "the row at shared offset {} was never written, or depends on something that was not",
+                    row.offset
+                );
+                return Err(at.fault(Fault::Uninitialized, message));
+            }
+            self.allocation(at, row.address, row.inside.len())?.write(row.address, &data[row.inside]);
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,215 @@
+//! Loads, stores and atomics.
+
+use std::array::from_fn;
+use std::ops::Range;
+
+use super::access::{Place, any_unwritten};
+use super::cluster::Cluster;
+use super::finding::{At, Checked};
+use super::registers::Taint;
+use super::shadow::Kind;
+use crate::Fault;
+use crate::lanes::{Lanes, Mask, lanes, mask_of};
+use crate::program::{Atomic, Pair, SINK, Space, Transfer, window};
+
+/// The bytes that a warp moves in one instruction: up to 16 for each lane in turn, with no gaps.
+pub struct Payload {
+    pub data: [u8; 512],
+    pub unwritten: [u8; 512],
+}
+
+impl Payload {
+    pub fn new() -> Self {
+        Self { data: [0; 512], unwritten: [0; 512] }
+    }
+}
+
+/// Calls `transfer` for each run of neighbouring lanes with neighbouring addresses, with the run's part of the
+/// payload. A run that fails is tried again lane by lane, to find the lane at fault.
+fn for_runs(
+    at: At,
+    addresses: &[u64; 32],
+    size: usize,
+    mut transfer: impl FnMut(At, u64, Range<usize>) -> Checked,
+) -> Checked {
+    if lanes(at.mask).fold(0, |all, lane| all | addresses[lane]) & (size as u64 - 1) != 0 {
+        lanes(at.mask).try_for_each(|lane| at.lane(lane).aligned("the address", addresses[lane], size))?;
+    }
+    let mut rest = at.mask;
+    while rest != 0 {
+        let start = rest.trailing_zeros() as usize;
+        let (mut end, private) = (start + 1, is_local(addresses[start]));
+        while end < 32
+            && rest >> end & 1 == 1
+            && addresses[end] == addresses[end - 1].wrapping_add(size as u64)
+            && !private
+        {
+            end += 1;
+        }
+        if let Err(finding) = transfer(at.lane(start), addresses[start], start * size..end * size) {
+            (start..end).try_for_each(|lane| {
+                transfer(at.lane(lane), addresses[lane], lane * size..(lane + 1) * size)
+            })?;
+            return Err(finding);
+        }
+        rest &= Mask::MAX.unbounded_shl(end as u32);
+    }
+    Ok(())
+}
+
+/// Local memory differs between lanes at the same address.
+fn is_local(address: u64) -> bool {
+    address / window::SIZE == window::LOCAL / window::SIZE
+}
+
+/// The first `size` bytes, up to four.
+#[inline(always)]
+fn word(bytes: &[u8], size: usize) -> u32 {
+    match size {
+        1 => bytes[0].into(),
+        2 => u16::from_le_bytes([bytes[0], bytes[1]]).into(),
+        _ => u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
+    }
+}
+
+impl Cluster<'_> {
+    /// Reads `size` bytes for each lane.
+    pub fn gather(
+        &mut self,
+        at: At,
+        space: Space,
+        addresses: &[u64; 32],
+        size: usize,
+        into: &mut Payload,
+    ) -> Checked {
+        self.count_passes(at, space, addresses, size);
+        for_runs(at, addresses, size, |at, address, part| {
+            self.read(at, space, address, &mut into.data[part.clone()], &mut into.unwritten[part])
+        })
+    }
+
+    /// Writes `size` bytes for each lane.
+    pub fn scatter(
+        &mut self,
+        at: At,
+        space: Space,
+        addresses: &[u64; 32],
+        size: usize,
+        from: &Payload,
+    ) -> Checked {
+        self.count_passes(at, space, addresses, size);
+        for_runs(at, addresses, size, |at, address, part| {
+            self.write(at, space, address, &from.data[part.clone()], &from.unwritten[part])
+        })
+    }
+
+    pub fn load(&mut self, at: At, transfer: &Transfer) -> Checked {
+        let (addresses, mut payload) = (self.addresses(at, transfer.address)?, Payload::new());
+        let (size, total, leader) = (transfer.size, transfer.size * transfer.values.len(), at.first());
+        let broadcast = at.mask & mask_of(|lane| addresses[lane] != addresses[leader]) == 0
+            && !is_local(addresses[leader]);
+        let readers = if broadcast { at.lane(leader) } else { at };
+        self.gather(readers, transfer.address.space, &addresses, total, &mut payload)?;
+
+        let column = |bytes: &[u8; 512], offset: usize| -> Lanes {
+            if broadcast {
+                return [word(&bytes[leader * total + offset..], size); 32];
+            }
+            from_fn(|lane| word(&bytes[lane * total + offset..], size))
+        };
+        let tainted = any_unwritten(&payload.unwritten[..32 * total]);
+        let taint = |offset: usize| {
+            if tainted {
+                Taint::of_flags(&column(&payload.unwritten, offset), Some(at.pc))
+            } else {
+                Taint::default()
+            }
+        };
+        let registers = &mut self.warps[at.warp].registers;
+        for (index, &[low, high]) in transfer.values.iter().enumerate() {
+            let (offset, mut values) = (index * size, column(&payload.data, index * size));
+            if transfer.signed && size < 4 {
+                let spare = 32 - 8 * size;
+                values = values.map(|value| ((value << spare) as i32 >> spare) as u32);
+            }
+            registers.write_tainted(low, at.mask, &values, taint(offset));
+            if size == 8 {
+                registers.write_tainted(high, at.mask, &column(&payload.data, offset + 4), taint(offset + 4));
+            } else if high != SINK {
+                registers.write(
+                    high,
+                    at.mask,
+                    &values.map(|v| if transfer.signed { (v as i32 >> 31) as u32 } else { 0 }),
+                );
+            }
+        }
+        Ok(())
+    }
+
+    pub fn store(&mut self, at: At, transfer: &Transfer) -> Checked {
+        let (addresses, mut payload) = (self.addresses(at, transfer.address)?, Payload::new());
+        let (part, total) = (transfer.size.min(4), transfer.size * transfer.values.len());
+        let slots = transfer.values.iter().flat_map(|pair| &pair[..transfer.size.div_ceil(4)]);
+        let mut origin = None;
+        for (index, &slot) in slots.enumerate() {
+            let (values, taint) = self.warps[at.warp].registers.data(at, slot)?;
+            for lane in lanes(at.mask) {
+                let (place, bytes) =
+                    (&mut payload.data[lane * total + index * part..], values[lane].to_le_bytes());
+                match part {
+                    4 => place[..4].copy_from_slice(&bytes),
+                    2 => place[..2].copy_from_slice(&bytes[..2]),
+                    _ => place[0] = bytes[0],
+                }
+            }
+            for lane in lanes(taint.lanes()) {
+                let [low, high] = [taint.low(), taint.high()].map(|mask| (mask >> lane & 1) as u8);
+                payload.unwritten[lane * total + index * part..][..part]
+                    .copy_from_slice(&[low, low, high, high][..part]);
+                origin = origin.or(taint.origin);
+            }
+        }
+        self.scatter(at, transfer.address.space, &addresses, total, &payload).map_err(
+            |finding| match origin {
+                Some(origin) if finding.fault == Fault::Uninitialized => {
+                    finding.with("which was read by", origin)
+                }
+                _ => finding,
+            },
+        )
+    }
+
+    pub fn atomic(&mut self, at: At, atomic: &Atomic) -> Checked {
+        let (addresses, size) = (self.addresses(at, atomic.address)?, atomic.size);
+        let operand = |[low, high]: Pair| -> Checked<[u64; 32]> {
+            let registers = &self.warps[at.warp].registers;
+            let (low, high) =
+                (registers.control(at, low, "the operand")?, registers.control(at, high, "the operand")?);
+            Ok(from_fn(|lane| u64::from(low[lane]) | u64::from(high[lane]) << 32))
+        };
+        let (first, second, mut old) = (operand(atomic.operands[0])?, operand(atomic.operands[1])?, [0; 32]);
+        for lane in lanes(at.mask) {
+            let (at, address) = (at.lane(lane), addresses[lane]);
+            let change = |old: u64| (atomic.combine)(old, first[lane], second[lane]);
+            at.aligned("the address", address, size)?;
+            let found = match self.locate(at, atomic.address.space, address, size)? {
+                Place::Global(allocation) => allocation.update(address, size, change),
+                Place::Shared(block, offset) => {
+                    self.touch(at, block, offset..offset + size, self.access(at, Kind::Atomic), None)?;
+                    let (shared, mut bytes, mut unwritten) = (&mut self.blocks[block].shared, [0; 8], [0; 8]);
+                    shared.read(offset, &mut bytes[..size], &mut unwritten[..size]);
+                    let old = u64::from_le_bytes(bytes);
+                    shared.write(offset, &change(old).to_le_bytes()[..size], &[0; 8][..size]);
+                    (!any_unwritten(&unwritten)).then_some(old)
+                }
+                _ => return Err(at.fault(Fault::OutOfBounds, "an atomic needs global or shared memory")),
+            };
+            old[lane] = found
+                .ok_or_else(|| at.fault(Fault::Uninitialized, "it updates memory that nothing wrote"))?;
+        }
+        let registers = &mut self.warps[at.warp].registers;
+        registers.write(atomic.result[0], at.mask, &old.map(|value| value as u32));
+        registers.write(atomic.result[1], at.mask, &old.map(|value| (value >> 32) as u32));
+        Ok(())
+    }
+}
