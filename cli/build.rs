@@ -19,7 +19,9 @@ fn list(path: &Path, name: &str, table: &mut String) -> io::Result<()> {
 }
 
 fn main() -> io::Result<()> {
-    let sources = Path::new(env!("CARGO_MANIFEST_DIR")).join("../gpu/src");
+    // Build scripts run in their crate's folder. Only a package has no checkout around it.
+    let gpu_dir = if Path::new("Cargo.toml.orig").exists() { ferrofuse_gpu::SOURCE_DIR } else { "../gpu" };
+    let sources = Path::new(gpu_dir).join("src").canonicalize()?;
     println!("cargo::rerun-if-changed={}", sources.display());
     let mut table = String::new();
     list(&sources, "gpu/src", &mut table)?;

@@ -22,6 +22,10 @@
     allow(clippy::needless_range_loop)
 )]
 
+/// Where this crate's files were when it was compiled, for the build scripts of packages that depend on it.
+#[cfg(not(target_arch = "nvptx64"))]
+pub const SOURCE_DIR: &str = env!("CARGO_MANIFEST_DIR");
+
 #[macro_use]
 pub mod abi;
 

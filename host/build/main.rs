@@ -69,10 +69,12 @@ fn embed(ptx_dir: &Path, out_dir: &Path, filter: Option<&str>) -> Result<()> {
 fn build() -> Result<()> {
     let crate_dir = PathBuf::from(std::env::var("CARGO_MANIFEST_DIR")?);
     let out_dir = PathBuf::from(std::env::var("OUT_DIR")?);
-    let gpu_dir = crate_dir.join("../gpu");
+    let is_package = crate_dir.join("Cargo.toml.orig").exists();
+    let gpu_dir =
+        if is_package { PathBuf::from(ferrofuse_gpu::SOURCE_DIR) } else { crate_dir.join("../gpu") };
     let filter = setting("FERROFUSE_KERNELS");
-    // In a checkout the sources win over a `ptx/` folder left by packaging.
-    let packaged = crate_dir.join("Cargo.toml.orig").exists().then(|| crate_dir.join("ptx"));
+    // Only `scripts/package` adds `ptx/`. In a checkout the sources win over one that it left behind.
+    let packaged = Some(crate_dir.join("ptx")).filter(|ptx| is_package && ptx.exists());
     let ptx_dir = match setting("FERROFUSE_PTX_DIR").map(PathBuf::from).or(packaged) {
         Some(ready) => {
             println!("cargo::rerun-if-changed={}", ready.display());
