@@ -1,6 +1,7 @@
 //! An entry point for each row of the variant table.
 
 use crate::abi::dual_gemm::*;
+use crate::abi::quantize::ConvertParams;
 use crate::abi::variants::{Arch, Archs, has_at};
 use crate::ptx::thread::HOPPER;
 use crate::*;
@@ -45,7 +46,7 @@ macro_rules! entries {
         tiled {$($family:ident($tile_type:ty) for $archs:ident: $params:ty => $run:expr, {
             $($name:ident = $tile:expr;)+
         })*}
-        plain {$($plain:ident for $plain_archs:ident, $threads:expr, $plain_params:ty => $plain_run:expr;)*}
+        plain {$($plain:ident for $plain_archs:ident $(by $blocks:literal)?, $threads:expr, $plain_params:ty => $plain_run:expr;)*}
     ) => {
         $($(const _: () = {
             const TILE: $tile_type = $tile;

@@ -110,7 +110,8 @@ fn build_core(library: &Path, dir: &Path, arch: Arch) -> Result<()> {
 /// Compiles `modules`, all of one architecture, in one run of the compiler.
 fn build_kernels(gpu_dir: &Path, core_dir: &Path, ptx_dir: &Path, modules: &[Module]) -> Result<()> {
     let names: String = modules.iter().map(|module| format!(",{},", module.variant.name)).collect();
-    let assembly = ptx_dir.join(modules[0].file_name()).with_extension("s");
+    // rustc names its temporary file after the part before the first dot, which parallel runs must not share.
+    let assembly = ptx_dir.join(modules[0].file_name().replace('.', "_")).with_extension("s");
     output_of(
         rustc_for(modules[0].arch, core_dir)
             .args(KERNEL_FLAGS)

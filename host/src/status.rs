@@ -2,6 +2,8 @@
 
 use std::fmt;
 
+use ferrofuse_gpu::abi::status;
+
 use crate::memory::Region;
 use crate::{Buffer, Error, Result, Stream};
 
@@ -80,11 +82,11 @@ impl Fault {
 
     fn bit(self) -> u32 {
         match self {
-            Self::KvLength => 1,
-            Self::QOffsets => 2,
-            Self::KvOffsets => 4,
-            Self::PageId => 8,
-            Self::GroupOffsets => 16,
+            Self::KvLength => status::KEY_LENGTH,
+            Self::QOffsets => status::QUERY_OFFSETS,
+            Self::KvOffsets => status::KEY_OFFSETS,
+            Self::PageId => status::PAGE_ID,
+            Self::GroupOffsets => status::GROUP_OFFSETS,
         }
     }
 }

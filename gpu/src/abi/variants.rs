@@ -1,13 +1,15 @@
 //! The table of kernels. The entry points, the build and the planners all read it.
 
 use super::dual_gemm::{HELPER_THREADS, MmaTile, Nvfp4Tile, WgmmaTile};
+use super::quantize::CONVERT_THREADS;
 use super::{Bounds, Dtype};
 
 /// Hands the table to a macro.
 ///
 /// A `tiled` family is compiled for each of its tiles in both element types. It names its [`Family`], the
 /// architectures, the parameter struct, and the function to run, in terms of the element type `T` and
-/// the row's `TILE`. A `plain` kernel is compiled once, for blocks of at most the given size.
+/// the row's `TILE`. A `plain` kernel is compiled once, for blocks of at most the given size; `by N` keeps its
+/// registers few enough for N of them to share an SM.
 macro_rules! with_variants {
     ($consumer:ident) => {
         $consumer! {
@@ -51,6 +53,9 @@ macro_rules! with_variants {
                 }
             }
             plain {
+                nvfp4_amax for Both by 5, CONVERT_THREADS, ConvertParams => nvfp4::quantize::amax;
+                nvfp4_quantize for Both by 5, CONVERT_THREADS, ConvertParams => nvfp4::quantize::quantize;
+                nvfp4_dequantize for Both by 5, CONVERT_THREADS, ConvertParams => nvfp4::quantize::dequantize;
                 dual_gemm_stage for Both, HELPER_THREADS, StageParams => dual_gemm::stage::run;
                 dual_gemm_finish for Both, HELPER_THREADS, FinishParams => dual_gemm::finish::run;
             }
@@ -121,7 +126,7 @@ macro_rules! table {
         tiled {$($family:ident($tile_type:ty) for $archs:ident: $params:ty => $run:expr, {
             $($name:ident = $tile:expr;)+
         })*}
-        plain {$($plain:ident for $plain_archs:ident, $threads:expr, $plain_params:ty => $plain_run:expr;)*}
+        plain {$($plain:ident for $plain_archs:ident $(by $blocks:literal)?, $threads:expr, $plain_params:ty => $plain_run:expr;)*}
     ) => {
         /// Every kernel.
         pub const VARIANTS: &[Variant] = &[
@@ -134,7 +139,7 @@ macro_rules! table {
                 family: Family::Plain,
                 dtype: None,
                 archs: Archs::$plain_archs,
-                bounds: Bounds { threads: $threads, blocks: 1 },
+                bounds: Bounds { threads: $threads, blocks: [$($blocks,)? 1][0] },
             },)*
         ];
     };

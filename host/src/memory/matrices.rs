@@ -1,7 +1,9 @@
 //! A tensor seen as a stack of matrices.
 
+use ferrofuse_gpu::abi;
+
 use super::Argument;
-use crate::Result;
+use crate::{DType, Result};
 
 /// Where a stack of matrices lies. Strides are in elements, and 0 along a dimension of one index.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -12,6 +14,16 @@ pub(crate) struct Matrices {
 }
 
 impl Matrices {
+    /// As kernels take it, with strides in bytes.
+    pub fn to_abi(self, dtype: DType) -> abi::Matrix {
+        let bytes = dtype.bytes() as u64;
+        abi::Matrix {
+            address: self.address,
+            row_stride: self.row_stride * bytes,
+            batch_stride: self.matrix_stride * bytes,
+        }
+    }
+
     /// The same rows as one tall matrix, if one stride walks them. Each matrix has `rows` of them.
     pub fn folded(self, rows: u32) -> Option<Self> {
         let row_stride = if rows == 1 { self.matrix_stride } else { self.row_stride };

@@ -1,11 +1,13 @@
 //! How an NVFP4 tensor is described, and the checks of that description.
 
+use ferrofuse_gpu::abi::nvfp4::{self, Nvfp4Matrix};
+
 use crate::memory::{Argument, Extent, Matrices, Region};
 use crate::scalar::Factor;
-use crate::{ArgumentKind, Result, Scalar, View};
+use crate::{ArgumentKind, DType, Result, Scalar, View};
 
 /// The values that share a scale.
-pub(super) const BLOCK: usize = 16;
+pub(super) const BLOCK: usize = nvfp4::BLOCK as usize;
 
 /// How the block scales of an NVFP4 matrix lie in memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -97,6 +99,15 @@ pub(crate) struct Scales {
 }
 
 impl Scales {
+    /// These scales with their `values`, `k` to a row, as kernels take them.
+    pub fn to_abi(self, values: Matrices, k: u32) -> Nvfp4Matrix {
+        let (mut scales, blocked) = (self.bytes.to_abi(DType::U8), self.layout == ScaleLayout::Blocked);
+        if blocked {
+            scales.row_stride = ScaleLayout::blocked_len(128, k as usize) as u64;
+        }
+        Nvfp4Matrix { values: values.to_abi(DType::Nvfp4), scales, blocked: blocked.into(), unused: 0 }
+    }
+
     /// As [`Matrices::folded`], for matrices of `rows` by `k` values.
     pub fn folded(self, rows: u32, k: u32) -> Option<Self> {
         let bytes = match self.layout {
