@@ -44,7 +44,7 @@ def _compile_gates_elsewhere(shapes: list[tuple[int, int]]) -> list[subprocess.P
     return [subprocess.Popen([sys.executable, str(HERE / "theirs.py"), *share]) for share in shares]
 
 
-def _measure(program: Program, rounds: int, path: Path | None) -> Results:
+def _measure(program: Program, rounds: int, command: str, path: Path | None) -> Results:
     shapes = _gate_shapes(program.cases)
     program.begin_setup()
     compilers = _compile_gates_elsewhere(shapes)
@@ -74,7 +74,6 @@ def _measure(program: Program, rounds: int, path: Path | None) -> Results:
         tflops, tbps = timer.limits()
     except Exception as error:
         _note(f"the card's limits could not be measured: {describe(error)}")
-    command = shlex.join(["python3", *sys.argv])
     results = Results(card, theirs.versions(), command, tflops, tbps)
     for index, case in enumerate(program.cases):
         rows = contest(program, timer, index, rounds)
@@ -87,7 +86,7 @@ def _measure(program: Program, rounds: int, path: Path | None) -> Results:
 
 
 def main() -> int:
-    """The command line. The exit status is 1 if a case of ours failed or had no peer."""
+    """The command line. The exit status is 1 if anything failed, a peer included."""
     parser = argparse.ArgumentParser(prog="peers", description=__doc__, allow_abbrev=False)
     parser.add_argument("--program", default=_find_program(), help="the ferrofuse program")
     parser.add_argument("--out", type=Path, help="write the results here as JSON, after every case")
@@ -102,15 +101,17 @@ def main() -> int:
     os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(1 << 32))
 
     program = Program([arguments.program, "bench", "--serve", *forwarded])
+    rounds = ["--rounds", str(arguments.rounds)] if arguments.rounds else []
+    command = shlex.join(["python3", "scripts/peers", *forwarded, *rounds])
     try:
-        results = _measure(program, arguments.rounds or program.method.rounds, arguments.out)
+        results = _measure(program, arguments.rounds or program.method.rounds, command, arguments.out)
     except (BurstError, ImportError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
     finally:
         program.close()
     print(terminal_report(results))
-    return int(any(row.ratio() is None for row in results.rows))
+    return int(any(row.errors for row in results.rows))
 
 
 if __name__ == "__main__":

@@ -66,17 +66,20 @@ def markdown(table: Table) -> str:
     return "\n".join(f"| {' | '.join(line)} |" for line in [header, ["---"] * len(header), *body])
 
 
+def _failures(results: Results) -> list[str]:
+    return [
+        f"FAILED {row.group} {row.shape}: {who}: {why}"
+        for row in results.rows
+        for who, why in row.errors.items()
+    ]
+
+
 def terminal_report(results: Results) -> str:
     """Every case, then the sets' figures, then what failed."""
     cases = [["set", *CASE_HEADER, "kernel"]]
     for group, rows in results.groups().items():
         cases += [[group, *case_cells(results, row), row.kernel or "-"] for row in rows]
-    failures = [
-        f"FAILED {row.group} {row.shape}: {who}: {why}"
-        for row in results.rows
-        for who, why in row.errors.items()
-    ]
-    return "\n\n".join([plain(cases), heading(results), plain(summary_table(results)), *failures])
+    return "\n".join([plain(cases), "", heading(results), plain(summary_table(results)), *_failures(results)])
 
 
 def markdown_report(results: Results) -> str:
@@ -84,4 +87,4 @@ def markdown_report(results: Results) -> str:
     parts = [f"{heading(results)}. Command: `{results.command}`.", markdown(summary_table(results))]
     for group, rows in results.groups().items():
         parts += [f"### {group}", markdown([CASE_HEADER, *(case_cells(results, row) for row in rows)])]
-    return "\n\n".join(parts)
+    return "\n\n".join(parts + _failures(results))

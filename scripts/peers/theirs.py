@@ -83,6 +83,8 @@ def _attention(problem: dict[str, Any]) -> dict[str, Peer]:
 
 def peers(problem: dict[str, Any]) -> dict[str, Peer]:
     """The peers of a problem by name, on fresh random data. NVFP4 cases get bf16 operands."""
+    # Earlier graphs' memory is only given back on request.
+    torch.cuda.empty_cache()
     return _dual_gemm(problem) if problem["op"] == "dual-gemm" else _attention(problem)
 
 
