@@ -1,6 +1,7 @@
 //! An entry point for each row of the variant table.
 
 use crate::abi::dual_gemm::*;
+use crate::abi::probes::ProbeParams;
 use crate::abi::quantize::ConvertParams;
 use crate::abi::variants::{Arch, Archs, has_at};
 use crate::ptx::thread::HOPPER;

@@ -39,4 +39,6 @@ mod entry;
 #[cfg(target_arch = "nvptx64")]
 pub mod nvfp4;
 #[cfg(target_arch = "nvptx64")]
+pub mod probes;
+#[cfg(target_arch = "nvptx64")]
 pub mod tile;

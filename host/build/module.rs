@@ -16,13 +16,30 @@ pub fn extract(assembly: &str, variant: &Variant) -> Result<String> {
     let (signature, rest) = from_entry.split_once("\n{\n").ok_or_else(missing)?;
     let (body, _) = rest.split_once("\n}\n").ok_or_else(missing)?;
     let (_, trailer) = assembly.rsplit_once("\n}\n").ok_or_else(missing)?;
+    let header = used_by(body, &tidy(header));
 
     // Tensor maps need 64-byte alignment, which rustc cannot give a kernel parameter.
     let signature = signature.replace(".param .align 8 ", ".param .align 64 ");
     // Without launch bounds, ptxas ignores `setmaxnreg`.
     let bounds =
         format!(".maxntid {}, 1, 1\n.minnctapersm {}", variant.bounds.threads, variant.bounds.blocks);
-    Ok(format!("{}{signature}\n{bounds}\n{{\n{}}}\n{}", tidy(header), tidy(body), tidy(trailer)))
+    Ok(format!("{header}{signature}\n{bounds}\n{{\n{}}}\n{}", tidy(body), tidy(trailer)))
+}
+
+/// Drops the strings and external functions that only other kernels use.
+fn used_by(body: &str, header: &str) -> String {
+    let is_unused = |declaration: &str| {
+        let name = declaration.split(['[', '\n']).next().and_then(|start| start.rsplit(' ').next());
+        (declaration.starts_with(".global ") || declaration.starts_with(".extern .func "))
+            && name.is_some_and(|name| !body.contains(name))
+    };
+    let mut skipping = false;
+    let kept = header.split_inclusive('\n').filter(|line| {
+        let skipped = skipping || is_unused(line);
+        skipping = skipped && !line.ends_with(";\n");
+        !skipped
+    });
+    kept.collect()
 }
 
 /// Drops comments, blank lines, and the labels that only mark debugging scopes.

@@ -116,5 +116,10 @@ impl fmt::Debug for Kernel {
 
 /// Every kernel in this build.
 pub fn kernels() -> impl Iterator<Item = &'static Kernel> {
+    built().filter(|kernel| !kernel.name().starts_with(ferrofuse_gpu::abi::probes::PREFIX))
+}
+
+/// [`kernels`], and the probes that the suite compares the simulator with.
+pub(crate) fn built() -> impl Iterator<Item = &'static Kernel> {
     KERNELS.iter().filter(|kernel| kernel.deflated().is_some())
 }

@@ -2,7 +2,12 @@
 
 pub use crate::backend::{L2Promotion, LaunchConfig, Swizzle, TensorMap, TensorMapSpec};
 use crate::simulator::Simulator;
-use crate::{Device, Error, Kernel, Result, Stream, View};
+use crate::{Arch, Device, Error, Kernel, Result, Stream, View};
+
+/// The kernel with this name, even if [`kernels`](crate::kernels) leaves it out.
+pub fn kernel(name: &str, arch: Arch) -> Option<&'static Kernel> {
+    crate::kernel::built().find(|kernel| kernel.name() == name && kernel.arch() == arch)
+}
 
 /// Makes a simulated device, and its clones, run `ptx` whenever `kernel` is launched.
 pub fn replace_ptx(device: &Device, kernel: &Kernel, ptx: &str) -> Result<()> {

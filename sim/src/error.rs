@@ -86,14 +86,19 @@ pub struct Location {
     pub ptx_line: u32,
     /// The opcode with its modifiers.
     pub instruction: String,
-    /// File and line, then those of each call it was inlined at. Empty if the PTX has no `.loc` lines.
-    pub source: Vec<(String, u32)>,
+    /// Its file and line, if the PTX has `.loc` lines.
+    pub source: Option<(String, u32)>,
+    /// The nearest lines of other files that come before it in the PTX. Where the instruction was inlined
+    /// from a small wrapper, these show what it was inlined into.
+    pub trail: Vec<(String, u32)>,
 }
 
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "`{}` (PTX line {})", self.instruction, self.ptx_line)?;
-        self.source.iter().try_for_each(|(file, line)| write!(f, "\n      at {file}:{line}"))
+        self.source.iter().try_for_each(|(file, line)| write!(f, " at {file}:{line}"))?;
+        let trail: Vec<String> = self.trail.iter().map(|(file, line)| format!("{file}:{line}")).collect();
+        if trail.is_empty() { Ok(()) } else { write!(f, "\n      after {}", trail.join(", ")) }
     }
 }
 

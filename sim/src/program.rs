@@ -41,14 +41,15 @@ pub struct Program {
     /// The slots that are filled before a warp starts, and never change.
     pub presets: Vec<(Slot, Preset)>,
     pub lines: Lines,
-    /// For each instruction: its line in the PTX, its opcode, and its frame in `lines`.
-    pub origins: Vec<(u32, String, Option<usize>)>,
+    /// For each instruction: its line in the PTX, its opcode, and the number of `.loc` lines before it.
+    pub origins: Vec<(u32, String, usize)>,
 }
 
 impl Program {
     pub fn location(&self, pc: Pc) -> Location {
-        let (ptx_line, instruction, frame) = self.origins[pc as usize].clone();
-        Location { ptx_line, instruction, source: self.lines.stack(frame) }
+        let (ptx_line, instruction, locs) = self.origins[pc as usize].clone();
+        let mut lines = self.lines.up_to(locs);
+        Location { ptx_line, instruction, source: lines.next(), trail: lines.collect() }
     }
 }
 

@@ -13,6 +13,7 @@ macro_rules! params {
 mod divisor;
 pub mod dual_gemm;
 pub mod nvfp4;
+pub mod probes;
 pub mod quantize;
 pub mod status;
 pub mod swizzle;

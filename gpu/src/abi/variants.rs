@@ -2,7 +2,7 @@
 
 use super::dual_gemm::{HELPER_THREADS, MmaTile, Nvfp4Tile, WgmmaTile};
 use super::quantize::CONVERT_THREADS;
-use super::{Bounds, Dtype};
+use super::{Bounds, Dtype, probes};
 
 /// Hands the table to a macro.
 ///
@@ -58,6 +58,15 @@ macro_rules! with_variants {
                 nvfp4_dequantize for Both by 5, CONVERT_THREADS, ConvertParams => nvfp4::quantize::dequantize;
                 dual_gemm_stage for Both, HELPER_THREADS, StageParams => dual_gemm::stage::run;
                 dual_gemm_finish for Both, HELPER_THREADS, FinishParams => dual_gemm::finish::run;
+
+                probe_integer for Both, probes::THREADS, ProbeParams => probes::arithmetic::integer;
+                probe_float for Both, probes::THREADS, ProbeParams => probes::arithmetic::float;
+                probe_exchange for Both, probes::THREADS, ProbeParams => probes::movement::exchange;
+                probe_memory for Both, probes::THREADS, ProbeParams => probes::movement::memory;
+                probe_tensor_copies for Sm90a, probes::THREADS, ProbeParams => probes::movement::tensor_copies;
+                probe_warp_product for Both, probes::THREADS, ProbeParams => probes::matrix::warp_product;
+                probe_warpgroup_product for Sm90a, probes::THREADS, ProbeParams => probes::matrix::warpgroup_product;
+                probe_print for Both, probes::THREADS, ProbeParams => probes::print;
             }
         }
     };

@@ -10,6 +10,8 @@ pub mod mbarrier;
 pub mod mma;
 #[macro_use]
 pub mod param;
+#[macro_use]
+pub mod print;
 pub mod shared;
 pub mod thread;
 pub mod tma;

@@ -29,11 +29,11 @@ pub fn decode(source: Source<'_>) -> Result<Program, Error> {
         })?);
     }
     let mut origins: Vec<_> =
-        source.statements.iter().map(|s| (s.line, s.opcode.to_owned(), s.frame)).collect();
+        source.statements.iter().map(|s| (s.line, s.opcode.to_owned(), s.locs)).collect();
 
     // A kernel may run off its end.
     instructions.push(Instruction { op: Op::Exit, guard: None, members: Members::Any });
-    origins.push((origins.last().map_or(1, |last| last.0), "exit".into(), None));
+    origins.push((origins.last().map_or(1, |last| last.0), "exit".into(), source.lines.count()));
 
     let (slots, presets) = slots.finish();
     Ok(Program { header: source.header, instructions, slots, presets, lines: source.lines, origins })

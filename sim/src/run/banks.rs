@@ -50,7 +50,11 @@ pub fn by_line(program: &Program, passes: &[Passes]) -> Vec<BankConflict> {
     let mut lines = BTreeMap::new();
     for (pc, passes) in passes.iter().enumerate().filter(|(_, passes)| passes.taken > passes.ideal) {
         let location = program.location(pc as Pc);
-        let key = (location.source.clone(), location.source.is_empty().then_some(pc));
+        let key = (
+            location.source.clone(),
+            location.trail.first().cloned(),
+            location.source.is_none().then_some(pc),
+        );
         let line = lines.entry(key).or_insert(BankConflict { location, passes: 0, ideal_passes: 0 });
         line.passes += passes.taken;
         line.ideal_passes += passes.ideal;

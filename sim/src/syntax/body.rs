@@ -83,8 +83,8 @@ impl<'a> Parser<'a> {
             return self.label(opcode);
         }
         let operands = self.operands(b';', 0)?;
-        let frame = self.source.lines.current();
-        self.source.statements.push(Statement { line, frame, guard, opcode, operands, targets: Vec::new() });
+        let locs = self.source.lines.count();
+        self.source.statements.push(Statement { line, locs, guard, opcode, operands, targets: Vec::new() });
         Ok(())
     }
 

@@ -1,23 +1,19 @@
 //! The `.file` and `.loc` directives, which tie instructions to source lines.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::lexer::{Lexer, Token};
 use crate::Error;
 
-struct Frame {
-    file: u32,
-    line: u32,
-    /// The call that this was inlined at.
-    caller: Option<usize>,
-}
+/// The most files in an instruction's trail, and how many `.loc` lines back to look for them.
+const TRAIL: usize = 4;
+const REACH: usize = 200;
 
 #[derive(Default)]
 pub struct Lines {
     files: HashMap<u32, String>,
-    frames: Vec<Frame>,
-    /// The latest frame at each file, line and column, which is what `inlined_at` refers to.
-    latest: HashMap<[u32; 3], usize>,
+    /// The file and line of each `.loc`.
+    locs: Vec<(u32, u32)>,
 }
 
 impl Lines {
@@ -34,37 +30,26 @@ impl Lines {
 
     /// Reads the rest of a `.loc` directive on `line`.
     pub(super) fn loc(&mut self, lexer: &mut Lexer<'_>, line: u32) -> Result<(), Error> {
-        let position =
-            |lexer: &mut Lexer<'_>| Ok::<_, Error>([lexer.count()?, lexer.count()?, lexer.count()?]);
-        let here = position(lexer)?;
-        let mut caller = None;
-        while lexer.line() == line && lexer.peek() != Token::End {
-            if lexer.take() == Token::Word("inlined_at") {
-                let call = position(lexer)?;
-                caller = Some(self.latest.get(&call).copied().unwrap_or_else(|| self.push(call, None)));
-            }
-        }
-        self.push(here, caller);
+        self.locs.push((lexer.count()?, lexer.count()?));
+        lexer.skip_line(line);
         Ok(())
     }
 
-    fn push(&mut self, position: [u32; 3], caller: Option<usize>) -> usize {
-        self.latest.insert(position, self.frames.len());
-        self.frames.push(Frame { file: position[0], line: position[1], caller });
-        self.frames.len() - 1
+    /// The `.loc` lines so far.
+    pub fn count(&self) -> usize {
+        self.locs.len()
     }
 
-    /// The frame of the instructions that follow.
-    pub(super) fn current(&self) -> Option<usize> {
-        self.frames.len().checked_sub(1)
-    }
-
-    /// The file and line of a frame, and of each of its callers.
-    pub fn stack(&self, frame: Option<usize>) -> Vec<(String, u32)> {
-        std::iter::successors(frame, |&frame| self.frames[frame].caller)
-            .map(|frame| &self.frames[frame])
-            .filter(|frame| frame.line > 0)
-            .filter_map(|frame| Some((self.files.get(&frame.file)?.clone(), frame.line)))
-            .collect()
+    /// The last of the first `count` source lines, and then the latest line of each other file before it.
+    /// Line 0 is no line, and Rust's own library says nothing of where a kernel is.
+    pub fn up_to(&self, count: usize) -> impl Iterator<Item = (String, u32)> {
+        let mut seen = HashSet::new();
+        (self.locs[..count].iter().rev().take(REACH))
+            .filter(move |&&(file, line)| line > 0 && seen.insert(file))
+            .filter_map(|(file, line)| Some((self.files.get(file)?.clone(), *line)))
+            .enumerate()
+            .filter(|(place, (path, _))| *place == 0 || !path.contains("library/core/"))
+            .map(|(_, line)| line)
+            .take(1 + TRAIL)
     }
 }

@@ -64,8 +64,8 @@ impl Operand<'_> {
 
 pub struct Statement<'a> {
     pub line: u32,
-    /// Its place in the source, for [`Lines::stack`].
-    pub frame: Option<usize>,
+    /// The number of `.loc` lines before it.
+    pub locs: usize,
     pub guard: Option<Operand<'a>>,
     pub opcode: &'a str,
     pub operands: Vec<Operand<'a>>,

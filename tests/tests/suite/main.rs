@@ -7,6 +7,7 @@ mod dual_gemm;
 mod quantize;
 mod references;
 mod refusals;
+mod simulator;
 mod smoke;
 mod variants;
 
@@ -19,6 +20,7 @@ fn main() -> ExitCode {
         smoke::register(suite);
         references::register(suite);
         refusals::register(suite);
+        simulator::register(suite);
         attention::register(suite);
         dual_gemm::register(suite);
         quantize::register(suite);
