@@ -19,10 +19,19 @@ impl RawStream {
     pub const PER_THREAD: Self = Self(2);
 }
 
+/// The part of a backend that ordering between streams needs.
+pub(crate) trait Recorder: Send + Sync {
+    /// Marks the work queued on `stream` so far.
+    fn record(&self, stream: RawStream, timed: bool) -> Result<Box<dyn BackendEvent>>;
+
+    /// Whether anyone, this library or another, is capturing `stream`.
+    fn is_capturing(&self, stream: RawStream) -> Result<bool>;
+}
+
 /// A device that runs kernels.
 ///
 /// Every [`RawStream`] passed to it must be live: `Stream` and `Timeline`, which alone hold them, see to that.
-pub(crate) trait Backend: Any + Send + Sync {
+pub(crate) trait Backend: Any + Recorder {
     fn memory(&self) -> Result<Memory>;
 
     /// Allocates `bytes`, which is not 0, at a multiple of 256.
@@ -39,9 +48,6 @@ pub(crate) trait Backend: Any + Send + Sync {
     unsafe fn destroy_stream(&self, stream: RawStream);
 
     fn synchronize(&self, stream: RawStream) -> Result<()>;
-
-    /// Marks the work queued on `stream` so far.
-    fn record(&self, stream: RawStream, timed: bool) -> Result<Box<dyn BackendEvent>>;
 
     /// Copies to the device after the stream's earlier work, and waits for the copy.
     ///
@@ -81,9 +87,6 @@ pub(crate) trait Backend: Any + Send + Sync {
         config: &LaunchConfig,
         parameters: &[u8],
     ) -> Result<()>;
-
-    /// Whether anyone, this library or another, is capturing `stream`.
-    fn is_capturing(&self, stream: RawStream) -> Result<bool>;
 
     fn begin_capture(&self, stream: RawStream) -> Result<()>;
 

@@ -12,7 +12,7 @@ use context::{Context, Handle, call};
 pub(crate) use open::open;
 
 use crate::backend::{
-    Backend, BackendEvent, BackendGraph, LaunchConfig, RawStream, TensorMap, TensorMapSpec,
+    Backend, BackendEvent, BackendGraph, LaunchConfig, RawStream, Recorder, TensorMap, TensorMapSpec,
 };
 use crate::kernel_cache::KernelCache;
 use crate::{Error, Kernel, Memory, Result};
@@ -32,6 +32,19 @@ fn handle(stream: RawStream) -> ffi::CUstream {
 /// The text that the driver wrote into a zeroed buffer.
 fn until_nul(buffer: &[u8]) -> String {
     String::from_utf8_lossy(buffer.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+impl Recorder for Cuda {
+    fn record(&self, stream: RawStream, timed: bool) -> Result<Box<dyn BackendEvent>> {
+        Ok(Box::new(objects::Event::record(self.context, stream, timed)?))
+    }
+
+    fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        let mut status = ffi::CAPTURE_STATUS_NONE;
+        // SAFETY: the stream is live.
+        self.context.enter(|| unsafe { call!(cuStreamIsCapturing(handle(stream), &mut status)) })?;
+        Ok(status != ffi::CAPTURE_STATUS_NONE)
+    }
 }
 
 impl Backend for Cuda {
@@ -68,10 +81,6 @@ impl Backend for Cuda {
     fn synchronize(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the stream is live.
         self.context.enter_relaxed(|| unsafe { call!(cuStreamSynchronize(handle(stream))) })
-    }
-
-    fn record(&self, stream: RawStream, timed: bool) -> Result<Box<dyn BackendEvent>> {
-        Ok(Box::new(objects::Event::record(self.context, stream, timed)?))
     }
 
     unsafe fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> Result<()> {
@@ -125,13 +134,6 @@ impl Backend for Cuda {
     ) -> Result<()> {
         // SAFETY: the caller's promise.
         unsafe { self.launch_kernel(stream, kernel, config, parameters) }
-    }
-
-    fn is_capturing(&self, stream: RawStream) -> Result<bool> {
-        let mut status = ffi::CAPTURE_STATUS_NONE;
-        // SAFETY: the stream is live.
-        self.context.enter(|| unsafe { call!(cuStreamIsCapturing(handle(stream), &mut status)) })?;
-        Ok(status != ffi::CAPTURE_STATUS_NONE)
     }
 
     fn begin_capture(&self, stream: RawStream) -> Result<()> {

@@ -40,10 +40,8 @@ impl BackendEvent for Event {
 
     fn is_reached(&self) -> bool {
         // SAFETY: the event is live.
-        matches!(
-            self.context.enter_relaxed(|| Ok(unsafe { ffi::cuEventQuery(self.event.0) })),
-            Ok(ffi::SUCCESS)
-        )
+        let query = || Ok(unsafe { ffi::cuEventQuery(self.event.0) });
+        matches!(self.context.enter_relaxed(query), Ok(ffi::SUCCESS))
     }
 
     fn elapsed_since(&self, start: &dyn BackendEvent) -> Result<Duration> {

@@ -14,7 +14,7 @@ use ferrofuse_sim::{self as sim, Chip, Module};
 pub use options::{Progress, SimulatedCard, SimulatorOptions};
 
 use crate::backend::{
-    Backend, BackendEvent, BackendGraph, LaunchConfig, RawStream, Swizzle, TensorMap, TensorMapSpec,
+    Backend, BackendEvent, BackendGraph, LaunchConfig, RawStream, Recorder, Swizzle, TensorMap, TensorMapSpec,
 };
 use crate::device::{DeviceFacts, best_arch};
 use crate::kernel_cache::KernelCache;
@@ -86,6 +86,16 @@ fn convert(error: sim::Error) -> Error {
     }
 }
 
+impl Recorder for Simulator {
+    fn record(&self, _: RawStream, _timed: bool) -> Result<Box<dyn BackendEvent>> {
+        Ok(Box::new(Instant::now()))
+    }
+
+    fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        Ok(lock(&self.captures).contains_key(&stream))
+    }
+}
+
 // The chip checks every address itself, so nothing here relies on the callers' promises.
 impl Backend for Simulator {
     fn memory(&self) -> Result<Memory> {
@@ -110,10 +120,6 @@ impl Backend for Simulator {
 
     fn synchronize(&self, _: RawStream) -> Result<()> {
         Ok(())
-    }
-
-    fn record(&self, _: RawStream, _timed: bool) -> Result<Box<dyn BackendEvent>> {
-        Ok(Box::new(Instant::now()))
     }
 
     unsafe fn upload(&self, _: RawStream, to: u64, from: &[u8]) -> Result<()> {
@@ -157,10 +163,6 @@ impl Backend for Simulator {
     ) -> Result<()> {
         let module = self.module(kernel)?;
         self.submit(stream, Command::Launch { module, config: *config, parameters: parameters.to_vec() })
-    }
-
-    fn is_capturing(&self, stream: RawStream) -> Result<bool> {
-        Ok(lock(&self.captures).contains_key(&stream))
     }
 
     fn begin_capture(&self, stream: RawStream) -> Result<()> {

@@ -80,7 +80,7 @@ impl Stream {
             device: device.clone(),
             raw,
             owned,
-            timeline: Timeline::new(&device.backend, raw),
+            timeline: Timeline::new(device.backend.clone(), raw),
             capturing: AtomicBool::new(false),
             captured: Mutex::default(),
             scratch: Mutex::default(),
@@ -126,7 +126,7 @@ impl Stream {
             return work(&launcher);
         }
         // No other thread can name this thread's stream later, so each call there is a timeline of its own.
-        let one_call = (*raw == RawStream::PER_THREAD).then(|| Timeline::new(&device.backend, *raw));
+        let one_call = (*raw == RawStream::PER_THREAD).then(|| Timeline::new(device.backend.clone(), *raw));
         let timeline = one_call.as_ref().unwrap_or(timeline);
         let admitted = uses.try_for_each(|(memory, access)| lock(&memory.users).admit(timeline, access));
         let result = admitted.and_then(|()| work(&launcher));

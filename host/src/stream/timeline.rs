@@ -5,12 +5,12 @@
 
 use std::sync::{Arc, Mutex};
 
-use crate::backend::{Backend, BackendEvent, RawStream};
+use crate::backend::{BackendEvent, RawStream, Recorder};
 use crate::{Error, Result, lock};
 
 /// The work queued on one stream. It outlives the stream for as long as memory remembers it.
 pub(crate) struct Timeline {
-    backend: Arc<dyn Backend>,
+    backend: Arc<dyn Recorder>,
     stream: RawStream,
     state: Mutex<State>,
 }
@@ -23,8 +23,8 @@ enum State {
 }
 
 impl Timeline {
-    pub fn new(backend: &Arc<dyn Backend>, stream: RawStream) -> Arc<Self> {
-        Arc::new(Self { backend: backend.clone(), stream, state: Mutex::new(State::Open) })
+    pub fn new(backend: Arc<dyn Recorder>, stream: RawStream) -> Arc<Self> {
+        Arc::new(Self { backend, stream, state: Mutex::new(State::Open) })
     }
 
     /// Stops using the stream, until `reopen`.
@@ -123,5 +123,109 @@ impl Users {
 
     fn all(&self) -> impl Iterator<Item = &Arc<Timeline>> {
         self.writer.iter().chain(&self.readers)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::Access::{Exclusive, Shared};
+    use super::*;
+
+    /// Notes each record and wait. Stream 9 is under another library's capture.
+    #[derive(Clone, Default)]
+    struct Log(Arc<Mutex<Vec<String>>>);
+
+    struct Mark(Log, usize);
+
+    impl Log {
+        fn note(&self, line: String) -> Result<()> {
+            lock(&self.0).push(line);
+            Ok(())
+        }
+
+        fn take(&self) -> String {
+            std::mem::take(&mut *lock(&self.0)).join(", ")
+        }
+
+        fn timelines<const N: usize>(&self, streams: [usize; N]) -> [Arc<Timeline>; N] {
+            streams.map(|stream| Timeline::new(Arc::new(self.clone()), RawStream(stream)))
+        }
+
+        /// What admitting `timeline` costs.
+        fn admit(&self, users: &mut Users, timeline: &Arc<Timeline>, access: Access) -> String {
+            users.admit(timeline, access).unwrap();
+            self.take()
+        }
+    }
+
+    impl Recorder for Log {
+        fn record(&self, stream: RawStream, _: bool) -> Result<Box<dyn BackendEvent>> {
+            self.note(format!("mark {}", stream.0))?;
+            Ok(Box::new(Mark(self.clone(), stream.0)))
+        }
+
+        fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+            Ok(stream.0 == 9)
+        }
+    }
+
+    impl BackendEvent for Mark {
+        fn hold_back(&self, stream: RawStream) -> Result<()> {
+            self.0.note(format!("{} after {}", stream.0, self.1))
+        }
+
+        fn synchronize(&self) -> Result<()> {
+            self.0.note(format!("host after {}", self.1))
+        }
+
+        fn is_reached(&self) -> bool {
+            true
+        }
+
+        fn elapsed_since(&self, _: &dyn BackendEvent) -> Result<Duration> {
+            Ok(Duration::ZERO)
+        }
+    }
+
+    #[test]
+    fn only_conflicts_between_streams_cost_anything() {
+        let (log, users) = (Log::default(), &mut Users::default());
+        let [one, two, three] = &log.timelines([1, 2, 3]);
+        for access in [Exclusive, Shared, Exclusive, Exclusive] {
+            assert_eq!(log.admit(users, one, access), "");
+        }
+        assert_eq!(log.admit(users, two, Shared), "mark 1, 2 after 1");
+        assert_eq!(log.admit(users, three, Shared), "mark 1, 3 after 1");
+        assert_eq!(log.admit(users, two, Shared), "");
+        assert_eq!(log.admit(users, one, Exclusive), "mark 2, 1 after 2, mark 3, 1 after 3");
+        assert_eq!(log.admit(users, two, Shared), "mark 1, 2 after 1");
+        users.wait().unwrap();
+        assert_eq!(log.take(), "mark 1, host after 1, mark 2, host after 2");
+    }
+
+    #[test]
+    fn a_closed_stream_is_never_touched_and_is_forgotten_when_done() {
+        let (log, users) = (Log::default(), &mut Users::default());
+        let [unused, writer, first, second] = &log.timelines([0, 1, 2, 3]);
+        unused.close();
+        assert_eq!(log.admit(users, writer, Exclusive), "");
+        writer.close();
+        assert_eq!(log.take(), "mark 1");
+        assert_eq!(log.admit(users, first, Shared), "2 after 1");
+        first.close();
+        assert_eq!(log.admit(users, second, Shared), "mark 2, 3 after 1");
+        assert_eq!(users.readers.len(), 1);
+    }
+
+    #[test]
+    fn another_librarys_capture_is_kept_apart_from_other_streams() {
+        let (log, users) = (Log::default(), &mut Users::default());
+        let [plain, capturing] = &log.timelines([1, 9]);
+        log.admit(users, plain, Exclusive);
+        assert_eq!(log.admit(users, capturing, Exclusive), "mark 1, host after 1");
+        assert!(matches!(users.admit(plain, Shared), Err(Error::Capture { .. })));
+        assert_eq!(log.take(), "");
     }
 }
