@@ -13,6 +13,7 @@ mod random;
 mod target;
 mod tensor;
 mod watch;
+mod workspace;
 
 pub use halves::{HALF_TYPES, HalfTensor, Halves};
 pub use harness::{Outcome, Suite, check_all, skip};

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, ensure};
 use ferrofuse::reference::Comparison;
 use ferrofuse::{Device, Faults, Plan, Status, Stream, ViewMut};
 
-use crate::tensor::workspace;
+use crate::workspace::Workspace;
 use crate::{Outcome, Target, check_all, watch};
 
 /// The description of one call. Its `Debug` text is all that is needed to repeat it.
@@ -119,7 +119,7 @@ pub struct Loaded<C: Case> {
     pub case: C,
     pub stream: Stream,
     pub tensors: C::Tensors,
-    workspace: crate::Tensor<u8>,
+    workspace: Workspace,
     status: Status,
 }
 
@@ -132,7 +132,7 @@ impl<C: Case> Loaded<C> {
         let mut tensors = case.tensors();
         case.upload(&stream, inputs, &mut tensors)?;
         let bytes = case.call(&mut tensors, Action::Plan(stream.device()))?.workspace_bytes();
-        let (workspace, status) = (workspace(&stream, bytes, case.seed())?, Status::new(&stream)?);
+        let (workspace, status) = (Workspace::new(&stream, bytes, case.seed())?, Status::new(&stream)?);
         Ok(Self { case: case.clone(), stream, tensors, workspace, status })
     }
 
@@ -156,7 +156,7 @@ impl<C: Case> Loaded<C> {
     /// Waits, checks every guard, and gives the results and the bad indices that were reported.
     pub fn finish_with_faults(&mut self) -> Result<(C::Outputs, Faults)> {
         self.stream.synchronize()?;
-        self.workspace.read(&self.stream).context("around the workspace")?;
+        self.workspace.check_guards(&self.stream)?;
         Ok((self.case.download(&self.stream, &self.tensors)?, self.status.take(&self.stream)?))
     }
 

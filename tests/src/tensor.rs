@@ -7,7 +7,7 @@ use crate::{Outcome, Random};
 
 /// A NaN in every float type that no arithmetic produces, an e4m3 NaN, and a negative index.
 const POISON: u8 = 0xFF;
-const GUARD_BYTES: usize = 1024;
+pub(crate) const GUARD_BYTES: usize = 1024;
 
 pub fn poison<T: Element>() -> T {
     bytemuck::pod_read_unaligned(&[POISON; 4][..size_of::<T>()])
@@ -173,15 +173,4 @@ impl<T: Element> Tensor<T> {
 /// The view of a tensor that a case may not have.
 pub fn view<T: Element>(tensor: &Option<Tensor<T>>) -> Result<Option<View<'_, T>>> {
     tensor.as_ref().map(Tensor::view).transpose()
-}
-
-/// A guarded workspace of exactly `bytes`. By `seed`, it holds NaN, or arbitrary bytes at an odd address.
-pub fn workspace(stream: &Stream, bytes: usize, seed: u64) -> Result<Tensor<u8>> {
-    let mut random = Random::new(seed);
-    if seed.is_multiple_of(2) {
-        let mut tensor = Tensor::output(&[bytes], Layout::Dense, &mut random);
-        return tensor.poison(stream).map(|()| tensor);
-    }
-    let mut tensor = Tensor::output(&[bytes], Layout::Unaligned, &mut random);
-    tensor.write(stream, &random.bytes(bytes)).map(|()| tensor)
 }

@@ -42,7 +42,11 @@ pub(crate) fn test(name: &str, test: impl FnOnce() -> Outcome) -> Outcome {
 }
 
 /// Runs one case of this thread's test. A failure gets `description` in front.
-pub fn case<T>(description: String, run: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+pub fn case<T>(mut description: String, run: impl FnOnce() -> anyhow::Result<T>) -> anyhow::Result<T> {
+    // Thousands of lengths or offsets would bury the rest.
+    if description.len() > 1000 {
+        description.replace_range(400..description.len() - 500, " ... ");
+    }
     if let Some(entry) = running().iter_mut().find(|entry| entry.thread == thread::current().id()) {
         (entry.case, entry.since) = (description.clone(), Instant::now());
     }
