@@ -13,6 +13,14 @@ pub enum Direction {
     /// Quantises with a global scale that is on the device.
     Quantize,
     Dequantize,
+    /// Dequantises with a global scale that divides.
+    DequantizeDividing,
+}
+
+impl Direction {
+    fn expands(self) -> bool {
+        matches!(self, Self::Dequantize | Self::DequantizeDividing)
+    }
 }
 
 /// One conversion.
@@ -52,7 +60,8 @@ enum Wide {
 }
 
 impl QuantizeCase {
-    pub const DIRECTIONS: [Direction; 3] = [Direction::Measure, Direction::Quantize, Direction::Dequantize];
+    pub const DIRECTIONS: [Direction; 4] =
+        [Direction::Measure, Direction::Quantize, Direction::Dequantize, Direction::DequantizeDividing];
     pub const TYPES: [DType; 3] = [DType::F16, DType::Bf16, DType::F32];
 
     pub fn new(direction: Direction, dtype: DType, shape: [usize; 3]) -> Self {
@@ -84,7 +93,7 @@ impl QuantizeCase {
     /// What every tensor should hold after the call.
     fn expected(&self, inputs: &Data) -> Result<Data> {
         let (mut all, each) = (Data::default(), self.shape.iter().product::<usize>() / self.globals().max(1));
-        if self.direction == Direction::Dequantize {
+        if self.direction.expands() {
             let scales = if self.blocked {
                 nvfp4::scales_from_blocked(&inputs.scales, self.shape)?
             } else {
@@ -93,7 +102,11 @@ impl QuantizeCase {
             for (part, &global) in inputs.globals.iter().enumerate() {
                 let (codes, scales) =
                     (&inputs.codes[part * each / 2..][..each / 2], &scales[part * each / 16..][..each / 16]);
-                all.wide.extend(self.rounded(&nvfp4::dequantize(codes, scales, global)?));
+                let values = match self.direction {
+                    Direction::Dequantize => nvfp4::dequantize(codes, scales, global)?,
+                    _ => nvfp4::dequantize(codes, scales, 1.0)?.iter().map(|x| x / global).collect(),
+                };
+                all.wide.extend(self.rounded(&values));
             }
             return Ok(Data { wide: all.wide, ..inputs.clone() });
         }
@@ -162,7 +175,7 @@ impl Case for QuantizeCase {
     }
 
     fn upload(&self, stream: &Stream, inputs: &Data, tensors: &mut Tensors) -> Outcome {
-        let expands = self.direction == Direction::Dequantize;
+        let expands = self.direction.expands();
         match &mut tensors.wide {
             Wide::Halves(tensor) if expands => tensor.poison(stream),
             Wide::F32(tensor) if expands => tensor.poison(stream),
@@ -227,9 +240,12 @@ impl QuantizeCase {
                 scales.view_mut()?,
                 globals.view()?,
             ),
-            Direction::Dequantize => {
-                let packed =
-                    Nvfp4::new(codes.view()?, scales.view()?).layout(layout).multiplied_by(globals.view()?);
+            direction => {
+                let packed = Nvfp4::new(codes.view()?, scales.view()?).layout(layout);
+                let packed = match direction {
+                    Direction::Dequantize => packed.multiplied_by(globals.view()?),
+                    _ => packed.divided_by(globals.view()?),
+                };
                 return act!(Dequantize::new(packed, wide.view_mut()?), action);
             }
         };

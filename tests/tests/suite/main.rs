@@ -9,6 +9,7 @@ mod references;
 mod refusals;
 mod simulator;
 mod smoke;
+mod streams;
 mod variants;
 
 use std::process::ExitCode;
@@ -24,6 +25,7 @@ fn main() -> ExitCode {
         attention::register(suite);
         dual_gemm::register(suite);
         quantize::register(suite);
+        streams::register(suite);
         variants::register(suite);
         determinism::register(suite);
     })
