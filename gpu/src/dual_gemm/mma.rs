@@ -5,7 +5,7 @@ use super::schedule::{self, Tiles};
 use crate::abi::dual_gemm::{MmaParams, MmaTile, STEP};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
 use crate::ptx::param::ParamAddress;
-use crate::ptx::{cp_async, shared, thread};
+use crate::ptx::{cp_async, math, shared, thread};
 use crate::tile::load::RowLoader;
 use crate::tile::{Element, SharedTile, Sums, warp};
 
@@ -65,7 +65,7 @@ pub unsafe fn run<T: Element, const M: usize, const N: usize, const AHEAD: usize
         cp_async::commit_group();
     };
     let address = |stage: u32| shared::base() + stage * shape.stage_bytes();
-    for stage in 0..shape.stages - 1 {
+    for stage in 0..math::opaque(shape.stages - 1) {
         refill(address(stage));
     }
 

@@ -2,9 +2,9 @@
 
 use crate::abi::dual_gemm::Schedule;
 use crate::abi::status;
-use crate::ptx::warp::{ballot, lane_id, shuffle_idx};
+use crate::ptx::warp::{any, ballot, lane_id, shuffle_idx};
 use crate::ptx::{global, thread};
-use crate::tile::warp::prefix_sum;
+use crate::tile::warp::{self, prefix_sum};
 
 /// One tile of C, or one part of its sum over K.
 #[derive(Clone, Copy)]
@@ -35,30 +35,30 @@ pub struct Tiles<'a> {
 /// Launched as planned, and the schedule has offsets.
 #[inline(always)]
 unsafe fn group_rows(schedule: &Schedule, group: u32) -> Option<[u32; 2]> {
-    if group >= schedule.batches {
-        return Some([0, 0]);
-    }
-    let address = schedule.offsets + 4 * group as u64;
+    // Without branches, so that ptxas knows the warp to stay converged.
+    let offset = |index: u32| global::ld_u32(schedule.offsets + 4 * index.min(schedule.batches) as u64);
     // Unsigned, a negative offset is too large.
-    let (start, end) = (global::ld_u32(address), global::ld_u32(address + 4));
-    (start <= end && end <= schedule.m).then_some([start, end])
+    let (start, end) = (offset(group), offset(group + 1));
+    ((start <= end) & (end <= schedule.m)).then_some([start, end])
 }
 
 /// Has the first warp of the grid report bad offsets. Their groups count as empty.
 ///
 /// # Safety
-/// Launched as planned.
+/// Launched as planned. Collective over the warp.
 #[inline(always)]
 pub unsafe fn report_bad_offsets(schedule: &Schedule) {
     if schedule.offsets != 0
         && schedule.status != 0
         && thread::block_idx_x() == 0
-        && thread::thread_idx_x() < 32
+        && warp::index() == 0
     {
-        for group in (lane_id()..schedule.batches).step_by(32) {
-            if group_rows(schedule, group).is_none() {
-                global::red_or(schedule.status, status::GROUP_OFFSETS);
-            }
+        let mut bad = false;
+        for first in (0..schedule.batches).step_by(32) {
+            bad |= group_rows(schedule, first + lane_id()).is_none();
+        }
+        if any(bad) {
+            global::red_or(schedule.status, status::GROUP_OFFSETS);
         }
     }
 }
@@ -115,8 +115,9 @@ impl<'a> Tiles<'a> {
             let wanted = number - self.tiles_passed;
             if wanted < all {
                 let lane = ballot(before <= wanted).count_ones() - 1;
-                let rows = [shuffle_idx(rows[0], lane), shuffle_idx(rows[1], lane)];
-                return Some((self.groups_passed + lane, rows, wanted - shuffle_idx(before, lane)));
+                let of_group = |value: u32| warp::uniform(shuffle_idx(value, lane));
+                let rows = [of_group(rows[0]), of_group(rows[1])];
+                return Some((self.groups_passed + lane, rows, wanted - of_group(before)));
             }
             self.groups_passed += 32;
             self.tiles_passed += all;

@@ -39,6 +39,8 @@ pure! {
     fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 = "fma.rn.bf16x2 {}, {}, {}, {};";
     /// Picks four of the eight bytes of `low` and `high`, by the nibbles of `selector`.
     fn prmt(low: u32, high: u32, selector: u32) -> u32 = "prmt.b32 {}, {}, {}, {};";
+    /// `x`, hidden from LLVM. As a loop's bound, it keeps the loop from being unrolled.
+    fn opaque(x: u32) -> u32 = "mov.u32 {}, {};";
     /// The low half of `a * b`. LLVM would turn a product by a sparse constant into slower shifts.
     fn mul_lo(a: u32, b: u32) -> u32 = "mul.lo.u32 {}, {}, {};";
 }

@@ -18,25 +18,26 @@ pub fn fence_init() {
     unsafe { asm!("fence.mbarrier_init.release.cluster;", options(nostack)) }
 }
 
-/// `mbarrier.arrive`.
+/// `mbarrier.arrive`, if `arrives`. A predicate, unlike a branch, leaves the warp known to be converged.
 ///
 /// # Safety
 /// The barrier is initialised, and its current phase awaits this arrival.
 #[inline(always)]
-pub unsafe fn arrive(barrier: u32) {
-    asm!("mbarrier.arrive.shared::cta.b64 _, [{}];", in(reg32) barrier, options(nostack));
+pub unsafe fn arrive(barrier: u32, arrives: bool) {
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {1}, 0; @p mbarrier.arrive.shared::cta.b64 _, [{0}]; }}",
+        in(reg32) barrier, in(reg32) arrives as u32, options(nostack));
 }
 
-/// `mapa` and `mbarrier.arrive`: arrives at the same barrier in block `rank` of the cluster.
+/// `mapa` and [`arrive`]: arrives at the same barrier in block `rank` of the cluster.
 ///
 /// # Safety
 /// As [`arrive`], and that block has not exited.
 #[inline(always)]
-pub unsafe fn arrive_in_block(barrier: u32, rank: u32) {
+pub unsafe fn arrive_in_block(barrier: u32, rank: u32, arrives: bool) {
     asm!(
-        "{{ .reg .b32 remote; mapa.shared::cluster.u32 remote, {}, {};",
-        "mbarrier.arrive.shared::cluster.b64 _, [remote]; }}",
-        in(reg32) barrier, in(reg32) rank, options(nostack),
+        "{{ .reg .pred p; .reg .b32 remote; setp.ne.u32 p, {2}, 0; @p mapa.shared::cluster.u32 remote, {0}, {1};",
+        "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }}",
+        in(reg32) barrier, in(reg32) rank, in(reg32) arrives as u32, options(nostack),
     );
 }
 

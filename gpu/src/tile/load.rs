@@ -2,7 +2,7 @@
 
 use crate::abi::Matrix;
 use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
-use crate::ptx::{cp_async, global, shared};
+use crate::ptx::{cp_async, global, math, shared};
 
 /// `WORDS` words from `from`, of which `valid` bytes exist; the rest are zero.
 ///
@@ -87,15 +87,13 @@ impl RowLoader {
                 cp_async::copy::<16>(to(pass * apart), from(pass * apart), valid(pass * apart));
             }
         } else {
-            // Starting from a zero that the compiler cannot see keeps this slow path a loop.
-            let mut row = self.alignment / 16;
-            while row < rows {
+            for pass in 0..math::opaque(rows / apart) {
+                let row = pass * apart;
                 match self.alignment {
                     8 => in_pieces::<8>(to(row), from(row), valid(row)),
                     4 => in_pieces::<4>(to(row), from(row), valid(row)),
                     _ => shared::st_v4(to(row), words(from(row), valid(row), self.alignment)),
                 }
-                row += apart;
             }
         }
         self.from += PANEL_ROW_BYTES as u64;

@@ -120,13 +120,8 @@ impl Ring {
     /// and their reads of the stage have ended.
     #[inline(always)]
     pub unsafe fn release(&self, stage: Stage) {
-        if self.paired {
-            if lane_id() < 2 {
-                mbarrier::arrive_in_block(stage.full + 8, lane_id());
-            }
-        } else if lane_id() == 0 {
-            mbarrier::arrive(stage.full + 8);
-        }
+        mbarrier::arrive_in_block(stage.full + 8, lane_id(), self.paired & (lane_id() < 2));
+        mbarrier::arrive(stage.full + 8, !self.paired & (lane_id() == 0));
     }
 }
 
@@ -146,6 +141,6 @@ impl Stage {
     /// In place of [`Self::expect`], after the writes to the stage.
     #[inline(always)]
     pub unsafe fn fill(self) {
-        mbarrier::arrive(self.full);
+        mbarrier::arrive(self.full, true);
     }
 }

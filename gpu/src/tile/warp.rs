@@ -4,13 +4,23 @@ use super::Element;
 use crate::ptx::warp::{lane_id, shuffle_idx, shuffle_up, shuffle_xor};
 use crate::ptx::{math, mma, thread};
 
-/// This warp's place in its block, in a form that ptxas knows to be the same in all lanes.
+/// `value`, which is the same in all lanes, in a form that ptxas knows to be so. Only then does it keep
+/// what follows from it in uniform registers, where wgmma and TMA take their operands.
+///
+/// # Safety
+/// Collective over the warp.
+#[inline(always)]
+pub unsafe fn uniform(value: u32) -> u32 {
+    shuffle_idx(value, 0)
+}
+
+/// This warp's place in its block.
 ///
 /// # Safety
 /// Collective over the warp.
 #[inline(always)]
 pub unsafe fn index() -> u32 {
-    shuffle_idx(thread::thread_idx_x() / 32, 0)
+    uniform(thread::thread_idx_x() / 32)
 }
 
 /// `sums += left * right`, for blocks of 16 x 16.
@@ -66,7 +76,7 @@ pub unsafe fn prefix_sum(value: u32) -> (u32, u32) {
         let below = shuffle_up(through, 1 << step);
         through = through.saturating_add(if lane_id() >= 1 << step { below } else { 0 });
     }
-    (through - value, shuffle_idx(through, 31))
+    (through - value, uniform(shuffle_idx(through, 31)))
 }
 
 /// Transposes words within each four lanes: lane `i` gets word `i` of all four. Of a block of pairs,

@@ -16,7 +16,7 @@ use crate::abi::{Dtype, EVICT_NORMAL};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{elect, sync_warp};
 use crate::ptx::wgmma::Accumulator;
-use crate::ptx::{cp_async, global, shared, thread, tma};
+use crate::ptx::{cp_async, global, math, shared, thread, tma};
 use crate::tile::{Element, Ring, SharedTile, Stage, Sums, pack, quad_column, quad_row, warp, warpgroup};
 use weights::Weights;
 
@@ -51,7 +51,7 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
     };
     let warp = warp::index();
     let mut weights = Weights::new(shape, p, &tile, warp);
-    for _ in 0..shape.weight_stages {
+    for _ in 0..math::opaque(shape.weight_stages) {
         weights.load();
         cp_async::commit_group();
     }
@@ -86,7 +86,7 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
         }
     };
     // Two stages stay behind the loads, so that the first warp seldom waits for the others.
-    for _ in 0..shape.token_stages - 2 {
+    for _ in 0..math::opaque(shape.token_stages - 2) {
         load_tokens();
     }
 
@@ -104,13 +104,13 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
             if opens_stage {
                 stage = ring.next_full();
             }
-            warpgroup::wait::<0>();
             warpgroup::mma_abt(
                 &mut sums,
                 &operand,
                 token_panel(shape, stage.index, panel % shape.panels),
                 true,
             );
+            warpgroup::wait::<1>();
             if opens_stage {
                 if panel > 0 || step_number > 0 {
                     ring.release(previous);
@@ -160,7 +160,7 @@ pub unsafe fn on_mma<T: Element, const N: usize>(shape: Nvfp4Tile, p: &Nvfp4Para
         cp_async::commit_group();
         (writing, next_panel) = (after(writing), next_panel + shape.panels);
     };
-    for group in 0..2 {
+    for group in 0..math::opaque(2) {
         if group < shape.weight_stages - 1 {
             weights.load();
         }
