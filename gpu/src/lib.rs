@@ -33,6 +33,8 @@ pub mod abi;
 #[macro_use]
 pub mod ptx;
 #[cfg(target_arch = "nvptx64")]
+pub mod attention;
+#[cfg(target_arch = "nvptx64")]
 pub mod dual_gemm;
 #[cfg(target_arch = "nvptx64")]
 mod entry;

@@ -82,6 +82,11 @@ impl Kernel {
         &VARIANTS[self.index / 2]
     }
 
+    /// Whether it can start before the launch ahead of it has ended, as all that are built for Hopper can.
+    pub(crate) fn overlaps(&self) -> bool {
+        self.arch() == Arch::Sm90a
+    }
+
     fn deflated(&self) -> Option<&'static [u8]> {
         MODULES[self.index / 2][self.index % 2]
     }

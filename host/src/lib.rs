@@ -45,6 +45,7 @@
 
 mod attention;
 mod backend;
+mod cost;
 mod device;
 #[cfg(feature = "cuda")]
 mod driver;
@@ -63,6 +64,7 @@ mod status;
 mod stream;
 #[doc(hidden)]
 pub mod testing;
+mod tuning;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

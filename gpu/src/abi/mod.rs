@@ -10,6 +10,7 @@ macro_rules! params {
     )+};
 }
 
+pub mod attention;
 mod divisor;
 pub mod dual_gemm;
 pub mod nvfp4;
@@ -54,6 +55,12 @@ impl Matrix {
     #[inline(always)]
     pub const fn row(&self, batch: u32, row: u32) -> u64 {
         self.address + batch as u64 * self.batch_stride + row as u64 * self.row_stride
+    }
+
+    /// Whether a tensor map can describe it.
+    #[inline(always)]
+    pub const fn suits_tma(&self) -> bool {
+        self.alignment() == 16 && (self.row_stride | self.batch_stride) < 1 << 40
     }
 
     /// The largest power of two, up to 16, that divides the address of every row.

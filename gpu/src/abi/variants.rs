@@ -3,6 +3,7 @@
 use super::dual_gemm::{HELPER_THREADS, MmaTile, Nvfp4Tile, WgmmaTile};
 use super::quantize::CONVERT_THREADS;
 use super::{Bounds, Dtype, probes};
+use crate::abi;
 
 /// Hands the table to a macro.
 ///
@@ -38,8 +39,8 @@ macro_rules! with_variants {
                 }
                 GemmNvfp4(Nvfp4Tile) for Sm90a: Nvfp4Params
                 => dual_gemm::nvfp4::on_wgmma::<T, { blocks(TILE.tokens) }, { TILE.weight_stages as usize - 1 }>, {
-                    dual_gemm_nvfp4_wgmma_16 = Nvfp4Tile::new(16, 16, 4, 5, 4);
-                    dual_gemm_nvfp4_wgmma_32 = Nvfp4Tile::new(32, 16, 4, 4, 4);
+                    dual_gemm_nvfp4_wgmma_16 = Nvfp4Tile::new(16, 16, 2, 10, 4);
+                    dual_gemm_nvfp4_wgmma_32 = Nvfp4Tile::new(32, 16, 2, 8, 4);
                     dual_gemm_nvfp4_wgmma_64 = Nvfp4Tile::new(64, 16, 2, 6, 3);
                     dual_gemm_nvfp4_wgmma_128 = Nvfp4Tile::new(128, 12, 1, 8, 3);
                     dual_gemm_nvfp4_wgmma_192 = Nvfp4Tile::new(192, 8, 1, 7, 3);
@@ -51,8 +52,39 @@ macro_rules! with_variants {
                     dual_gemm_nvfp4_mma_64 = Nvfp4Tile::new(64, 8, 2, 3, 2);
                     dual_gemm_nvfp4_mma_128 = Nvfp4Tile::new(128, 8, 1, 3, 2);
                 }
+                AttentionWgmma(abi::attention::WgmmaTile) for Sm90a: abi::attention::WgmmaParams
+                => attention::wgmma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.keys) }>, {
+                    attention_wgmma_d64_192x128 = abi::attention::WgmmaTile::new(64, 192, 128, false);
+                    attention_wgmma_d64_128x128 = abi::attention::WgmmaTile::new(64, 128, 128, true);
+                    attention_wgmma_d64_128x192 = abi::attention::WgmmaTile::new(64, 128, 192, true);
+                    attention_wgmma_d96_128x128 = abi::attention::WgmmaTile::new(96, 128, 128, true);
+                    attention_wgmma_d96_128x176 = abi::attention::WgmmaTile::new(96, 128, 176, false);
+                    attention_wgmma_d128_128x128 = abi::attention::WgmmaTile::new(128, 128, 128, true);
+                    attention_wgmma_d128_128x176 = abi::attention::WgmmaTile::new(128, 128, 176, false);
+                    attention_wgmma_d192_128x96 = abi::attention::WgmmaTile::new(192, 128, 96, false);
+                    attention_wgmma_d256_128x80 = abi::attention::WgmmaTile::new(256, 128, 80, false);
+                    attention_wgmma_d256_128x64 = abi::attention::WgmmaTile::new(256, 128, 64, false);
+                }
+                AttentionMma(abi::attention::MmaTile) for Both: abi::attention::MmaParams
+                => attention::mma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) }, { TILE.stages as usize - 2 }>, {
+                    attention_mma_d64_16x128 = abi::attention::MmaTile::new(64, [16, 128], [16, 32], 3);
+                    attention_mma_d64_64x64 = abi::attention::MmaTile::new(64, [64, 64], [16, 64], 4);
+                    attention_mma_d128_16x64 = abi::attention::MmaTile::new(128, [16, 64], [16, 16], 3);
+                    attention_mma_d128_64x64 = abi::attention::MmaTile::new(128, [64, 64], [16, 64], 3);
+                    attention_mma_d256_32x32 = abi::attention::MmaTile::new(256, [32, 32], [16, 16], 3);
+                    attention_mma_d256_64x32 = abi::attention::MmaTile::new(256, [64, 32], [16, 32], 3);
+                }
+                AttentionMma(abi::attention::MmaTile) for Sm80: abi::attention::MmaParams
+                => attention::mma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) }, { TILE.stages as usize - 2 }>, {
+                    attention_mma_d64_128x64 = abi::attention::MmaTile::new(64, [128, 64], [32, 64], 3);
+                    attention_mma_d128_128x64 = abi::attention::MmaTile::new(128, [128, 64], [32, 64], 2);
+                    attention_mma_d256_128x64 = abi::attention::MmaTile::new(256, [128, 64], [16, 64], 2);
+                }
             }
             plain {
+                attention_prepare for Both, abi::attention::HELPER_THREADS, abi::attention::PrepareParams => attention::prepare::run;
+                attention_combine for Both, abi::attention::HELPER_THREADS, abi::attention::CombineParams => attention::combine::run;
+                attention_merge for Both, abi::attention::HELPER_THREADS, abi::attention::MergeParams => attention::merge::run;
                 nvfp4_amax for Both by 5, CONVERT_THREADS, ConvertParams => nvfp4::quantize::amax;
                 nvfp4_quantize for Both by 5, CONVERT_THREADS, ConvertParams => nvfp4::quantize::quantize;
                 nvfp4_dequantize for Both by 5, CONVERT_THREADS, ConvertParams => nvfp4::quantize::dequantize;
@@ -114,6 +146,8 @@ pub enum Family {
     GemmWgmma(WgmmaTile),
     GemmMma(MmaTile),
     GemmNvfp4(Nvfp4Tile),
+    AttentionWgmma(abi::attention::WgmmaTile),
+    AttentionMma(abi::attention::MmaTile),
     /// A kernel with one form, found by its name.
     Plain,
 }

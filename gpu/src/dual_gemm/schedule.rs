@@ -2,7 +2,7 @@
 
 use crate::abi::dual_gemm::Schedule;
 use crate::abi::status;
-use crate::ptx::warp::{any, ballot, lane_id, shuffle_idx};
+use crate::ptx::warp::{ballot, lane_id, shuffle_idx};
 use crate::ptx::{global, thread};
 use crate::tile::warp::{self, prefix_sum};
 
@@ -48,18 +48,12 @@ unsafe fn group_rows(schedule: &Schedule, group: u32) -> Option<[u32; 2]> {
 /// Launched as planned. Collective over the warp.
 #[inline(always)]
 pub unsafe fn report_bad_offsets(schedule: &Schedule) {
-    if schedule.offsets != 0
-        && schedule.status != 0
-        && thread::block_idx_x() == 0
-        && warp::index() == 0
-    {
+    if schedule.offsets != 0 && schedule.status != 0 && thread::block_idx_x() == 0 && warp::index() == 0 {
         let mut bad = false;
         for first in (0..schedule.batches).step_by(32) {
             bad |= group_rows(schedule, first + lane_id()).is_none();
         }
-        if any(bad) {
-            global::red_or(schedule.status, status::GROUP_OFFSETS);
-        }
+        global::red_or(schedule.status, status::GROUP_OFFSETS, bad);
     }
 }
 
@@ -109,7 +103,8 @@ impl<'a> Tiles<'a> {
     #[inline(always)]
     unsafe fn find_group(&mut self, number: u32) -> Option<(u32, [u32; 2], u32)> {
         let s = self.schedule;
-        while self.groups_passed < s.batches {
+        // Groups can have more tiles than planned only if bad offsets make them overlap.
+        while self.groups_passed < s.batches && number < s.batch_tiles.get() {
             let rows = group_rows(s, self.groups_passed + lane_id()).unwrap_or([0, 0]);
             let (before, all) = prefix_sum(s.tile_rows.quotient_up(rows[1] - rows[0]) * s.column_tiles);
             let wanted = number - self.tiles_passed;

@@ -158,9 +158,20 @@ impl Block<'_> {
             if schedule.splits.get() > 1 {
                 epilogue::store_partial(output, schedule, &tile, [row, tile.column], &gate, &up);
             } else if self.p.store_by_tma != 0 && row + 16 <= tile.row_end {
-                self.store_by_tma(warp, [tile.column, row, tile.batch], function.apply_all(output, gate, &up));
+                self.store_by_tma(
+                    warp,
+                    [tile.column, row, tile.batch],
+                    function.apply_all(output, gate, &up),
+                );
             } else {
-                epilogue::store(output, schedule.n, &tile, row, tile.column, function.apply_all(output, gate, &up));
+                epilogue::store(
+                    output,
+                    schedule.n,
+                    &tile,
+                    row,
+                    tile.column,
+                    function.apply_all(output, gate, &up),
+                );
             }
             sync_warp();
         }

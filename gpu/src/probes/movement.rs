@@ -45,7 +45,7 @@ pub unsafe fn memory(p: &ProbeParams) {
     global::st_u8(scratch + (c % 4) as u64, a);
     global::st_u16(scratch + 4 + (c & 2) as u64, b);
     global::st_v2(scratch + 8, [c, d]);
-    global::red_or(p.scratch + (BYTES / 2 + a % 64 * 4) as u64, 1 << (b % 32));
+    global::red_or(p.scratch + (BYTES / 2 + a % 64 * 4) as u64, 1 << (b % 32), true);
 
     let place = shared::base() + 48 * thread::thread_idx_x();
     shared::st_v4(place + 16, [a, b, c, d]);
@@ -98,8 +98,8 @@ pub unsafe fn tensor_copies(p: &ProbeParams) {
         tma::store_3d(maps + 256, [to_x, to_y, rank], boxes);
         tma::commit_group();
         tma::wait_group_read();
-        mbarrier::arrive_in_block(done, 0);
-        mbarrier::arrive_in_block(done, 1);
+        mbarrier::arrive_in_block(done, 0, true);
+        mbarrier::arrive_in_block(done, 1, true);
     }
     while !mbarrier::try_wait_parity(done, 0) {}
 }

@@ -18,6 +18,16 @@ pub unsafe fn copy<const BYTES: u32>(to: u32, from: u64, valid: u32) {
     }
 }
 
+/// [`copy`] of 16 bytes if `wanted`, and else of none. A predicate costs less than a count.
+///
+/// # Safety
+/// As [`copy`].
+#[inline(always)]
+pub unsafe fn copy_or_zero(to: u32, from: u64, wanted: bool) {
+    asm!("{{ .reg .pred p; setp.eq.u32 p, {2}, 0; cp.async.cg.shared.global.L2::128B [{0}], [{1}], 16, p; }}",
+        in(reg32) to, in(reg64) from, in(reg32) wanted as u32, options(nostack));
+}
+
 /// `cp.async.commit_group`: closes a group of this thread's copies.
 #[inline(always)]
 pub fn commit_group() {

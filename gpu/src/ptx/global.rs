@@ -78,11 +78,43 @@ pub unsafe fn st_v4(address: u64, v: [u32; 4]) {
         options(nostack));
 }
 
-/// `red.global.or.b32`.
+/// [`st_v4`] if `stores`, without a branch.
 ///
 /// # Safety
-/// The word is aligned and writable, and others access it only atomically meanwhile.
+/// As [`st_v4`], if `stores`.
 #[inline(always)]
-pub unsafe fn red_or(address: u64, bits: u32) {
-    asm!("red.global.or.b32 [{}], {};", in(reg64) address, in(reg32) bits, options(nostack));
+pub unsafe fn st_v4_if(address: u64, v: [u32; 4], stores: bool) {
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {5}, 0; @p st.global.v4.u32 [{0}], {{{1}, {2}, {3}, {4}}}; }}",
+        in(reg64) address, in(reg32) v[0], in(reg32) v[1], in(reg32) v[2], in(reg32) v[3],
+        in(reg32) stores as u32, options(nostack));
+}
+
+/// [`ld_u32`] if `loads`, and else `otherwise`, without a branch.
+///
+/// # Safety
+/// As [`ld_u32`], if `loads`.
+#[inline(always)]
+pub unsafe fn ld_u32_or(address: u64, loads: bool, mut otherwise: u32) -> u32 {
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p ld.global.u32 {0}, [{1}]; }}",
+        inout(reg32) otherwise, in(reg64) address, in(reg32) loads as u32, options(nostack, readonly));
+    otherwise
+}
+
+/// `prefetch.global.L2`.
+///
+/// # Safety
+/// The address is readable.
+#[inline(always)]
+pub unsafe fn prefetch(address: u64) {
+    asm!("prefetch.global.L2 [{}];", in(reg64) address, options(nostack, readonly));
+}
+
+/// `red.global.or.b32` if `sets`, without a branch.
+///
+/// # Safety
+/// If `sets`, the word is aligned and writable, and others access it only atomically meanwhile.
+#[inline(always)]
+pub unsafe fn red_or(address: u64, bits: u32, sets: bool) {
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p red.global.or.b32 [{0}], {1}; }}",
+        in(reg64) address, in(reg32) bits, in(reg32) sets as u32, options(nostack));
 }

@@ -27,6 +27,8 @@ pure! {
     fn lg2(x: f32) -> f32 = "lg2.approx.ftz.f32 {}, {};";
     /// `1 / x`, within 1 unit in the last place.
     fn rcp(x: f32) -> f32 = "rcp.approx.ftz.f32 {}, {};";
+    /// `tanh(x)`, within a relative 2^-11.
+    fn tanh(x: f32) -> f32 = "tanh.approx.f32 {}, {};";
     /// Rounds two values into a pair of f16.
     fn cvt_f16x2(high: f32, low: f32) -> u32 = "cvt.rn.f16x2.f32 {}, {}, {};";
     /// Rounds two values into a pair of bf16.

@@ -45,6 +45,28 @@ pub unsafe fn st_v4(address: u32, v: [u32; 4]) {
         options(nostack));
 }
 
+/// [`st_v4`] if `stores`, without a branch.
+///
+/// # Safety
+/// As [`st_v4`], if `stores`.
+#[inline(always)]
+pub unsafe fn st_v4_if(address: u32, v: [u32; 4], stores: bool) {
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {5}, 0; @p st.shared.v4.u32 [{0}], {{{1}, {2}, {3}, {4}}}; }}",
+        in(reg32) address, in(reg32) v[0], in(reg32) v[1], in(reg32) v[2], in(reg32) v[3],
+        in(reg32) stores as u32, options(nostack));
+}
+
+/// `atom.shared.add.u32`: returns the old value.
+///
+/// # Safety
+/// The word is aligned and in bounds, and others access it only atomically meanwhile.
+#[inline(always)]
+pub unsafe fn atom_add(address: u32, value: u32) -> u32 {
+    let old: u32;
+    asm!("atom.shared.add.u32 {}, [{}], {};", out(reg32) old, in(reg32) address, in(reg32) value, options(nostack));
+    old
+}
+
 /// Defines an instruction that loads four registers from 16 bytes at each lane's address.
 macro_rules! load_four {
     ($($name:ident = $text:literal, $scope:literal;)+) => {$(

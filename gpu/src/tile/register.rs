@@ -48,6 +48,19 @@ impl<const W: usize> Sums<W> {
         }
     }
 
+    /// Combines this lane's sums of each of its rows, in two chains a row.
+    #[inline(always)]
+    pub fn reduce_rows(&self, combine: impl Fn(f32, f32) -> f32) -> [f32; 2] {
+        let mut chains = [0.0; 4];
+        for eight in 0..2 * W {
+            for i in 0..4 {
+                let value = self.0[eight / 2][eight % 2 * 4 + i];
+                chains[i] = if eight == 0 { value } else { combine(chains[i], value) };
+            }
+        }
+        [combine(chains[0], chains[1]), combine(chains[2], chains[3])]
+    }
+
     /// Multiplies each of this lane's rows by its factor.
     #[inline(always)]
     pub fn scale_rows(&mut self, factors: [f32; 2]) {

@@ -70,10 +70,16 @@ impl Ring {
         }
     }
 
+    /// The stage that comes next.
+    #[inline(always)]
+    pub fn current(&self) -> Stage {
+        Stage { index: self.index, full: self.barriers + 16 * self.index }
+    }
+
     /// The current stage; moves on to the next.
     #[inline(always)]
     fn advance(&mut self) -> Stage {
-        let stage = Stage { index: self.index, full: self.barriers + 16 * self.index };
+        let stage = self.current();
         let wraps = self.index + 1 == self.stages;
         self.index = if wraps { 0 } else { self.index + 1 };
         self.phase ^= wraps as u32;
@@ -120,8 +126,17 @@ impl Ring {
     /// and their reads of the stage have ended.
     #[inline(always)]
     pub unsafe fn release(&self, stage: Stage) {
-        mbarrier::arrive_in_block(stage.full + 8, lane_id(), self.paired & (lane_id() < 2));
-        mbarrier::arrive(stage.full + 8, !self.paired & (lane_id() == 0));
+        self.release_if(stage, true);
+    }
+
+    /// [`Self::release`] if `done`, without a branch.
+    ///
+    /// # Safety
+    /// As [`Self::release`].
+    #[inline(always)]
+    pub unsafe fn release_if(&self, stage: Stage, done: bool) {
+        mbarrier::arrive_in_block(stage.full + 8, lane_id(), done & self.paired & (lane_id() < 2));
+        mbarrier::arrive(stage.full + 8, done & !self.paired & (lane_id() == 0));
     }
 }
 

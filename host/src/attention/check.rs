@@ -239,7 +239,7 @@ impl Attention<'_> {
             };
             (Keys::Paged { pages, lens }, width * tokens)
         } else if sizes.batch == batch {
-            (Keys::Dense { capacity: sizes.tokens, lens }, tokens)
+            (Keys::Dense { lens }, tokens)
         } else {
             return Err(k.bad_shape(format!("its first size must be the number of sequences, {batch}")));
         };

@@ -1,6 +1,7 @@
 //! Attention, and the merge of its partial results: the public calls.
 
 mod check;
+mod choose;
 mod launch;
 mod merge;
 mod plan;

@@ -64,7 +64,7 @@ pub(crate) struct Offsets {
 /// Where each sequence's keys are. `lens` is `batch` i32s; without it every sequence has `max_kv_len` keys.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Keys {
-    Dense { capacity: u32, lens: Option<u64> },
+    Dense { lens: Option<u64> },
     Ragged(Offsets),
     Paged { pages: Pages, lens: Option<u64> },
 }

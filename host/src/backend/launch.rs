@@ -1,5 +1,7 @@
 //! What an operation's launch code needs from a backend.
 
+use ferrofuse_gpu::abi;
+
 use super::{Backend, RawStream};
 use crate::{Kernel, Result};
 
@@ -23,6 +25,11 @@ impl LaunchConfig {
     /// A one-dimensional grid without clusters.
     pub const fn new(blocks: u32, threads: u32, shared_bytes: u32) -> Self {
         Self { grid: [blocks, 1, 1], threads, shared_bytes, cluster: 1, dependent: false }
+    }
+
+    /// For a kernel that follows another of the same call: it starts up early if it can.
+    pub(crate) fn after_own(self, kernel: &Kernel) -> Self {
+        Self { dependent: kernel.overlaps() && crate::tuning::allows("overlap", 1), ..self }
     }
 }
 
@@ -83,6 +90,34 @@ pub(crate) struct Launcher<'a> {
 impl Launcher<'_> {
     pub fn tensor_map(&self, spec: &TensorMapSpec<'_>) -> Result<TensorMap> {
         self.backend.encode_tensor_map(spec)
+    }
+
+    /// The map of a 16-bit tensor whose boxes are swizzled across their whole rows of 16, 32 or 64 elements.
+    pub fn tile_map<const RANK: usize>(
+        &self,
+        address: u64,
+        sizes: [u32; RANK],
+        byte_strides: &[u64],
+        box_sizes: [u32; RANK],
+    ) -> Result<abi::TensorMap> {
+        let swizzle = match box_sizes[0] {
+            16 => Swizzle::B32,
+            32 => Swizzle::B64,
+            _ => Swizzle::B128,
+        };
+        let l2_promotion =
+            if crate::tuning::allows("promote", 256) { L2Promotion::B256 } else { L2Promotion::B128 };
+        let (sizes, box_sizes) = (&sizes.map(u64::from), &box_sizes);
+        let spec = TensorMapSpec {
+            address,
+            element_bytes: 2,
+            sizes,
+            byte_strides,
+            box_sizes,
+            swizzle,
+            l2_promotion,
+        };
+        self.tensor_map(&spec).map(abi::TensorMap)
     }
 
     /// Queues `kernel`.

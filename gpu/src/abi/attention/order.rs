@@ -1,0 +1,137 @@
+//! The order in which blocks take tiles. A *unit* is one head's part of one sequence, and has `tiles` tiles.
+//!
+//! Under a causal mask later tiles are longer, and blocks must end together without a counter in memory.
+//! So a persistent launch starts *folded*: each block takes a long tile of one unit, then the matching
+//! short tile of another. The last few waves run longest first, in alternating directions.
+
+use crate::abi::Divisor;
+
+params! {
+    /// Sections of `width` units each, one after another. A section runs tile by tile from `top` down.
+    pub struct Run {
+        /// The number of its first tile among those that are not folded.
+        start: u32,
+        first_unit: u32,
+        top: u32,
+        width: Divisor,
+        section: Divisor,
+    }
+
+    pub struct Order {
+        units: u32,
+        tiles: Divisor,
+        folded_waves: u32,
+        /// Tiles that are not folded.
+        count: u32,
+        runs: [Run; 3],
+        unused: u32,
+    }
+}
+
+impl Run {
+    const UNUSED: Self = Self::new(u32::MAX, 0, 0, 0, 0);
+
+    const fn new(start: u32, first_unit: u32, width: u32, top: u32, tiles: u32) -> Self {
+        Self { start, first_unit, top, width: Divisor::new(width), section: Divisor::new(width * tiles) }
+    }
+}
+
+impl Order {
+    /// Sections of `width` units, whose keys should fit L2 together. `units * tiles` is below 2^31.
+    pub fn in_sections(units: u32, tiles: u32, width: u32) -> Self {
+        let width = width.clamp(1, units);
+        let whole = units / width * width;
+        let runs = [
+            Run::new(0, 0, width, tiles - 1, tiles),
+            Run::new(whole * tiles, whole, units - whole, tiles - 1, tiles),
+            Run::UNUSED,
+        ];
+        Self { units, tiles: Divisor::new(tiles), folded_waves: 0, count: units * tiles, runs, unused: 0 }
+    }
+
+    /// The order for `blocks` persistent blocks, folded but for the last two to four waves.
+    pub fn folded(units: u32, tiles: u32, blocks: u32) -> Self {
+        let laps = (units / 2 * tiles / blocks).saturating_sub(1);
+        // Folding has used up `done` units at each end, and `part` tiles of the next one at each end.
+        let (done, part) = (laps * blocks / tiles, laps * blocks % tiles);
+        let edges = [tiles, part.max(tiles - part), part.min(tiles - part), 0];
+        let (mut runs, mut count) = ([Run::UNUSED; 3], 0);
+        for (run, edge) in runs.iter_mut().zip(edges.windows(2)) {
+            let (top, height) = (edge[0].saturating_sub(1), edge[0] - edge[1]);
+            let (first, end) = (done + (top >= tiles - part) as u32, units - done - (top < part) as u32);
+            *run = Run::new(count, first, end - first, top, height);
+            count += (end - first) * height;
+        }
+        Self { units, tiles: Divisor::new(tiles), folded_waves: 2 * laps, count, runs, unused: 0 }
+    }
+
+    /// The unit and the tile that block `index` of `blocks` takes in wave `wave`, if any are left.
+    #[inline(always)]
+    pub const fn place(&self, wave: u32, index: u32, blocks: u32) -> Option<(u32, u32)> {
+        if wave < self.folded_waves {
+            let (unit, tile) = self.tiles.split(wave / 2 * blocks + index);
+            return Some(if wave.is_multiple_of(2) {
+                (unit, self.tiles.get() - 1 - tile)
+            } else {
+                (self.units - 1 - unit, tile)
+            });
+        }
+        let number = (wave - self.folded_waves) * blocks
+            + if wave.is_multiple_of(2) { index } else { blocks - 1 - index };
+        if number >= self.count {
+            return None;
+        }
+        let [first, second, third] = self.runs;
+        let run = if number >= third.start {
+            third
+        } else if number >= second.start {
+            second
+        } else {
+            first
+        };
+        let (section, within) = run.section.split(number - run.start);
+        let (down, across) = run.width.split(within);
+        Some((run.first_unit + section * run.width.get() + across, run.top - down))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Order;
+
+    /// Each block's total length under a causal mask, after checking that every tile is taken once.
+    fn loads<const BLOCKS: usize>(order: Order, units: u32, tiles: u32) -> [u32; BLOCKS] {
+        let mut taken = [0u8; 8192];
+        let loads = core::array::from_fn(|index| {
+            let places = (0..).map_while(|wave| order.place(wave, index as u32, BLOCKS as u32));
+            places
+                .inspect(|&(unit, tile)| taken[(unit * tiles + tile) as usize] += 1)
+                .map(|(_, tile)| tile + 1)
+                .sum()
+        });
+        assert!(
+            taken.iter().enumerate().all(|(i, &times)| times == u8::from(i < (units * tiles) as usize)),
+            "{order:?}"
+        );
+        loads
+    }
+
+    #[test]
+    fn every_tile_is_taken_once() {
+        for (units, tiles) in (1..20).flat_map(|units| (1..20).map(move |tiles| (units, tiles))) {
+            loads::<1>(Order::folded(units, tiles, 1), units, tiles);
+            loads::<7>(Order::folded(units, tiles, 7), units, tiles);
+            loads::<5>(Order::in_sections(units, tiles, 3), units, tiles);
+        }
+    }
+
+    #[test]
+    fn causal_blocks_end_together() {
+        for (units, tiles) in [(256, 8), (128, 32), (16, 128), (32, 32), (56, 47)] {
+            let loads = loads::<132>(Order::folded(units, tiles, 132), units, tiles);
+            let (longest, mean) =
+                (*loads.iter().max().unwrap() as f32, loads.iter().sum::<u32>() as f32 / 132.0);
+            assert!(longest < 1.035 * mean, "{units} x {tiles}: {longest} against {mean}");
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! How many parts each sequence of an uneven batch is cut into.
+
+params! {
+    /// The rule for one kernel's sequences. Work is counted in keys times tiles, for one head.
+    pub struct Splitting {
+        /// Parts that fill the chip once, for each head. Zero makes a sequence's parts depend on its own
+        /// length alone.
+        pub slots: u32,
+        /// How many times over the chip may be filled, while parts keep `ample_keys`.
+        pub waves: u32,
+        pub ample_keys: u32,
+        pub least_keys: u32,
+        pub least_splits: u32,
+        pub most_splits: u32,
+    }
+}
+
+/// `a / b` rounded up, by a division of 32 bits. It may be too large by a part in 2^15.
+#[inline(always)]
+fn share(a: u64, b: u32) -> u32 {
+    let shift = 32u32.saturating_sub(a.leading_zeros());
+    let quotient = (((a >> shift) as u32 / b.max(1)) as u64 + 1) << shift;
+    quotient.min(u32::MAX as u64 / 2) as u32
+}
+
+impl Splitting {
+    /// Exactly `splits` parts for every sequence.
+    pub const fn fixed(splits: u32) -> Self {
+        Self { slots: 0, waves: 1, ample_keys: 1, least_keys: 1, least_splits: splits, most_splits: splits }
+    }
+
+    /// The keys that a part should have, in a batch with `work` in all.
+    #[inline(always)]
+    pub fn part_keys(&self, work: u64) -> u32 {
+        if self.slots == 0 {
+            return self.least_keys;
+        }
+        share(work, self.slots)
+            .min(self.ample_keys)
+            .max(share(work, self.slots * self.waves))
+            .max(self.least_keys)
+    }
+
+    /// The parts of a sequence whose tiles see `keys` keys.
+    #[inline(always)]
+    pub fn splits(&self, keys: u32, part_keys: u32) -> u32 {
+        ((keys + part_keys / 2) / part_keys.max(1)).min(self.most_splits).max(self.least_splits)
+    }
+
+    /// The most items that split sequences can have between them, if `slots` is set. A split sequence has
+    /// at least 1.5 parts' worth of keys, so rounding adds at most a third.
+    pub const fn most_split_items(&self) -> u32 {
+        (self.slots * self.waves * 3).div_ceil(2)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::Splitting;
+
+    #[test]
+    fn split_items_stay_within_their_bound() {
+        let mut state = 1u64;
+        let mut random = |below: u64| {
+            state = state.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+            (state >> 33) % below
+        };
+        for _ in 0..20_000 {
+            let (slots, waves) = (1 + random(300) as u32, 1 + random(4) as u32);
+            let rule = Splitting {
+                slots,
+                waves,
+                ample_keys: 1024,
+                least_keys: 64,
+                least_splits: 1,
+                most_splits: 128,
+            };
+            let (longest, count) = (1 << random(32), 1 + random(40) as usize);
+            let batch: [(u64, u64); 40] = core::array::from_fn(|_| (1 + random(5), random(longest)));
+            let part_keys = rule.part_keys(batch[..count].iter().map(|(tiles, keys)| tiles * keys).sum());
+            let splits =
+                batch[..count].iter().map(|&(tiles, keys)| (tiles, rule.splits(keys as u32, part_keys)));
+            let items: u64 = splits
+                .filter(|&(_, splits)| splits > 1)
+                .map(|(tiles, splits)| tiles * u64::from(splits))
+                .sum();
+            assert!(items <= u64::from(rule.most_split_items()), "{rule:?} {batch:?}");
+        }
+    }
+}

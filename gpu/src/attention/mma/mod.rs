@@ -1,0 +1,210 @@
+//! Attention on `mma.sync`: all of it on other cards, and short queries on Hopper too, where memory is
+//! the limit. The query heads of a key head are packed into the rows of a tile, so they read its keys once.
+
+mod load;
+
+use super::epilogue;
+use super::mask::Mask;
+use super::softmax::{Row, Softmax};
+use super::work::Work;
+use crate::abi::attention::{MmaParams, MmaTile};
+use crate::ptx::param::ParamAddress;
+use crate::ptx::warp::lane_id;
+use crate::ptx::{cp_async, math, shared, thread};
+use crate::tile::{Element, Operand, SharedTile, Sums, warp};
+
+/// A warp's `16 * M` rows.
+struct Rows<T, const D: usize, const M: usize> {
+    q_tile: SharedTile<T, M, D>,
+    q: [Operand<T, D>; M],
+    masks: [Mask; M],
+    softmax: [Softmax; M],
+    out: [Sums<D>; M],
+}
+
+/// The kernel: a block for each work. `D` is the head size, and `M` and `N` a warp's rows and keys, in
+/// blocks of 16. `AHEAD` stages may still be loading when one is needed.
+///
+/// # Safety
+/// Launched as planned. Each barrier in the loop follows the wait for the stage about to be read, and the
+/// last reads of the stage about to be refilled.
+#[inline(always)]
+pub unsafe fn run<T: Element, const D: usize, const M: usize, const N: usize, const AHEAD: usize>(
+    shape: MmaTile,
+    p: &MmaParams,
+    _: ParamAddress,
+) {
+    thread::griddep_wait();
+    thread::griddep_launch_dependents();
+    let schedule = &p.common.schedule;
+    let Some(place) = schedule.order.place(0, thread::block_idx_x(), 0) else { return };
+    if schedule.items == 0 {
+        load::prefetch_table(p, schedule.splits.quotient(schedule.heads.quotient(place.0)));
+    }
+    let Some(work) = Work::find(&p.common, place) else { return };
+    let [start, end] = work.keys(&p.common, shape.rows, 16, |key| key);
+    let address = |stage: u32| shared::base() + stage * shape.stage_bytes();
+    let refill = #[inline(always)]
+    |stage: u32, first_key: u32| {
+        if first_key < end {
+            load::keys(shape, p, &work, address(stage), [first_key, end]);
+        }
+        cp_async::commit_group();
+    };
+    load::queries(shape, p, &work);
+    for stage in 0..math::opaque(shape.stages - 1) {
+        refill(stage, start + stage * shape.keys);
+    }
+
+    let warp = warp::index();
+    let (row, key_warp) = (warp / shape.key_warps() * shape.warp_rows, warp % shape.key_warps());
+    let first_row = work.item.tile * shape.rows + row;
+    let has_rows = work.row(&p.common, first_row).0 < work.item.q_len;
+    let mut rows = Rows::<T, D, M> {
+        q_tile: SharedTile::within(shared::base() + shape.q_offset(), shape.rows, row),
+        q: [Operand::ZERO; M],
+        masks: [Mask::new(&p.common, &work, first_row, end); M],
+        softmax: [Softmax::EMPTY; M],
+        out: [Sums::ZERO; M],
+    };
+    for m in 1..M {
+        rows.masks[m] = Mask::new(&p.common, &work, first_row + 16 * m as u32, end);
+    }
+    if shape.q_in_registers() {
+        cp_async::wait_group::<AHEAD>();
+        thread::sync_threads();
+        for m in 0..M {
+            for k in 0..D {
+                rows.q[m].0[k] = rows.q_tile.left_block(m, k);
+            }
+        }
+    }
+
+    let (mut reading, mut free, mut first_key) = (0, shape.stages - 1, start);
+    while first_key < end {
+        cp_async::wait_group::<AHEAD>();
+        thread::sync_threads();
+        refill(free, first_key + (shape.stages - 1) * shape.keys);
+        if has_rows {
+            let own = key_warp * shape.warp_keys;
+            let tile =
+                |offset: u32| SharedTile::<T, N, D>::within(address(reading) + offset, shape.keys, own);
+            rows.attend(shape, p, &work, [tile(0), tile(shape.stage_bytes() / 2)], first_key + own);
+        }
+        (reading, free) = (if reading + 1 == shape.stages { 0 } else { reading + 1 }, reading);
+        first_key += shape.keys;
+    }
+    cp_async::wait_group::<0>();
+
+    if shape.key_warps() > 1 {
+        gather(shape, p, warp, &mut rows.softmax[0], &mut rows.out[0]);
+    }
+    if has_rows && key_warp == 0 {
+        for m in 0..M {
+            epilogue::store::<T, D>(
+                &p.common,
+                &work,
+                first_row + 16 * m as u32,
+                rows.softmax[m],
+                &rows.out[m],
+            );
+        }
+    }
+}
+
+impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
+    /// Takes in one block of keys.
+    ///
+    /// # Safety
+    /// Collective over the warp, and the tiles are loaded.
+    #[inline(always)]
+    unsafe fn attend<const N: usize>(
+        &mut self,
+        shape: MmaTile,
+        p: &MmaParams,
+        work: &Work,
+        [k, v]: [SharedTile<T, N, D>; 2],
+        first_key: u32,
+    ) {
+        let mut scores = [Sums::<N>::ZERO; M];
+        for d in 0..D {
+            let mut q = [[0; 4]; M];
+            for m in 0..M {
+                q[m] = if shape.q_in_registers() { self.q[m].0[d] } else { self.q_tile.left_block(m, d) };
+            }
+            for n in 0..N {
+                let keys = k.right_block(n, d);
+                for m in 0..M {
+                    warp::mma::<T>(&mut scores[m].0[n], q[m], keys);
+                }
+            }
+        }
+        let mut offsets = [[0.0; 2]; M];
+        for m in 0..M {
+            self.masks[m].apply(&p.common, work, &mut scores[m], first_key);
+            let rescale;
+            (offsets[m], rescale) = self.softmax[m].raise(&p.common.scoring, &mut scores[m]);
+            if let Some(factors) = rescale {
+                self.out[m].scale_rows(factors);
+            }
+        }
+        let mut weights = [Operand::<T, N>::ZERO; M];
+        for m in 0..M {
+            self.softmax[m].exponentiate(&p.common.scoring, &mut scores[m], offsets[m]);
+            weights[m] = scores[m].rounded();
+        }
+        for n in 0..N {
+            for d in 0..D {
+                let values = v.right_block_transposed(n, d);
+                for m in 0..M {
+                    warp::mma::<T>(&mut self.out[m].0[d], weights[m].0[n], values);
+                }
+            }
+        }
+    }
+}
+
+/// Adds the results of the warps that shared the keys of some rows into the first of them.
+///
+/// # Safety
+/// Collective over the block, with no copy in flight. The barriers frame the use of the stages' memory.
+#[inline(always)]
+unsafe fn gather<const D: usize>(
+    shape: MmaTile,
+    p: &MmaParams,
+    warp: u32,
+    softmax: &mut Softmax,
+    out: &mut Sums<D>,
+) {
+    // Each lane has four words of statistics, then its sums four at a time.
+    let slot = |warp: u32, index: usize| {
+        shared::base() + warp * shape.result_bytes() + 512 * index as u32 + 16 * lane_id()
+    };
+    let leads = warp % shape.key_warps() == 0;
+    let put = |index: usize, [a, b, c, d]: [f32; 4]| {
+        shared::st_v4(slot(warp, index), [a.to_bits(), b.to_bits(), c.to_bits(), d.to_bits()])
+    };
+    thread::sync_threads();
+    if !leads {
+        put(0, [softmax.0[0].reference, softmax.0[0].sum, softmax.0[1].reference, softmax.0[1].sum]);
+        for four in 0..2 * D {
+            let (block, i) = (&out.0[four / 2], four % 2 * 4);
+            put(1 + four, [block[i], block[i + 1], block[i + 2], block[i + 3]]);
+        }
+    }
+    thread::sync_threads();
+    for other in 1..if leads { math::opaque(shape.key_warps()) } else { 0 } {
+        let stats = shared::ld_v4(slot(warp + other, 0));
+        let row =
+            |r: usize| Row { reference: f32::from_bits(stats[2 * r]), sum: f32::from_bits(stats[2 * r + 1]) };
+        let scale = p.common.scoring.scale_log2;
+        let factors = [softmax.0[0].absorb(row(0), scale), softmax.0[1].absorb(row(1), scale)];
+        for four in 0..2 * D {
+            let theirs = shared::ld_v4(slot(warp + other, 1 + four));
+            for i in 0..4 {
+                let (sum, [keep, take]) = (&mut out.0[four / 2][four % 2 * 4 + i], factors[i / 2]);
+                *sum = math::fma(f32::from_bits(theirs[i]), take, *sum * keep);
+            }
+        }
+    }
+}

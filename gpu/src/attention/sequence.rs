@@ -1,0 +1,88 @@
+//! Reads the indices that live on the device. A bad one is reported, and counts as nothing.
+
+use crate::abi::attention::{Item, Lengths, Pages};
+use crate::abi::status;
+use crate::ptx::global;
+
+/// The start and length of sequence `batch` in a ragged tensor, if its offsets are good.
+///
+/// # Safety
+/// The two offsets are readable.
+#[inline(always)]
+unsafe fn span(offsets: u64, batch: u32, total: u32, bound: u32) -> Option<(u32, u32)> {
+    // Unsigned, a negative offset is too large.
+    let (start, end) =
+        (global::ld_u32(offsets + 4 * batch as u64), global::ld_u32(offsets + 4 * batch as u64 + 4));
+    ((start <= end) & (end <= total) & (end.wrapping_sub(start) <= bound))
+        .then_some((start, end.wrapping_sub(start)))
+}
+
+/// Sequence `batch`, whole and unsplit. Its ranges lie within the tensors, whatever the device holds.
+///
+/// # Safety
+/// Launched as planned, and the sequence exists.
+#[inline(always)]
+pub unsafe fn read(lengths: &Lengths, batch: u32) -> Item {
+    let (mut queries, mut keys, mut key_fault) =
+        (Some((0, lengths.max_q)), Some((0, lengths.max_k)), status::KEY_LENGTH);
+    if lengths.q_offsets != 0 {
+        queries = span(lengths.q_offsets, batch, lengths.q_total, lengths.max_q);
+    }
+    if lengths.k_offsets != 0 {
+        (keys, key_fault) =
+            (span(lengths.k_offsets, batch, lengths.k_total, lengths.max_k), status::KEY_OFFSETS);
+    } else if lengths.k_lens != 0 {
+        let length = global::ld_u32(lengths.k_lens + 4 * batch as u64);
+        keys = (length <= lengths.max_k).then_some((0, length));
+    }
+    let faults = if queries.is_none() { status::QUERY_OFFSETS } else { 0 }
+        | if keys.is_none() { key_fault } else { 0 };
+    report(lengths, faults);
+    let ((q_start, q_len), (k_start, k_len)) = (queries.unwrap_or((0, 0)), keys.unwrap_or((0, 0)));
+    Item { batch, q_start, q_len, k_start, k_len, tile: 0, split_of_splits: 1 << 16, first_partial: 0 }
+}
+
+/// Sets `faults`, if there are any, in the caller's status word, if there is one.
+///
+/// # Safety
+/// Launched as planned.
+#[inline(always)]
+pub unsafe fn report(lengths: &Lengths, faults: u32) {
+    global::red_or(lengths.status, faults, (faults != 0) & (lengths.status != 0));
+}
+
+/// The page that holds `key`, and the key's place in it. The page is `pages.count` if the key is not
+/// `wanted`, or if the table is bad there, in which case `faults` says so.
+///
+/// # Safety
+/// Launched as planned with pages, and a wanted key is below its sequence's length.
+#[inline(always)]
+pub unsafe fn locate(pages: &Pages, batch: u32, key: u32, wanted: bool, faults: &mut u32) -> (u32, u32) {
+    let (column, within) = pages.size.split(key);
+    let page = global::ld_u32_or(
+        pages.table + batch as u64 * pages.table_stride + 4 * column as u64,
+        wanted,
+        pages.count,
+    );
+    *faults |= if wanted & (page >= pages.count) { status::PAGE_ID } else { 0 };
+    (page.min(pages.count), within)
+}
+
+/// # Safety
+/// The item at `index` of the list was written by an earlier launch.
+#[inline(always)]
+pub unsafe fn load_item(list: u64, index: u32) -> Item {
+    let address = list + size_of::<Item>() as u64 * index as u64;
+    let ([batch, q_start, q_len, k_start], [k_len, tile, split_of_splits, first_partial]) =
+        (global::ld_v4(address), global::ld_v4(address + 16));
+    Item { batch, q_start, q_len, k_start, k_len, tile, split_of_splits, first_partial }
+}
+
+/// # Safety
+/// Place `index` of the list is this thread's to write.
+#[inline(always)]
+pub unsafe fn store_item(list: u64, index: u32, item: Item) {
+    let address = list + size_of::<Item>() as u64 * index as u64;
+    global::st_v4(address, [item.batch, item.q_start, item.q_len, item.k_start]);
+    global::st_v4(address + 16, [item.k_len, item.tile, item.split_of_splits, item.first_partial]);
+}

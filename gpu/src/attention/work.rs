@@ -1,0 +1,74 @@
+//! From a number to a tile of queries and its range of keys.
+
+use super::sequence;
+use crate::abi::attention::{Common, Item};
+
+/// One part of one tile, for one head or for the heads packed into its rows.
+#[derive(Clone, Copy)]
+pub struct Work {
+    pub item: Item,
+    /// The query head, over the packing.
+    pub head: u32,
+}
+
+impl Work {
+    /// The work for a place in the order, unless that is past the end of the list.
+    ///
+    /// # Safety
+    /// Launched as planned, and any planning kernel has ended.
+    #[inline(always)]
+    pub unsafe fn find(p: &Common, (unit, tile): (u32, u32)) -> Option<Self> {
+        let schedule = &p.schedule;
+        let (rest, head) = schedule.heads.split(unit);
+        if schedule.items != 0 {
+            let item = sequence::load_item(schedule.items, rest);
+            return (item.q_len != 0).then_some(Self { item, head });
+        }
+        let (batch, split) = schedule.splits.split(rest);
+        let item = Item {
+            tile,
+            split_of_splits: split | schedule.splits.get() << 16,
+            first_partial: batch * schedule.splits.get() * p.lengths.max_q,
+            ..sequence::read(&p.lengths, batch)
+        };
+        Some(Self { item, head })
+    }
+
+    #[inline(always)]
+    pub fn split(&self) -> u32 {
+        self.item.split_of_splits & 0xffff
+    }
+
+    #[inline(always)]
+    pub fn splits(&self) -> u32 {
+        self.item.split_of_splits >> 16
+    }
+
+    /// The token and the query head of a row. The token may be past the sequence's last.
+    #[inline(always)]
+    pub fn row(&self, p: &Common, row: u32) -> (u32, u32) {
+        let (token, packed) = p.schedule.packing.split(row);
+        (token, self.head * p.schedule.packing.get() + packed)
+    }
+
+    /// The keys that a row sees, in all parts together.
+    #[inline(always)]
+    pub fn visible(&self, p: &Common, row: u32) -> [u32; 2] {
+        p.window.keys(p.schedule.packing.quotient(row), self.item.q_len, self.item.k_len)
+    }
+
+    /// This part's share of the keys that a tile of `rows` rows sees. `align` may move the start of the
+    /// whole range down, and parts are multiples of `granule` keys. The range may be empty.
+    #[inline(always)]
+    pub fn keys(&self, p: &Common, rows: u32, granule: u32, align: impl Fn(u32) -> u32) -> [u32; 2] {
+        let first = self.item.tile * rows;
+        let start = align(self.visible(p, first)[0]);
+        let end = self.visible(p, first + rows - 1)[1].max(start);
+        if self.splits() <= 1 {
+            return [start, end];
+        }
+        let part = (end - start).div_ceil(self.splits()).next_multiple_of(granule);
+        let edge = |split: u32| (start + split * part).min(end);
+        [edge(self.split()), edge(self.split() + 1)]
+    }
+}
