@@ -84,6 +84,7 @@ unsafe extern "C" {
     pub safe fn cuDriverGetVersion(version: &mut c_int) -> Code;
     pub safe fn cuGetErrorName(code: Code, name: &mut *const c_char) -> Code;
     pub safe fn cuGetErrorString(code: Code, text: &mut *const c_char) -> Code;
+    // The exported symbol keeps its first, four-argument form; newer headers map the name to `_v2`.
     pub fn cuGetProcAddress(
         name: *const c_char,
         function: &mut *mut c_void,

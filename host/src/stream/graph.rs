@@ -53,7 +53,8 @@ impl Stream {
     /// Captures into a graph, without running it, what `work` queues on this stream.
     ///
     /// Operations, fills and copies within the device can be captured. Whatever waits for the stream gets
-    /// [`Error::Capture`]. Calls that bring no workspace share one that belongs to the graph.
+    /// [`Error::Capture`]. Calls that bring no workspace share one that belongs to the graph. CUDA
+    /// cannot capture its null stream.
     ///
     /// # Safety
     /// No other thread uses this stream during the call.
