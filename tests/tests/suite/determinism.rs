@@ -92,7 +92,7 @@ fn dual_gemm_1000_times(target: &Target) -> Outcome {
 /// memory after the first and the last quarter of the `launches`.
 fn threads(target: &Target, kinds: u64, launches: usize) -> Result<[usize; 2]> {
     const THREADS: usize = 8;
-    let work = target.scaled(30_000_000, 300_000);
+    let work = target.scaled(30_000_000, 1_000_000);
     let prepare = |thread: u64| -> Result<Vec<Box<dyn Repeatable>>> {
         let stream = target.stream()?;
         let calls = (thread * kinds..(thread + 1) * kinds).map(|seed| match seed % 8 {
