@@ -1,5 +1,6 @@
 //! The simulated chip: memory, modules and launches.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -48,12 +49,17 @@ pub struct Launch<'a> {
     pub cluster: u32,
     /// The kernel's parameters, laid out as it declares them.
     pub parameters: &'a [u8],
+    /// Any number that names its stream.
+    pub stream: usize,
+    /// Whether on a card it could start before the last launch on its stream has ended. It must then leave the
+    /// allocations of that launch alone until `griddepcontrol.wait`.
+    pub dependent: bool,
 }
 
 impl<'a> Launch<'a> {
-    /// A launch with no shared memory and no clusters.
+    /// A launch with no shared memory, no clusters and no overlap.
     pub fn new(grid: [u32; 3], block: [u32; 3], parameters: &'a [u8]) -> Self {
-        Self { grid, block, shared_bytes: 0, cluster: 1, parameters }
+        Self { grid, block, shared_bytes: 0, cluster: 1, parameters, stream: 0, dependent: false }
     }
 }
 
@@ -91,12 +97,14 @@ impl fmt::Display for BankConflict {
 pub struct Chip {
     options: Options,
     memory: Mutex<Memory>,
+    /// The number of launches so far, and that of the last on each stream.
+    launches: Mutex<(u64, HashMap<usize, u64>)>,
 }
 
 impl Chip {
     /// A chip with nothing allocated.
     pub fn new(options: Options) -> Self {
-        Self { options, memory: Mutex::default() }
+        Self { options, memory: Mutex::default(), launches: Mutex::default() }
     }
 
     /// The options that it was made with.
@@ -156,7 +164,14 @@ impl Chip {
     /// of the lowest block that has one.
     pub fn launch(&self, module: &Module, launch: &Launch<'_>) -> Result<Outcome, Error> {
         let memory = self.memory().clone();
-        run::launch(&module.0, launch, &self.options, &memory)
+        run::launch(&module.0, launch, &self.options, &memory, self.take_turn(launch))
+    }
+
+    fn take_turn(&self, launch: &Launch<'_>) -> run::Turn {
+        let (count, latest) = &mut *self.launches.lock().unwrap_or_else(PoisonError::into_inner);
+        *count += 1;
+        let ahead = latest.insert(launch.stream, *count);
+        run::Turn { number: *count, overlaps: ahead.filter(|_| launch.dependent && self.options.checks) }
     }
 
     fn memory(&self) -> MutexGuard<'_, Memory> {

@@ -42,7 +42,8 @@ pub enum Fault {
     Misaligned,
     /// A value from memory or a register that nothing wrote reached a branch, an address or global memory.
     Uninitialized,
-    /// Two accesses to shared memory, one a write, with nothing to order them.
+    /// Two accesses to shared memory, one a write, with nothing to order them; or an access to global memory
+    /// that could meet the launch ahead.
     Race,
     /// A `fence.proxy.async` or `wgmma.fence` is missing.
     MissingFence,
@@ -66,7 +67,7 @@ impl fmt::Display for Fault {
             Self::OutOfBounds => "access out of bounds",
             Self::Misaligned => "misaligned access",
             Self::Uninitialized => "use of an uninitialised value",
-            Self::Race => "shared-memory race",
+            Self::Race => "race",
             Self::MissingFence => "missing fence",
             Self::AccumulatorInFlight => "accumulator read before its wait",
             Self::Deadlock => "deadlock",

@@ -2,6 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::Error;
@@ -58,11 +60,31 @@ impl Page {
     }
 }
 
+/// The numbers of the last two launches that used an allocation in some way, the latest first.
+#[derive(Default)]
+pub(crate) struct Users([AtomicU64; 2]);
+
+impl Users {
+    pub fn has(&self, launch: u64) -> bool {
+        self.0.iter().any(|user| user.load(SeqCst) == launch)
+    }
+
+    pub fn add(&self, launch: u64) {
+        let latest = self.0[0].load(SeqCst);
+        if latest != launch {
+            self.0[1].store(latest, SeqCst);
+            self.0[0].store(launch, SeqCst);
+        }
+    }
+}
+
 /// One allocation. Its methods take device addresses that `Memory::find` has checked.
 pub(crate) struct Allocation {
     base: u64,
     len: u64,
     pages: Vec<RwLock<Page>>,
+    pub readers: Users,
+    pub writers: Users,
 }
 
 impl Allocation {
@@ -142,7 +164,8 @@ impl Memory {
             .find(|(_, base)| !self.live.contains_key(base))
             .ok_or(Error::OutOfMemory { requested: len, available: 0 })?;
         let pages = (0..len.div_ceil(PAGE as u64)).map(|_| RwLock::new(Page::Uniform(None))).collect();
-        self.live.insert(base, Arc::new(Allocation { base, len, pages }));
+        let (readers, writers) = Default::default();
+        self.live.insert(base, Arc::new(Allocation { base, len, pages, readers, writers }));
         self.made = made + 1;
         self.used += len;
         Ok(base)

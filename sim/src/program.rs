@@ -305,6 +305,8 @@ pub enum Op {
     ClusterArrive,
     ClusterWait,
     SetRegisters(u32),
+    /// `griddepcontrol.wait`.
+    AwaitLaunchAhead,
     ProxyFence,
     Mbarrier(Address, Mbarrier),
     AsyncCopy(Box<AsyncCopy>),

@@ -14,7 +14,7 @@ const PIECE: usize = 1 << 20;
 pub(super) enum Command {
     Copy { to: u64, from: u64, bytes: usize },
     Fill { to: u64, element: Vec<u8>, count: usize },
-    Launch { module: Module, config: LaunchConfig, parameters: Vec<u8> },
+    Launch { module: Module, stream: RawStream, config: LaunchConfig, parameters: Vec<u8> },
 }
 
 impl Command {
@@ -36,10 +36,11 @@ impl Command {
                 let piece = element.repeat((PIECE / element.len()).min(*count));
                 pieces(count * element.len()).try_for_each(|(at, len)| chip.write(to + at, &piece[..len]))
             }
-            Self::Launch { module, config, parameters } => {
+            Self::Launch { module, stream, config, parameters } => {
                 let mut launch = Launch::new(config.grid, [config.threads, 1, 1], parameters);
                 launch.shared_bytes = config.shared_bytes;
                 launch.cluster = config.cluster;
+                (launch.stream, launch.dependent) = (stream.0, config.dependent);
                 chip.launch(module, &launch).map(|outcome| {
                     for conflict in outcome.bank_conflicts {
                         eprintln!("bank conflicts in {}: {conflict}", module.name());

@@ -162,7 +162,10 @@ impl Backend for Simulator {
         parameters: &[u8],
     ) -> Result<()> {
         let module = self.module(kernel)?;
-        self.submit(stream, Command::Launch { module, config: *config, parameters: parameters.to_vec() })
+        self.submit(
+            stream,
+            Command::Launch { module, stream, config: *config, parameters: parameters.to_vec() },
+        )
     }
 
     fn begin_capture(&self, stream: RawStream) -> Result<()> {

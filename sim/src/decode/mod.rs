@@ -40,7 +40,8 @@ pub fn decode(source: Source<'_>) -> Result<Program, Error> {
 }
 
 fn operation(reader: &mut Reader<'_>) -> Decoded<Op> {
-    match reader.name {
+    let name = reader.name;
+    match name {
         "mov" => convert::mov(reader),
         "cvt" => convert::cvt(reader),
         "cvta" | "mapa" => convert::address(reader),
@@ -58,6 +59,7 @@ fn operation(reader: &mut Reader<'_>) -> Decoded<Op> {
         "bar" | "barrier" => control::barrier(reader),
         "fence" | "membar" => control::fence(reader),
         "setmaxnreg" => control::set_registers(reader),
+        "griddepcontrol" if reader.has("wait") => Ok(Op::AwaitLaunchAhead),
         "prefetch" | "prefetchu" | "griddepcontrol" | "nanosleep" => Ok(reader.hint()),
         "createpolicy" => memory::policy(reader),
         _ if reader.is_float() => float::arithmetic(reader),

@@ -223,7 +223,10 @@ impl<'a> Cluster<'a> {
                 self.touch(at, block, offset..offset + data.len(), self.access(at, Kind::Read), None)?;
                 self.blocks[block].shared.read(offset, data, unwritten);
             }
-            Place::Global(allocation) => allocation.read(address, data, unwritten),
+            Place::Global(allocation) => {
+                self.use_allocation(at, allocation, Kind::Read)?;
+                allocation.read(address, data, unwritten);
+            }
             Place::Local(offset) => self.warps[at.warp].local.read(offset, data, unwritten),
             Place::ReadOnly(bytes) => {
                 data.copy_from_slice(bytes);
@@ -245,7 +248,10 @@ impl<'a> Cluster<'a> {
                 let message = "it stores a value that depends on memory or a register that nothing wrote";
                 return Err(at.fault(Fault::Uninitialized, message));
             }
-            Place::Global(allocation) => allocation.write(address, data),
+            Place::Global(allocation) => {
+                self.use_allocation(at, allocation, Kind::Write)?;
+                allocation.write(address, data);
+            }
             Place::Local(offset) => self.warps[at.warp].local.write(offset, data, unwritten),
             Place::ReadOnly(_) => {
                 return Err(at.fault(Fault::OutOfBounds, "parameters and statics are read-only"));

@@ -91,6 +91,14 @@ impl Cluster<'_> {
     pub fn bulk_copy(&mut self, at: At, copy: &BulkCopy) -> Checked {
         for at in lanes(at.mask).map(|lane| at.lane(lane)) {
             let (origin, bytes) = self.origin(at, copy)?;
+            let (Origin::Linear(start) | Origin::Box(Tiling { address: start, .. }, _)) = origin;
+            if let Ok(allocation) = self.grid.memory.find(start, 0) {
+                self.use_allocation(
+                    at,
+                    allocation,
+                    if copy.barrier.is_some() { Kind::Read } else { Kind::Write },
+                )?;
+            }
             let align = if let Origin::Box(..) = origin { 128 } else { 16 };
             let address = self.addresses(at, copy.shared)?[at.first()];
             let (block, offset) = self.locate_shared(at, copy.shared.space, address, bytes, align)?;

@@ -35,7 +35,12 @@ impl Agents {
     }
 
     pub fn mbarrier(self, index: usize) -> Agent {
-        self.nth(6, index)
+        self.nth(6, 1 + index)
+    }
+
+    /// Its time is 1 once the launch ahead of this one has ended.
+    pub fn launch_ahead(self) -> Agent {
+        self.nth(6, 0)
     }
 
     /// Warps and their `cp.async` queues write through the generic proxy. Each has a twin whose time says how

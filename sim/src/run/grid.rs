@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use rayon::prelude::*;
 
 use super::cluster::{Cluster, Tally};
-use super::{banks, limits};
+use super::{Turn, banks, limits};
 use crate::global::Memory;
 use crate::program::Program;
 use crate::{Error, Launch, Options, Outcome, Progress, Report};
@@ -21,6 +21,7 @@ pub struct Grid<'a> {
     pub launch: Launch<'a>,
     pub options: &'a Options,
     pub memory: &'a Memory,
+    pub turn: Turn,
     /// Clusters start in order, so one that waits for a lower one waits for something that is running.
     next: AtomicU64,
     /// The number of clusters, or the lowest with a fault. Those from here on need not run.
@@ -36,6 +37,7 @@ pub fn launch(
     launch: &Launch<'_>,
     options: &Options,
     memory: &Memory,
+    turn: Turn,
 ) -> Result<Outcome, Error> {
     let mut launch = *launch;
     if let (1, Some([required, ..])) = (launch.cluster, program.header.required_cluster) {
@@ -48,6 +50,7 @@ pub fn launch(
         launch,
         options,
         memory,
+        turn,
         next,
         end,
         blocks_done,

@@ -13,7 +13,7 @@ fn runs(target: &str, (major, minor): (u32, u32)) -> bool {
 }
 
 pub fn check(header: &Header, launch: &Launch<'_>, options: &Options) -> Result<(), Error> {
-    let Launch { grid, block, cluster, shared_bytes, parameters } = *launch;
+    let Launch { grid, block, cluster, shared_bytes, parameters, .. } = *launch;
     let within = |sides: [u32; 3], limits: [u32; 3]| {
         sides.iter().zip(limits).all(|(s, limit)| (1..=limit).contains(s))
     };

@@ -15,6 +15,7 @@ mod limits;
 mod load_store;
 mod matrix;
 mod mbarrier;
+mod overlap;
 mod print;
 mod product;
 mod queue;
@@ -25,3 +26,4 @@ mod warp;
 mod wgmma;
 
 pub use grid::launch;
+pub use overlap::Turn;

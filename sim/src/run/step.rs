@@ -107,6 +107,7 @@ impl Cluster<'_> {
             Op::ClusterArrive => self.cluster_arrive(at)?,
             Op::ClusterWait => return Ok(self.cluster_wait(at)),
             Op::SetRegisters(count) => return Ok(self.set_registers(at, *count)),
+            Op::AwaitLaunchAhead => warp.clock.advance(self.agents.launch_ahead(), 1),
             Op::ProxyFence => {
                 warp.clock.fence(self.agents);
                 warp.clock.tick(self.agents.warp(at.warp));
