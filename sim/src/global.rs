@@ -17,6 +17,16 @@ const SPACING: u64 = 1 << 40;
 /// Lower addresses are left to null and to the windows onto shared memory and parameters.
 const FIRST_ADDRESS: u64 = 16 * SPACING;
 
+/// Fills `to` from the start of `from`, with no call for the sizes that a lane moves.
+#[inline(always)]
+pub(crate) fn copy_bytes(to: &mut [u8], from: &[u8]) {
+    match to.len() {
+        16 => to.as_chunks_mut().0[0] = from.as_chunks::<16>().0[0],
+        4 => to.as_chunks_mut().0[0] = from.as_chunks::<4>().0[0],
+        len => to.copy_from_slice(&from[..len]),
+    }
+}
+
 enum Page {
     /// Every byte is this, or unwritten.
     Uniform(Option<u8>),
@@ -37,9 +47,9 @@ impl Page {
                 unwritten.fill(u8::from(byte.is_none()));
             }
             Self::Mixed(page) => {
-                data.copy_from_slice(&page.data[at..at + data.len()]);
+                copy_bytes(data, &page.data[at..]);
                 match page.unwritten.get(at..at + unwritten.len()) {
-                    Some(flags) => unwritten.copy_from_slice(flags),
+                    Some(flags) => copy_bytes(unwritten, flags),
                     None => unwritten.fill(0),
                 }
             }
@@ -117,7 +127,7 @@ impl Allocation {
         for (index, range, offset) in self.pieces(address, data.len()) {
             let part = &data[offset..offset + range.len()];
             let mut page = self.pages[index].write().unwrap_or_else(PoisonError::into_inner);
-            page.overwrite(range, self.page_size(index)).copy_from_slice(part);
+            copy_bytes(page.overwrite(range, self.page_size(index)), part);
         }
     }
 

@@ -23,7 +23,17 @@ pub fn first(mask: Mask) -> usize {
 /// The lanes for which `test` holds.
 #[inline(always)]
 pub fn mask_of(test: impl Fn(usize) -> bool) -> Mask {
-    (0..32).fold(0, |mask, lane| mask | Mask::from(test(lane)) << lane)
+    let flags: [u8; 32] = std::array::from_fn(|lane| test(lane).into());
+    // The product gathers the low bits of 8 bytes in its top byte.
+    let gather = |bytes: u64| (bytes.wrapping_mul(0x0102_0408_1020_4080) >> 56) as u8;
+    Mask::from_le_bytes(bytemuck::cast::<_, [u64; 4]>(flags).map(gather))
+}
+
+/// Whether this CPU has AVX2 and FMA.
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+pub fn has_avx2() -> bool {
+    is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma")
 }
 
 /// Runs `work` with the widest vector instructions that this CPU has. It must be `#[inline(always)]`, with
@@ -31,7 +41,7 @@ pub fn mask_of(test: impl Fn(usize) -> bool) -> Mask {
 #[inline(always)]
 pub fn vectorized<R>(work: impl FnOnce() -> R) -> R {
     #[cfg(target_arch = "x86_64")]
-    if is_x86_feature_detected!("avx2") && is_x86_feature_detected!("fma") {
+    if has_avx2() {
         #[target_feature(enable = "avx2,fma")]
         fn with_avx2<R>(work: impl FnOnce() -> R) -> R {
             work()

@@ -1,5 +1,8 @@
 //! Runs PTX on a CPU, and reports the faults that a GPU would only show as a wrong number.
 
+#[cfg(target_endian = "big")]
+compile_error!("the simulator reads a GPU's little-endian bytes in place");
+
 mod chip;
 mod decode;
 mod error;

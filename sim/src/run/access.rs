@@ -7,7 +7,8 @@ use super::cluster::Cluster;
 use super::finding::{At, Checked, Finding};
 use super::shadow::{Access, Clash, Kind};
 use crate::Fault;
-use crate::global::{Allocation, POISON};
+use crate::global::{Allocation, POISON, copy_bytes};
+use crate::lanes::lanes;
 use crate::program::{Address, RANK_SHIFT, SHARED_START, Space, window};
 
 /// Shared or local memory.
@@ -27,16 +28,16 @@ impl Bytes {
         self.unwritten.fill(1);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn read(&self, offset: usize, data: &mut [u8], unwritten: &mut [u8]) {
-        data.copy_from_slice(&self.data[offset..][..data.len()]);
-        unwritten.copy_from_slice(&self.unwritten[offset..][..unwritten.len()]);
+        copy_bytes(data, &self.data[offset..]);
+        copy_bytes(unwritten, &self.unwritten[offset..]);
     }
 
-    #[inline]
+    #[inline(always)]
     pub fn write(&mut self, offset: usize, data: &[u8], unwritten: &[u8]) {
-        self.data[offset..][..data.len()].copy_from_slice(data);
-        self.unwritten[offset..][..unwritten.len()].copy_from_slice(unwritten);
+        copy_bytes(&mut self.data[offset..][..data.len()], data);
+        copy_bytes(&mut self.unwritten[offset..][..unwritten.len()], unwritten);
     }
 }
 
@@ -171,6 +172,36 @@ impl<'a> Cluster<'a> {
             .shadow
             .record(range, access, clock)
             .map_err(|clash| self.race(at, access.kind, &clash))
+    }
+
+    /// Checks each lane's `size` bytes of its own block's shared memory, as [`Self::touch`] does, and calls
+    /// `transfer` with their offset and the lane's part of a payload. Most accesses come this way.
+    #[inline(always)]
+    pub fn for_shared(
+        &mut self,
+        at: At,
+        addresses: &[u64],
+        size: usize,
+        (access, clock): (Access, Option<&Clock>),
+        mut transfer: impl FnMut(&mut Bytes, usize, Range<usize>),
+    ) -> Checked {
+        let (warp, checks) = (&self.warps[at.warp], self.grid.options.checks);
+        let (clock, start) =
+            (clock.unwrap_or(&warp.clock), (warp.block as u64) << RANK_SHIFT | u64::from(SHARED_START));
+        for lane in lanes(at.mask) {
+            let (block, offset) =
+                (&mut self.blocks[warp.block], addresses[lane].wrapping_sub(start) as usize);
+            if offset & (size - 1) != 0 || offset.saturating_add(size) > block.shared.data.len() {
+                return self
+                    .locate_shared(at.lane(lane), Space::Shared, addresses[lane], size, size)
+                    .map(drop);
+            }
+            if checks && let Err(clash) = block.shadow.record_aligned(offset, size, access, clock) {
+                return Err(self.race(at.lane(lane), access.kind, &clash));
+            }
+            transfer(&mut block.shared, offset, lane * size..(lane + 1) * size);
+        }
+        Ok(())
     }
 
     /// Notes an access that a block must not exit before.

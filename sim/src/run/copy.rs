@@ -56,11 +56,9 @@ impl Cluster<'_> {
 
         let access = self.issue(at, Queue::Copy, Kind::Write);
         self.count_passes(at, Space::Shared, &to, size);
-        for lane in lanes(at.mask) {
-            let (block, offset) = self.locate_shared(at.lane(lane), Space::Shared, to[lane], size, size)?;
-            self.touch(at.lane(lane), block, offset..offset + size, access, None)?;
-            copied.offsets[lane] = offset as u32;
-        }
+        self.for_shared(at, &to, size, (access, None), |_, offset, part| {
+            copied.offsets[part.start / size] = offset as u32
+        })?;
         self.enqueue(at, Queue::Copy, Effect::Copy(copied))
     }
 }

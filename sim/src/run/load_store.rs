@@ -83,6 +83,17 @@ impl Cluster<'_> {
         into: &mut Payload,
     ) -> Checked {
         self.count_passes(at, space, addresses, size);
+        if space == Space::Shared {
+            return self.for_shared(
+                at,
+                addresses,
+                size,
+                (self.access(at, Kind::Read), None),
+                |shared, offset, part| {
+                    shared.read(offset, &mut into.data[part.clone()], &mut into.unwritten[part]);
+                },
+            );
+        }
         for_runs(at, addresses, size, |at, address, part| {
             self.read(at, space, address, &mut into.data[part.clone()], &mut into.unwritten[part])
         })
@@ -98,6 +109,17 @@ impl Cluster<'_> {
         from: &Payload,
     ) -> Checked {
         self.count_passes(at, space, addresses, size);
+        if space == Space::Shared {
+            return self.for_shared(
+                at,
+                addresses,
+                size,
+                (self.access(at, Kind::Write), None),
+                |shared, offset, part| {
+                    shared.write(offset, &from.data[part.clone()], &from.unwritten[part]);
+                },
+            );
+        }
         for_runs(at, addresses, size, |at, address, part| {
             self.write(at, space, address, &from.data[part.clone()], &from.unwritten[part])
         })

@@ -1,13 +1,11 @@
 //! A warp's own matrix instructions: `ldmatrix`, `stmatrix` and `mma.sync`.
 
-use std::array::from_fn;
-
 use super::access::any_unwritten;
 use super::cluster::Cluster;
 use super::finding::{At, Checked};
 use super::load_store::Payload;
-use super::product::{Left, Right, multiply_add, taint_after};
-use super::registers::Taint;
+use super::product::{Left, Right, multiply_add, taint_after, transpose};
+use super::registers::{Tag, Taint};
 use crate::lanes::{Lanes, Mask};
 use crate::program::{Matrices, Mma};
 
@@ -16,20 +14,9 @@ fn row_lanes(at: At, matrices: &Matrices) -> At {
     At { mask: Mask::MAX >> (32 - 8 * matrices.registers.len()), ..at }
 }
 
-/// The offset, among a matrix's 128 bytes, of one half of a lane's register.
-#[inline(always)]
-fn element(transposed: bool, lane: usize, half: usize) -> usize {
-    let (row, column) = (lane / 4, lane % 4 * 2 + half);
-    if transposed { column * 16 + row * 2 } else { row * 16 + column * 2 }
-}
-
-fn fragment(bytes: &[u8; 128], transposed: bool) -> Lanes {
-    if !transposed {
-        return from_fn(|lane| u32::from_le_bytes(bytes.as_chunks().0[lane]));
-    }
-    let value =
-        |lane, half| u32::from(u16::from_le_bytes(bytes.as_chunks().0[element(true, lane, half) / 2]));
-    from_fn(|lane| value(lane, 0) | value(lane, 1) << 16)
+/// A register holds a matrix's rows in order, or if transposed, its columns. This converts either way.
+fn arranged(words: Lanes, transposed: bool) -> Lanes {
+    if transposed { bytemuck::cast(transpose(bytemuck::cast_ref(&words))) } else { words }
 }
 
 impl Cluster<'_> {
@@ -37,19 +24,17 @@ impl Cluster<'_> {
         let (rows, mut payload) = (row_lanes(at, matrices), Payload::new());
         let addresses = self.addresses(rows, matrices.address)?;
         self.gather(rows, matrices.address.space, &addresses, 16, &mut payload)?;
+        let tainted = any_unwritten(&payload.unwritten);
         for (index, &slot) in matrices.registers.iter().enumerate() {
-            let (data, unwritten) =
-                (&payload.data.as_chunks().0[index], &payload.unwritten.as_chunks().0[index]);
-            let mut taint = Taint::default();
-            if any_unwritten(&unwritten[..]) {
-                taint = Taint::of_flags(&fragment(unwritten, matrices.transposed), Some(at.pc));
-            }
-            self.warps[at.warp].registers.write_tainted(
-                slot,
-                at.mask,
-                &fragment(data, matrices.transposed),
-                taint,
-            );
+            let fragment = |bytes: &[u8; 512]| {
+                arranged(bytemuck::pod_read_unaligned(&bytes[128 * index..][..128]), matrices.transposed)
+            };
+            let taint = if tainted {
+                Taint::of_flags(&fragment(&payload.unwritten), Some(at.pc))
+            } else {
+                Taint::default()
+            };
+            self.warps[at.warp].registers.write_tainted(slot, at.mask, &fragment(&payload.data), taint);
         }
         Ok(())
     }
@@ -58,13 +43,8 @@ impl Cluster<'_> {
         let (rows, mut payload) = (row_lanes(at, matrices), Payload::new());
         for (index, &slot) in matrices.registers.iter().enumerate() {
             let (values, taint) = self.warps[at.warp].registers.data(at, slot)?;
-            for (lane, value) in values.iter().enumerate() {
-                for (half, tainted) in [taint.low(), taint.high()].into_iter().enumerate() {
-                    let place = index * 128 + element(matrices.transposed, lane, half);
-                    payload.data[place..place + 2]
-                        .copy_from_slice(&value.to_le_bytes()[2 * half..2 * half + 2]);
-                    payload.unwritten[place..place + 2].fill((tainted >> lane & 1) as u8);
-                }
+            for (bytes, words) in [(&mut payload.data, *values), (&mut payload.unwritten, taint.flags())] {
+                bytes.as_chunks_mut::<128>().0[index] = bytemuck::cast(arranged(words, matrices.transposed));
             }
         }
         let addresses = self.addresses(rows, matrices.address)?;
@@ -72,17 +52,16 @@ impl Cluster<'_> {
     }
 
     pub fn mma(&mut self, at: At, mma: &Mma) -> Checked {
-        let registers = &mut self.warps[at.warp].registers;
-        let left = Left::from_registers(registers, at, mma.format, mma.a, false)?;
-        let right = Right::from_registers(registers, at, mma.format, mma.b)?;
-        let (mut sums, mut taints) = ([[0; 32]; 4], [Taint::default(); 4]);
+        let (registers, mut left, mut right) = (&mut self.warps[at.warp].registers, Left::ZERO, Right::ZERO);
+        left.load(registers, at, mma.format, mma.a)?;
+        right.load(registers, at, mma.format, mma.b)?;
+        let mut taints = [Taint::default(); 4];
         for (index, &slot) in mma.c.iter().enumerate() {
-            let (values, taint) = registers.data(at, slot)?;
-            (sums[index], taints[index]) = (*values, taint_after(&left, &right, index, taint, at.pc));
+            taints[index] = taint_after(&left, &right, index, registers.data(at, slot)?.1, at.pc);
         }
-        multiply_add(&left, &right, &mut sums);
-        for (index, &slot) in mma.d.iter().enumerate() {
-            registers.write_tainted(slot, at.mask, &sums[index], taints[index]);
+        multiply_add(&left, &right, &mut registers.values, mma.c, mma.d);
+        for (slot, taint) in mma.d.into_iter().zip(taints) {
+            registers.tags[slot as usize] = Tag { taint, wgmma: 0, epoch: registers.epoch };
         }
         self.tally.flops += 2 * 16 * 8 * 16;
         Ok(())

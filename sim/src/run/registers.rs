@@ -31,6 +31,12 @@ impl Taint {
         )
     }
 
+    /// A 1 in each byte of each tainted half.
+    pub fn flags(self) -> Lanes {
+        let spread = |mask: Mask, lane: usize, bytes: u32| if mask & 1 << lane != 0 { bytes } else { 0 };
+        std::array::from_fn(|lane| spread(self.low(), lane, 0x0101) | spread(self.high(), lane, 0x0101_0000))
+    }
+
     pub fn low(self) -> Mask {
         self.halves as Mask
     }
@@ -207,11 +213,7 @@ impl Registers {
             known[i] = *values;
             if taint.halves != 0 {
                 (any, origin) = (any | taint.lanes(), origin.or(taint.origin));
-                let spread =
-                    |mask: Mask, lane: usize, bits: u32| if mask & 1 << lane != 0 { bits } else { 0 };
-                unknown[i] = std::array::from_fn(|l| {
-                    spread(taint.low(), l, 0xffff) | spread(taint.high(), l, !0xffff)
-                });
+                unknown[i] = taint.flags().map(|flags| flags * 0xff);
             }
         }
         let evaluate = |guess: [u32; 6], out: &mut [Lanes; 2]| {

@@ -66,36 +66,47 @@ impl Shadow {
     }
 
     /// Checks and records an access by someone who knows `clock`.
-    #[inline]
     pub fn record(&mut self, range: Range<usize>, access: Access, clock: &Clock) -> Result<(), Clash> {
-        for index in range.start / CELL..range.end.div_ceil(CELL) {
-            let start = index * CELL;
-            let below = |offset: usize| ((1u32 << offset.saturating_sub(start).min(CELL)) - 1) as u16;
-            let (bytes, cell) = (below(range.end) & !below(range.start), &mut self.cells[index]);
-            let mut vacant = None;
-            for (place, (held, earlier)) in cell.iter_mut().enumerate() {
-                let overlap = *held & bytes;
-                if overlap != 0 && access.kind.conflicts_with(earlier.kind) {
-                    let ordered = earlier.time <= clock.get(earlier.agent);
-                    let twin = self.agents.fenced(earlier.agent).filter(|_| access.kind == Kind::AsyncRead);
-                    if !ordered || twin.is_some_and(|twin| earlier.time > clock.get(twin)) {
-                        let offset = start + overlap.trailing_zeros() as usize;
-                        return Err(Clash { earlier: *earlier, offset, unfenced: ordered });
-                    }
-                }
-                if access.kind == Kind::Write
-                    || (access.kind == earlier.kind && access.agent == earlier.agent)
-                {
-                    *held &= !bytes;
-                }
-                if *held == 0 {
-                    vacant = vacant.or(Some(place));
+        let mut offset = range.start;
+        while offset < range.end {
+            let len = (CELL - offset % CELL).min(range.end - offset);
+            self.record_aligned(offset, len, access, clock)?;
+            offset += len;
+        }
+        Ok(())
+    }
+
+    /// The same, for bytes that cross no multiple of 16.
+    #[inline(always)]
+    pub fn record_aligned(
+        &mut self,
+        offset: usize,
+        len: usize,
+        access: Access,
+        clock: &Clock,
+    ) -> Result<(), Clash> {
+        let (bytes, cell) = ((((1u32 << len) - 1) << (offset % CELL)) as u16, &mut self.cells[offset / CELL]);
+        let mut vacant = cell.len();
+        for (place, (held, earlier)) in cell.iter_mut().enumerate() {
+            let overlap = *held & bytes;
+            if overlap != 0 && access.kind.conflicts_with(earlier.kind) {
+                let ordered = earlier.time <= clock.get(earlier.agent);
+                let twin = self.agents.fenced(earlier.agent).filter(|_| access.kind == Kind::AsyncRead);
+                if !ordered || twin.is_some_and(|twin| earlier.time > clock.get(twin)) {
+                    let offset = offset / CELL * CELL + overlap.trailing_zeros() as usize;
+                    return Err(Clash { earlier: *earlier, offset, unfenced: ordered });
                 }
             }
-            match vacant {
-                Some(place) => cell[place] = (bytes, access),
-                None => cell.push((bytes, access)),
+            if access.kind == Kind::Write || (access.kind == earlier.kind && access.agent == earlier.agent) {
+                *held &= !bytes;
             }
+            if *held == 0 {
+                vacant = vacant.min(place);
+            }
+        }
+        match cell.get_mut(vacant) {
+            Some(place) => *place = (bytes, access),
+            None => cell.push((bytes, access)),
         }
         Ok(())
     }

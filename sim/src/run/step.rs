@@ -82,6 +82,9 @@ impl Cluster<'_> {
     pub fn named_members(&self, at: At, slot: Slot) -> Checked<Mask> {
         let warp = &self.warps[at.warp];
         let masks = warp.registers.control(at, slot, "the member mask")?;
+        if masks.iter().fold(Mask::MAX, |all, mask| all & mask) == Mask::MAX {
+            return Ok(warp.live);
+        }
         if let Some(lane) = lanes(at.mask).find(|&lane| masks[lane] >> lane & 1 == 0) {
             let message = format!("the member mask {:#010x} leaves out this thread", masks[lane]);
             return Err(at.lane(lane).fault(Fault::Divergence, message));

@@ -8,13 +8,13 @@ use std::ops::Range;
 use super::access::any_unwritten;
 use super::clock::Clock;
 use super::cluster::Cluster;
-use super::finding::{At, Checked};
-use super::product::{Left, Right, multiply_add, taint_after};
-use super::registers::{Registers, Tag, Taint};
+use super::finding::{At, Checked, Finding};
+use super::product::{Left, Right, Spoilt, multiply_add, taint_after, transpose};
+use super::registers::{Registers, Tag};
 use super::shadow::{Access, Kind};
 use super::step::Flow;
 use super::warp::Wait;
-use crate::program::{Queue, RANK_SHIFT, SharedMatrix, Slot, Space, Wgmma, WgmmaA};
+use crate::program::{Queue, RANK_SHIFT, SharedMatrix, Slot, Wgmma, WgmmaA, ZERO};
 use crate::{Fault, Swizzle};
 
 /// Where a descriptor puts a matrix of 16-bit elements, whose "lines" are the rows of A or the columns of B.
@@ -44,8 +44,8 @@ impl Layout {
     }
 }
 
-/// Eight lines of a matrix, and a bit for each that has an unwritten element.
-type Lines = ([[u16; 16]; 8], u8);
+/// 8 x 8 elements, as they lie in shared memory.
+type Core = [[u16; 8]; 8];
 
 impl Cluster<'_> {
     /// The warps of a warp's warpgroup.
@@ -71,44 +71,33 @@ impl Cluster<'_> {
     fn multiply(&mut self, leader: At, wgmma: &Wgmma) -> Checked {
         let members = [0, 1, 2, 3].map(|index| At { warp: leader.warp + index, ..leader });
         let access = members.map(|at| self.issue(at, Queue::Wgmma, Kind::AsyncRead))[0];
-        let origin = |tainted: bool| tainted.then_some(leader.pc);
 
         // Every warp reads all of B, so each must know that it is ready.
         let mut common = self.warps[leader.warp].clock.clone();
         members[1..].iter().for_each(|at| common.meet(&self.warps[at.warp].clock));
         let layout = self.layout(&members, wgmma.b)?;
-        let mut rights = Vec::with_capacity(wgmma.accumulators.len() / 4);
-        for column in (0..2 * wgmma.accumulators.len() as u32).step_by(8) {
-            let (columns, tainted) = self.read_lines(leader, &layout, column, access, Some(&common))?;
-            rights.push(Right::new(wgmma.format, &columns, tainted, origin(tainted != 0)));
+        let mut rights = vec![Right::ZERO; wgmma.accumulators.len() / 4];
+        for (column, right) in (0..).step_by(8).zip(&mut rights) {
+            let (cores, spoilt) = self.read_lines(leader, &layout, column, access, Some(&common))?;
+            let by_k = if layout.transposed { cores } else { cores.map(|core| transpose(&core)) };
+            right.set(wgmma.format, bytemuck::cast_ref(&by_k), spoilt);
         }
 
+        let mut left = Left::ZERO;
         for (row, at) in (0..).step_by(16).zip(members) {
-            let left = match wgmma.a {
+            match wgmma.a {
                 WgmmaA::Registers(slots) => {
                     self.check_fence(at, &slots)?;
-                    Left::from_registers(
-                        &self.warps[at.warp].registers,
-                        at,
-                        wgmma.format,
-                        slots,
-                        wgmma.negate,
-                    )?
+                    left.load(&self.warps[at.warp].registers, at, wgmma.format, slots)?;
                 }
                 WgmmaA::Shared(matrix) => {
-                    let layout = self.layout(&members, matrix)?;
-                    let (upper, low) = self.read_lines(at, &layout, row, access, None)?;
-                    let (lower, high) = self.read_lines(at, &layout, row + 8, access, None)?;
-                    let tainted = u16::from_le_bytes([low, high]);
-                    Left::new(
-                        wgmma.format,
-                        [upper, lower].as_flattened(),
-                        wgmma.negate,
-                        tainted,
-                        origin(tainted != 0),
-                    )
+                    let (rows, spoilt) = self.read_rows(at, &self.layout(&members, matrix)?, row, access)?;
+                    left.set(wgmma.format, &rows, spoilt);
                 }
-            };
+            }
+            if wgmma.negate {
+                left.negate();
+            }
             let registers = &self.warps[at.warp].registers;
             let accumulate = registers.test(at, wgmma.accumulate)?;
             if accumulate != 0 && accumulate != at.mask {
@@ -160,6 +149,25 @@ impl Cluster<'_> {
         Ok(Layout { start: field(low), leading: field(low >> 16), stride: field(high), swizzle, transposed })
     }
 
+    /// 16 rows of A, from `first`.
+    fn read_rows(
+        &mut self,
+        at: At,
+        layout: &Layout,
+        first: u32,
+        access: Access,
+    ) -> Checked<([[u16; 16]; 16], Spoilt)> {
+        let (mut rows, mut all) = ([[[0; 8]; 2]; 16], Spoilt::default());
+        for (start, rows) in [0, 8].into_iter().zip(rows.as_chunks_mut::<8>().0) {
+            let (cores, spoilt) = self.read_lines(at, layout, first + start, access, None)?;
+            let [low, high] = if layout.transposed { cores.map(|core| transpose(&core)) } else { cores };
+            *rows = std::array::from_fn(|row| [low[row], high[row]]);
+            all = Spoilt { lines: all.lines | spoilt.lines << start, origin: all.origin.or(spoilt.origin) };
+        }
+        Ok((bytemuck::cast(rows), all))
+    }
+
+    /// 8 lines from `first`, in a core for each 8 values of k.
     fn read_lines(
         &mut self,
         at: At,
@@ -167,29 +175,30 @@ impl Cluster<'_> {
         first: u32,
         access: Access,
         clock: Option<&Clock>,
-    ) -> Checked<Lines> {
-        let (mut lines, mut tainted) = ([[0; 16]; 8], 0);
+    ) -> Checked<([Core; 2], Spoilt)> {
         let base = (self.warps[at.warp].block as u64) << RANK_SHIFT;
-        for index in 0..16 {
-            let (line, k) = if layout.transposed { (0, index) } else { (index / 2, index % 2 * 8) };
-            let address = base + u64::from(layout.chunk(first + line as u32, k as u32));
-            let (block, offset) = self.locate_shared(at, Space::Shared, address, 16, 16)?;
-            self.touch(at, block, offset..offset + 16, access, clock)?;
-            let (mut data, mut unwritten) = ([[0; 2]; 8], [[0; 2]; 8]);
-            self.blocks[block].shared.read(offset, data.as_flattened_mut(), unwritten.as_flattened_mut());
-            let values = data.map(u16::from_le_bytes);
-            if layout.transposed {
-                lines.iter_mut().zip(values).for_each(|(line, value)| line[k] = value);
-            } else {
-                lines[line][k..k + 8].copy_from_slice(&values);
-            }
-            if any_unwritten(unwritten.as_flattened()) {
-                let spoilt = (0..8).filter(|&place| any_unwritten(&unwritten[place]));
-                tainted |=
-                    spoilt.fold(0, |lines, place| lines | 1 << if layout.transposed { place } else { line });
-            }
+        let addresses: [u64; 16] = std::array::from_fn(|index| {
+            let (line, k) = if layout.transposed { (0, index) } else { (index % 8, index / 8 * 8) };
+            base + u64::from(layout.chunk(first + line as u32, k as u32))
+        });
+        let (mut cores, mut flags) = ([[[0u16; 8]; 8]; 2], [[[0u16; 8]; 8]; 2]);
+        let (data, unwritten) = (bytemuck::bytes_of_mut(&mut cores), bytemuck::bytes_of_mut(&mut flags));
+        self.for_shared(
+            At { mask: 0xffff, ..at },
+            &addresses,
+            16,
+            (access, clock),
+            |shared, offset, part| {
+                shared.read(offset, &mut data[part.clone()], &mut unwritten[part]);
+            },
+        )
+        .map_err(|finding| Finding { at, ..*finding })?;
+        if !any_unwritten(unwritten) {
+            return Ok((cores, Spoilt::default()));
         }
-        Ok((lines, tainted))
+        let by_line = if layout.transposed { flags.map(|core| transpose(&core)) } else { flags };
+        let lines = (0..8).filter(|&line| by_line.iter().any(|core| core[line] != [0; 8]));
+        Ok((cores, Spoilt { lines: lines.fold(0, |lines, line| lines | 1 << line), origin: Some(at.pc) }))
     }
 }
 
@@ -201,12 +210,10 @@ fn accumulate_into(
     (left, right): (&Left, &Right),
     access: Access,
 ) {
-    let mut sums = if add { slots.map(|slot| registers.values[slot as usize]) } else { [[0; 32]; 4] };
-    multiply_add(left, right, &mut sums);
-    for (index, slot) in slots.map(|slot| slot as usize).into_iter().enumerate() {
-        let before = if add { registers.tags[slot].taint } else { Taint::default() };
-        let taint = taint_after(left, right, index, before, access.pc);
-        (registers.values[slot], registers.tags[slot]) =
-            (sums[index], Tag { taint, wgmma: access.time, epoch: 0 });
+    let from = if add { slots } else { [ZERO; 4] };
+    multiply_add(left, right, &mut registers.values, from, slots);
+    for index in 0..4 {
+        let taint = taint_after(left, right, index, registers.tags[from[index] as usize].taint, access.pc);
+        registers.tags[slots[index] as usize] = Tag { taint, wgmma: access.time, epoch: 0 };
     }
 }
