@@ -1,5 +1,6 @@
 //! Shares a grid's clusters among the CPU's threads, and gathers what they find.
 
+use std::io::Write;
 use std::sync::Mutex;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
@@ -67,7 +68,10 @@ pub fn launch(
 
     let fault = faults.into_iter().flatten().min_by_key(|&(index, _)| index);
     let outcome = outcome(program, tallies, grid.end.into_inner());
-    print!("{}", outcome.printed);
+    // A closed standard output is no reason to fail a launch.
+    if !outcome.printed.is_empty() {
+        _ = std::io::stdout().write_all(outcome.printed.as_bytes());
+    }
     fault.map_or(Ok(outcome), |(_, report)| Err(Error::Fault(report)))
 }
 
