@@ -174,7 +174,7 @@ impl Cluster<'_> {
     }
 
     fn start_load(&mut self, at: At, block: usize, barrier: u64, region: Region) -> Checked {
-        let index = self.find_mbarrier(at, Space::ClusterShared, barrier)?;
+        let index = self.mbarrier_at(at, Space::ClusterShared, barrier)?;
         if self.mbarriers[index].block != block {
             return Err(
                 at.fault(Fault::InvalidOperand, "the mbarrier is not in the block that gets the data")
@@ -182,6 +182,7 @@ impl Cluster<'_> {
         }
         let (agent, time) = (self.agents.mbarrier(index), self.mbarriers[index].phase + 1);
         let access = Access { agent, time, ..self.access(at, Kind::Write) };
+        self.touch_mbarrier(at, index, Access { kind: Kind::Atomic, ..access })?;
         self.visit(at, block, access)?;
         self.touch(at, block, region.shared.clone(), access, None)?;
         let load = BulkLoad { at, region, access, clock: self.warps[at.warp].clock.clone() };

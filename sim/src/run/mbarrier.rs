@@ -5,7 +5,7 @@ use std::fmt;
 use super::clock::Clock;
 use super::cluster::{Cluster, InFlight};
 use super::finding::{At, Checked};
-use super::shadow::Kind;
+use super::shadow::{Access, Kind};
 use super::step::Flow;
 use super::warp::Wait;
 use crate::Fault;
@@ -107,10 +107,20 @@ impl Cluster<'_> {
         Ok(())
     }
 
-    /// The index of the mbarrier at an address.
-    pub fn find_mbarrier(&mut self, at: At, space: Space, address: u64) -> Checked<usize> {
+    /// The index of the mbarrier at an address, which the warp uses now.
+    fn find_mbarrier(&mut self, at: At, space: Space, address: u64) -> Checked<usize> {
+        let index = self.mbarrier_at(at, space, address)?;
+        self.touch_mbarrier(at, index, self.access(at, Kind::Atomic))?;
+        Ok(index)
+    }
+
+    pub fn touch_mbarrier(&mut self, at: At, index: usize, access: Access) -> Checked {
+        let Mbarrier { block, offset, .. } = self.mbarriers[index];
+        self.touch(at, block, offset..offset + 8, access, None)
+    }
+
+    pub fn mbarrier_at(&self, at: At, space: Space, address: u64) -> Checked<usize> {
         let (block, offset) = self.locate_shared(at, space, address, 8, 8)?;
-        self.touch(at, block, offset..offset + 8, self.access(at, Kind::Atomic), None)?;
         let (mut bytes, mut unwritten) = ([[0; 4]; 2], [0; 8]);
         self.blocks[block].shared.read(offset, bytes.as_flattened_mut(), &mut unwritten);
         let index = u32::from_le_bytes(bytes[1]) as usize;
