@@ -47,7 +47,7 @@ macro_rules! entries {
         tiled {$($family:ident($tile_type:ty) for $archs:ident: $params:ty => $run:expr, {
             $($name:ident = $tile:expr;)+
         })*}
-        plain {$($plain:ident for $plain_archs:ident $(by $blocks:literal)?, $threads:expr, $plain_params:ty => $plain_run:expr;)*}
+        plain {$($plain:ident for $plain_archs:ident $(by $blocks:literal)? $(with $shared:expr)?, $threads:expr, $plain_params:ty => $plain_run:expr;)*}
     ) => {
         $($(const _: () = {
             const TILE: $tile_type = $tile;

@@ -44,9 +44,9 @@ fn defects_in_report(report: &str) -> Vec<String> {
 pub fn run(kernels: &[&'static Kernel]) -> Result<()> {
     let ptxas = assembler::find("ptxas").ok_or_else(|| Failure::Other("ptxas was not found".to_owned()))?;
     let builds = Vec::from_iter(
-        kernels.iter().flat_map(|kernel| targets(kernel).iter().map(move |target| (kernel, target))),
+        kernels.iter().flat_map(|&kernel| targets(kernel).iter().map(move |&target| (kernel, target))),
     );
-    let is_defective = |(kernel, target): &&(&&Kernel, &&str)| {
+    let is_defective = |&&(kernel, target): &&(&Kernel, &str)| {
         let ptx = kernel.ptx();
         let assembled = assemble(&ptxas, ptx, target);
         let reported = assembled.map_or_else(|why| vec![why.to_string()], |it| defects_in_report(&it.report));

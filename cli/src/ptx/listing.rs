@@ -1,4 +1,4 @@
-//! Reading PTX text: its instructions, its directives, and the Rust lines that it came from.
+//! Reading PTX text: its instructions, and the Rust lines that it came from.
 
 use std::collections::HashMap;
 use std::io::{self, Write};
@@ -18,11 +18,6 @@ pub fn opcodes(ptx: &str) -> impl Iterator<Item = &str> {
         let first = words.find(|word| !word.is_empty() && !word.starts_with('@') && !word.ends_with(':'))?;
         Some(first).filter(|word| !word.starts_with('.'))
     })
-}
-
-/// The first number after a directive such as `.maxntid`.
-pub fn directive(ptx: &str, name: &str) -> Option<usize> {
-    ptx.lines().find_map(|line| line.trim_start().strip_prefix(name))?.split(',').next()?.trim().parse().ok()
 }
 
 /// Writes the PTX with each change of source line as a comment, in place of its `.loc`.
@@ -71,7 +66,6 @@ mod tests {
     #[test]
     fn only_instructions_are_counted() {
         assert_eq!(Vec::from_iter(opcodes(PTX)), ["bra", "mbarrier.try_wait.b64", "ret"]);
-        assert_eq!(directive(PTX, ".maxntid"), Some(384));
     }
 
     #[test]

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ferrofuse::Kernel;
+use ferrofuse_gpu::abi::variants::{VARIANTS, index_of};
 use rayon::prelude::*;
 
 use super::assembler::{self, assemble, figure};
@@ -61,9 +62,11 @@ fn kind_of(opcode: &str) -> String {
 fn measure(kernel: &'static Kernel, tools: &Tools) -> Result<Stats> {
     let text = kernel.ptx();
     let ptx = tally(listing::opcodes(text).map(kind_of));
+    let variant = &VARIANTS[index_of(kernel.name()).expect("every kernel is in the table")];
     let mut figures = vec![
-        ("threads", listing::directive(text, ".maxntid").unwrap_or(0)),
-        ("blocks/SM", listing::directive(text, ".minnctapersm").unwrap_or(1)),
+        ("threads", variant.bounds.threads as usize),
+        ("blocks/SM", variant.bounds.blocks as usize),
+        ("shared bytes", variant.family.shared_bytes() as usize),
         ("PTX instructions", ptx.values().sum()),
     ];
     let mut sass = Mix::new();

@@ -1,7 +1,7 @@
 //! The table of kernels. The entry points, the build and the planners all read it.
 
 use super::dual_gemm::{HELPER_THREADS, MmaTile, Nvfp4Tile, WgmmaTile};
-use super::quantize::CONVERT_THREADS;
+use super::quantize::{CONVERT_SHARED_BYTES, CONVERT_THREADS};
 use super::{Bounds, Dtype, probes};
 use crate::abi;
 
@@ -10,7 +10,7 @@ use crate::abi;
 /// A `tiled` family is compiled for each of its tiles in both element types. It names its [`Family`], the
 /// architectures, the parameter struct, and the function to run, in terms of the element type `T` and
 /// the row's `TILE`. A `plain` kernel is compiled once, for blocks of at most the given size; `by N` keeps its
-/// registers few enough for N of them to share an SM.
+/// registers few enough for N of them to share an SM, and `with BYTES` states its shared memory.
 macro_rules! with_variants {
     ($consumer:ident) => {
         $consumer! {
@@ -82,23 +82,23 @@ macro_rules! with_variants {
                 }
             }
             plain {
-                attention_prepare for Both, abi::attention::HELPER_THREADS, abi::attention::PrepareParams => attention::prepare::run;
+                attention_prepare for Both with abi::attention::PREPARE_SHARED_BYTES, abi::attention::HELPER_THREADS, abi::attention::PrepareParams => attention::prepare::run;
                 attention_combine for Both, abi::attention::HELPER_THREADS, abi::attention::CombineParams => attention::combine::run;
                 attention_merge for Both, abi::attention::HELPER_THREADS, abi::attention::MergeParams => attention::merge::run;
-                nvfp4_amax for Both by 5, CONVERT_THREADS, ConvertParams => nvfp4::quantize::amax;
-                nvfp4_quantize for Both by 5, CONVERT_THREADS, ConvertParams => nvfp4::quantize::quantize;
-                nvfp4_dequantize for Both by 5, CONVERT_THREADS, ConvertParams => nvfp4::quantize::dequantize;
+                nvfp4_amax for Both by 5 with CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams => nvfp4::quantize::amax;
+                nvfp4_quantize for Both by 5 with CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams => nvfp4::quantize::quantize;
+                nvfp4_dequantize for Both by 5 with CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams => nvfp4::quantize::dequantize;
                 dual_gemm_stage for Both, HELPER_THREADS, StageParams => dual_gemm::stage::run;
                 dual_gemm_finish for Both, HELPER_THREADS, FinishParams => dual_gemm::finish::run;
 
-                probe_integer for Both, probes::THREADS, ProbeParams => probes::arithmetic::integer;
-                probe_float for Both, probes::THREADS, ProbeParams => probes::arithmetic::float;
-                probe_exchange for Both, probes::THREADS, ProbeParams => probes::movement::exchange;
-                probe_memory for Both, probes::THREADS, ProbeParams => probes::movement::memory;
-                probe_tensor_copies for Sm90a, probes::THREADS, ProbeParams => probes::movement::tensor_copies;
-                probe_warp_product for Both, probes::THREADS, ProbeParams => probes::matrix::warp_product;
-                probe_warpgroup_product for Sm90a, probes::THREADS, ProbeParams => probes::matrix::warpgroup_product;
-                probe_print for Both, probes::THREADS, ProbeParams => probes::print;
+                probe_integer for Both with probes::BYTES, probes::THREADS, ProbeParams => probes::arithmetic::integer;
+                probe_float for Both with probes::BYTES, probes::THREADS, ProbeParams => probes::arithmetic::float;
+                probe_exchange for Both with probes::BYTES, probes::THREADS, ProbeParams => probes::movement::exchange;
+                probe_memory for Both with probes::BYTES, probes::THREADS, ProbeParams => probes::movement::memory;
+                probe_tensor_copies for Sm90a with probes::BYTES, probes::THREADS, ProbeParams => probes::movement::tensor_copies;
+                probe_warp_product for Both with probes::BYTES, probes::THREADS, ProbeParams => probes::matrix::warp_product;
+                probe_warpgroup_product for Sm90a with probes::BYTES, probes::THREADS, ProbeParams => probes::matrix::warpgroup_product;
+                probe_print for Both with probes::BYTES, probes::THREADS, ProbeParams => probes::print;
             }
         }
     };
@@ -149,7 +149,23 @@ pub enum Family {
     AttentionWgmma(abi::attention::WgmmaTile),
     AttentionMma(abi::attention::MmaTile),
     /// A kernel with one form, found by its name.
-    Plain,
+    Plain {
+        shared_bytes: u32,
+    },
+}
+
+impl Family {
+    /// The most dynamic shared memory that a block is launched with.
+    pub const fn shared_bytes(self) -> u32 {
+        match self {
+            Self::GemmWgmma(tile) => tile.shared_bytes(),
+            Self::GemmMma(tile) => tile.shared_bytes(),
+            Self::GemmNvfp4(tile) => tile.shared_bytes(tile.max_warps),
+            Self::AttentionWgmma(tile) => tile.shared_bytes(),
+            Self::AttentionMma(tile) => tile.shared_bytes(),
+            Self::Plain { shared_bytes } => shared_bytes,
+        }
+    }
 }
 
 /// One kernel.
@@ -169,7 +185,7 @@ macro_rules! table {
         tiled {$($family:ident($tile_type:ty) for $archs:ident: $params:ty => $run:expr, {
             $($name:ident = $tile:expr;)+
         })*}
-        plain {$($plain:ident for $plain_archs:ident $(by $blocks:literal)?, $threads:expr, $plain_params:ty => $plain_run:expr;)*}
+        plain {$($plain:ident for $plain_archs:ident $(by $blocks:literal)? $(with $shared:expr)?, $threads:expr, $plain_params:ty => $plain_run:expr;)*}
     ) => {
         /// Every kernel.
         pub const VARIANTS: &[Variant] = &[
@@ -179,7 +195,7 @@ macro_rules! table {
             )+)*
             $(Variant {
                 name: stringify!($plain),
-                family: Family::Plain,
+                family: Family::Plain { shared_bytes: [$($shared,)? 0][0] },
                 dtype: None,
                 archs: Archs::$plain_archs,
                 bounds: Bounds { threads: $threads, blocks: [$($blocks,)? 1][0] },
