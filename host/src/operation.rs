@@ -1,8 +1,10 @@
 //! The path that every operation takes: check, plan, load, order, launch.
 
+use std::fmt;
+
 use crate::backend::Launcher;
 use crate::device::DeviceFacts;
-use crate::memory::{Argument, check_arguments, check_overlap, uses};
+use crate::memory::{Arguments, Region};
 use crate::{Device, Error, Kernel, Result, Stream, ViewMut};
 
 /// Launch code gets its workspace at a multiple of this.
@@ -26,7 +28,7 @@ const MAX_LAUNCHES: usize = 4;
 /// println!("{:?} in {} splits, with {} bytes of workspace", plan.kernel(), plan.splits(), plan.workspace_bytes());
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub struct Plan {
     /// In launch order.
     pub(crate) kernels: [Option<&'static Kernel>; MAX_LAUNCHES],
@@ -69,12 +71,23 @@ impl Plan {
     }
 }
 
+impl fmt::Debug for Plan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Plan")
+            .field("kernels", &Vec::from_iter(self.kernels()))
+            .field("tile", &self.tile)
+            .field("splits", &self.splits)
+            .field("workspace_bytes", &self.workspace_bytes())
+            .finish()
+    }
+}
+
 /// A call as the user made it.
 pub(crate) trait Call {
     type Problem: Problem;
 
     /// All the memory that the call reads or writes.
-    fn arguments(&self) -> impl Iterator<Item = Argument<'_>> + Clone;
+    fn arguments(&self) -> Arguments<'_>;
 
     /// Checks shapes, types, strides and options. There is no problem to solve if the output is empty.
     fn check(&self) -> Result<Option<Self::Problem>>;
@@ -96,7 +109,7 @@ pub(crate) trait Problem {
 
 pub(crate) fn plan<C: Call>(call: &C, device: &Device) -> Result<Plan> {
     let problem = call.check()?;
-    check_overlap(call.arguments())?;
+    call.arguments().check_overlap()?;
     problem.map_or(Ok(Plan::EMPTY), |problem| Ok(C::Problem::summary(&problem.plan(&device.facts)?)))
 }
 
@@ -105,7 +118,9 @@ pub(crate) fn run<C: Call>(call: &C, stream: &Stream, workspace: Option<ViewMut<
     let device = stream.device();
     let problem = call.check()?;
     let given = workspace.as_ref().map(|workspace| workspace.region.output("workspace"));
-    check_arguments(device, call.arguments().map(shorten).chain(given))?;
+    let mut arguments = call.arguments();
+    arguments.add(&[given]);
+    arguments.check(device)?;
     if let Some(given) = given.filter(|given| !given.layout.is_contiguous()) {
         return Err(given.bad_strides("it must be contiguous"));
     }
@@ -120,26 +135,22 @@ pub(crate) fn run<C: Call>(call: &C, stream: &Stream, workspace: Option<ViewMut<
     // A kernel that fails to load must not leave the ones before it queued.
     summary.kernels().try_for_each(|kernel| device.backend.load(kernel))?;
 
-    let launch = |workspace: Option<Argument<'_>>| {
+    let launch = |arguments: &Arguments<'_>, workspace: Option<&Region<'_>>| {
         let address =
             workspace.map_or(0, |workspace| workspace.address.next_multiple_of(WORKSPACE_ALIGN as u64));
-        stream.enqueue(uses(call.arguments().map(shorten).chain(workspace.map(shorten))), |launcher| {
-            // SAFETY: the problem describes the call's views, which are on this device and do not overlap.
-            // `enqueue` has ordered those that are owned, and `from_raw`'s caller answers for the others. The
-            // workspace has room for the plan's bytes after alignment.
-            unsafe { problem.launch(&plan, address, launcher) }
-        })
+        // SAFETY: the problem describes the call's views, which are on this device and do not overlap.
+        // `enqueue` has ordered those that are owned, and `from_raw`'s caller answers for the others. The
+        // workspace has room for the plan's bytes after alignment.
+        stream.enqueue(arguments.uses(), |launcher| unsafe { problem.launch(&plan, address, launcher) })
     };
-    match given {
-        _ if needed == 0 => launch(None),
-        Some(given) => launch(Some(given)),
-        None => stream.with_scratch(needed, |scratch| launch(Some(scratch.region.output("workspace")))),
+    if needed == 0 || given.is_some() {
+        return launch(&arguments, given.filter(|_| needed > 0).map(|given| given.region));
     }
-}
-
-/// Lets arguments with different lifetimes meet in one iterator.
-fn shorten<'short, 'long: 'short>(argument: Argument<'long>) -> Argument<'short> {
-    argument
+    stream.with_scratch(needed, |scratch| {
+        let mut arguments = arguments;
+        arguments.add(&[Some(scratch.region.output("workspace"))]);
+        launch(&arguments, Some(&scratch.region))
+    })
 }
 
 /// Gives a [`Call`] the three public methods that every operation has.

@@ -4,7 +4,7 @@ use std::fmt;
 
 use ferrofuse_gpu::abi::status;
 
-use crate::memory::Region;
+use crate::memory::{Arguments, Region};
 use crate::{Buffer, Error, Result, Stream};
 
 /// A word of device memory in which kernels report bad lengths, offsets and page ids.
@@ -41,7 +41,7 @@ impl Status {
         stream.refuse_in_capture("read a status word")?;
         // Kernels update the word as sharers. Only an exclusive use waits for those.
         let word = self.0.view_mut();
-        stream.enqueue(crate::memory::uses([word.region.output("status")].into_iter()), |_| Ok(()))?;
+        stream.enqueue(Arguments::of(&[word.region.output("status")]).uses(), |_| Ok(()))?;
         let faults = Faults(self.0.to_vec(stream)?[0]);
         if !faults.is_empty() {
             self.0.copy_from_slice(stream, &[0])?;

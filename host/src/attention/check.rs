@@ -2,7 +2,7 @@
 
 use super::problem::{Heads, Keys, Offsets, Pages, Problem};
 use super::{Attention, Options};
-use crate::memory::{Argument, Region};
+use crate::memory::{Argument, Arguments, Region};
 use crate::{ArgumentKind, Result, operation};
 
 pub(super) const HEAD_DIM_RULE: &str = "the head size D must be a multiple of 8, from 8 to 256";
@@ -100,9 +100,11 @@ fn longest(name: &'static str, bound: Option<usize>, capacity: usize, vary: bool
 impl operation::Call for Attention<'_> {
     type Problem = Problem;
 
-    fn arguments(&self) -> impl Iterator<Item = Argument<'_>> + Clone {
+    fn arguments(&self) -> Arguments<'_> {
         let options = &self.options;
-        let optional = [
+        let mut all =
+            Arguments::of(&[self.q.input("q"), self.k.input("k"), self.v.input("v"), self.out.output("out")]);
+        all.add(&[
             options.lse.as_ref().map(|lse| lse.output("lse")),
             input(&options.sinks, "sinks"),
             input(&options.q_offsets, "q_offsets"),
@@ -110,9 +112,8 @@ impl operation::Call for Attention<'_> {
             input(&options.kv_lens, "kv_lens"),
             input(&options.page_table, "page_table"),
             input(&options.status, "status"),
-        ];
-        let tensors = [self.q.input("q"), self.k.input("k"), self.v.input("v"), self.out.output("out")];
-        tensors.into_iter().chain(optional.into_iter().flatten())
+        ]);
+        all
     }
 
     fn check(&self) -> Result<Option<Problem>> {

@@ -2,7 +2,7 @@
 
 use super::check::{check_heads, check_lse};
 use super::problem::MergeProblem;
-use crate::memory::{Argument, Region};
+use crate::memory::{Argument, Arguments, Region};
 use crate::operation::{Call, operation_methods};
 use crate::{Float16, Result, View, ViewMut};
 
@@ -93,8 +93,10 @@ operation_methods!(Merge);
 impl Call for Merge<'_> {
     type Problem = MergeProblem;
 
-    fn arguments(&self) -> impl Iterator<Item = Argument<'_>> + Clone {
-        self.first().into_iter().chain(self.second()).chain(self.outputs().into_iter().flatten())
+    fn arguments(&self) -> Arguments<'_> {
+        let mut all = Arguments::of([self.first(), self.second()].as_flattened());
+        all.add(&self.outputs());
+        all
     }
 
     fn check(&self) -> Result<Option<MergeProblem>> {

@@ -2,7 +2,7 @@
 
 use super::problem::{Alpha, Groups, Input, Problem, Term};
 use super::{DualGemm, Format, Operand};
-use crate::memory::{Argument, Extent};
+use crate::memory::{Argument, Arguments, Extent};
 use crate::nvfp4::{GlobalScale, Names};
 use crate::{ArgumentKind, DType, Result, operation};
 
@@ -14,16 +14,19 @@ const ALPHAS: [&str; 2] = ["alpha1", "alpha2"];
 impl operation::Call for DualGemm<'_> {
     type Problem = Problem;
 
-    fn arguments(&self) -> impl Iterator<Item = Argument<'_>> + Clone {
-        let rest = [
+    fn arguments(&self) -> Arguments<'_> {
+        let mut all = Arguments::default();
+        all.add(&self.a.arguments(&A));
+        all.add(&self.gate.arguments(&GATE));
+        all.add(&self.up.arguments(&UP));
+        all.add(&[
             Some(self.c.output("c")),
             self.alphas[0].argument(ALPHAS[0]),
             self.alphas[1].argument(ALPHAS[1]),
             self.group_offsets.as_ref().map(|offsets| offsets.input("group_offsets")),
             self.status.as_ref().map(|status| status.input("status")),
-        ];
-        let operands = [self.a.arguments(&A), self.gate.arguments(&GATE), self.up.arguments(&UP)];
-        operands.into_iter().flatten().chain(rest).flatten()
+        ]);
+        all
     }
 
     fn check(&self) -> Result<Option<Problem>> {

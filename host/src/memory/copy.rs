@@ -1,6 +1,6 @@
 //! Copies and fills. Each takes one transfer for each contiguous run of its views.
 
-use super::{Argument, Layout, check_arguments, uses};
+use super::{Argument, Arguments, Layout};
 use crate::backend::Launcher;
 use crate::stream::Users;
 use crate::{ArgumentKind, Element, Error, Result, Stream, View, ViewMut, lock};
@@ -83,8 +83,9 @@ fn transfer<R, const N: usize>(
     arguments: [Argument<'_>; N],
     work: impl FnOnce(&Launcher<'_>) -> Result<R>,
 ) -> Result<R> {
-    check_arguments(stream.device(), arguments.into_iter())?;
-    stream.enqueue(uses(arguments.into_iter()), work)
+    let arguments = Arguments::of(&arguments);
+    arguments.check(stream.device())?;
+    stream.enqueue(arguments.uses(), work)
 }
 
 /// The length and the addresses of the runs that the dimensions from `outer` on make up.

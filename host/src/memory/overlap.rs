@@ -9,7 +9,7 @@ use super::Region;
 pub(super) fn may_overlap_itself(region: &Region<'_>) -> bool {
     let layout = &region.layout;
     // Each dimension must step over all that the finer ones reach.
-    layout.len() > 0
+    !layout.is_contiguous()
         && layout.steps().enumerate().any(|(dim, (_, stride))| {
             let finer =
                 layout.steps().enumerate().filter(|&(other, (_, step))| other != dim && step <= stride);
@@ -17,8 +17,12 @@ pub(super) fn may_overlap_itself(region: &Region<'_>) -> bool {
         })
 }
 
-/// Whether `a` and `b`, whose address ranges meet, may share a byte.
-pub(super) fn may_interleave(a: &Region<'_>, b: &Region<'_>) -> bool {
+/// Whether `a` and `b` may share a byte.
+pub(super) fn may_overlap(a: &Region<'_>, b: &Region<'_>) -> bool {
+    let (low, high) = if a.address <= b.address { (a, b) } else { (b, a) };
+    if low.address_of(low.layout.span()) <= high.address || high.is_empty() {
+        return false;
+    }
     // Slices of one tensor repeat with its strides, and each keeps to its own part of the period.
     let mut periods =
         byte_steps(a).chain(byte_steps(b)).map(|(_, stride)| stride).filter(|&stride| stride > 0);
@@ -65,7 +69,7 @@ mod tests {
             let of_a = addresses(a);
             assert!(may_overlap_itself(a) || of_a.len() == a.layout.len(), "{a:?}");
             for b in &regions {
-                assert!(may_interleave(a, b) || of_a.is_disjoint(&addresses(b)), "{a:?} and {b:?}");
+                assert!(may_overlap(a, b) || of_a.is_disjoint(&addresses(b)), "{a:?} and {b:?}");
             }
         }
     }
@@ -74,7 +78,7 @@ mod tests {
     fn slices_of_one_tensor_are_told_apart() {
         let heads = |first: u64, count| region(first * 64, &[2, 9, count, 64], &[9 * 768, 768, 64, 1]);
         assert!(!may_overlap_itself(&heads(0, 8)));
-        assert!(!may_interleave(&heads(0, 8), &heads(8, 4)));
-        assert!(may_interleave(&heads(0, 8), &heads(7, 4)));
+        assert!(!may_overlap(&heads(0, 8), &heads(8, 4)));
+        assert!(may_overlap(&heads(0, 8), &heads(7, 4)));
     }
 }

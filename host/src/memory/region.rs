@@ -1,14 +1,14 @@
-//! A view without its element type, and the checks that every call makes of its arguments.
+//! A view without its element type, and the checks of a single argument.
 
 use std::fmt::{self, Display};
 use std::sync::Arc;
 
-use super::{Allocation, Layout, overlap};
+use super::{Allocation, Layout};
 use crate::stream::Access;
-use crate::{ArgumentKind, DType, Device, Error, Result};
+use crate::{ArgumentKind, DType, Error, Result};
 
 #[derive(Clone, Copy)]
-enum Origin<'a> {
+pub(super) enum Origin<'a> {
     Owned(&'a Arc<Allocation>),
     Raw,
     Placeholder,
@@ -20,7 +20,7 @@ pub(crate) struct Region<'a> {
     pub address: u64,
     pub layout: Layout,
     pub dtype: DType,
-    origin: Origin<'a>,
+    pub(super) origin: Origin<'a>,
 }
 
 impl<'a> Region<'a> {
@@ -156,60 +156,4 @@ impl Argument<'_> {
             Err(_) => Err(self.bad_shape("each size and each count of rows must be below 2^31")),
         }
     }
-}
-
-/// Refuses an output that may share memory with itself or with another argument.
-pub(crate) fn check_overlap<'a>(arguments: impl Iterator<Item = Argument<'a>> + Clone) -> Result<()> {
-    let is_real = |argument: &Argument<'_>| !matches!(argument.origin, Origin::Placeholder);
-    let end = |argument: &Argument<'_>| argument.address_of(argument.layout.span());
-    let outputs = arguments.clone().enumerate().filter(|(_, argument)| argument.access == Access::Exclusive);
-    for (index, output) in outputs.filter(|(_, output)| !output.is_empty()) {
-        if overlap::may_overlap_itself(&output) {
-            let found = format!("has shape {:?} and strides {:?}", output.shape(), output.layout.strides());
-            let rule = "an output's elements must not share memory, nor its dimensions interleave";
-            return Err(ArgumentKind::Overlap.error(output.name, found, rule));
-        }
-        let output_end = end(&output);
-        for (other_index, other) in arguments.clone().enumerate() {
-            let meets = other_index != index && other.address < output_end && output.address < end(&other);
-            if meets
-                && is_real(&output)
-                && is_real(&other)
-                && !other.is_empty()
-                && overlap::may_interleave(&output, &other)
-            {
-                let found = format!("overlaps `{}`", other.name);
-                return Err(ArgumentKind::Overlap.error(
-                    output.name,
-                    found,
-                    "an output needs memory of its own",
-                ));
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Refuses arguments that `device` cannot work on: placeholders, other devices' buffers and overlapping outputs.
-pub(crate) fn check_arguments<'a>(
-    device: &Device,
-    arguments: impl Iterator<Item = Argument<'a>> + Clone,
-) -> Result<()> {
-    for argument in arguments.clone() {
-        let found = match argument.origin {
-            Origin::Placeholder => "is a placeholder",
-            Origin::Owned(memory) if !device.is(&memory.backend) => "is on another device",
-            Origin::Owned(_) | Origin::Raw => continue,
-        };
-        let rule = format!("it must be memory of the stream's device, {}", device.name());
-        return Err(ArgumentKind::Device.error(argument.name, found, rule));
-    }
-    check_overlap(arguments)
-}
-
-/// The owned memory among `arguments`, for `Stream::enqueue`.
-pub(crate) fn uses<'a>(
-    arguments: impl Iterator<Item = Argument<'a>>,
-) -> impl Iterator<Item = (&'a Arc<Allocation>, Access)> {
-    arguments.filter_map(|argument| Some((argument.region.allocation()?, argument.access)))
 }

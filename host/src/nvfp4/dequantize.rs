@@ -2,7 +2,7 @@
 
 use super::Names;
 use super::launch::{Conversion, Direction};
-use crate::memory::{Argument, Region};
+use crate::memory::{Arguments, Region};
 use crate::operation::{Call, operation_methods};
 use crate::{Float, Nvfp4, Result, ViewMut};
 
@@ -44,8 +44,10 @@ operation_methods!(Dequantize);
 impl Call for Dequantize<'_> {
     type Problem = Conversion;
 
-    fn arguments(&self) -> impl Iterator<Item = Argument<'_>> + Clone {
-        self.x.arguments(&NAMES).into_iter().flatten().chain([self.out.output("out")])
+    fn arguments(&self) -> Arguments<'_> {
+        let mut all = Arguments::of(&[self.out.output("out")]);
+        all.add(&self.x.arguments(&NAMES));
+        all
     }
 
     fn check(&self) -> Result<Option<Conversion>> {

@@ -8,7 +8,7 @@ use super::{GlobalScale, Packed};
 use crate::backend::{LaunchConfig, Launcher};
 use crate::device::DeviceFacts;
 use crate::kernel::named_kernel;
-use crate::memory::{Argument, Extent, check_arguments, uses};
+use crate::memory::{Argument, Arguments, Extent};
 use crate::operation::Problem;
 use crate::{Arch, DType, Kernel, Plan, Result, ScaleLayout, Stream, View};
 
@@ -184,13 +184,11 @@ pub(super) fn all_kernels(arch: Arch) -> [&'static Kernel; 3] {
 pub(crate) fn read_through(stream: &Stream, data: View<'_, f32>) -> Result<()> {
     let data = data.reshape(&[data.len() / BLOCK as usize, BLOCK as usize])?;
     let data = data.region.input("data");
-    check_arguments(stream.device(), [data].into_iter())?;
+    Arguments::of(&[data]).check(stream.device())?;
     let pass = Pass::amax(dense_params(data, 1)?.0, 1, &stream.device().facts);
     stream.with_scratch(4 * pass.blocks as usize, |maxima| {
-        let arguments = [data, maxima.region.output("workspace")];
+        let arguments = Arguments::of(&[data, maxima.region.output("workspace")]);
         // SAFETY: both are ordered on the stream, and the scratch has a word for each block.
-        stream.enqueue(uses(arguments.into_iter()), |launcher| unsafe {
-            pass.launch(maxima.address(), launcher)
-        })
+        stream.enqueue(arguments.uses(), |launcher| unsafe { pass.launch(maxima.address(), launcher) })
     })
 }

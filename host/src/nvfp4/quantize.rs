@@ -3,7 +3,7 @@
 use super::format::BLOCK;
 use super::launch::{self, Conversion, Direction};
 use super::{GlobalScale, Packed};
-use crate::memory::{Argument, Region};
+use crate::memory::{Arguments, Region};
 use crate::operation::{Call, operation_methods};
 use crate::scalar::Factor;
 use crate::{ArgumentKind, Device, Float, Result, Scalar, ScaleLayout, View, ViewMut};
@@ -91,14 +91,15 @@ operation_methods!(Quantize);
 impl Call for Quantize<'_> {
     type Problem = Conversion;
 
-    fn arguments(&self) -> impl Iterator<Item = Argument<'_>> + Clone {
+    fn arguments(&self) -> Arguments<'_> {
         let global_scale = match &self.global_scale {
             Global::Found(region) => Some(region.output("global_scale")),
             Global::Given(scalar) => scalar.argument("global_scale"),
         };
-        [self.x.input("x"), self.values.output("values"), self.scales.output("scales")]
-            .into_iter()
-            .chain(global_scale)
+        let mut all =
+            Arguments::of(&[self.x.input("x"), self.values.output("values"), self.scales.output("scales")]);
+        all.add(&[global_scale]);
+        all
     }
 
     fn check(&self) -> Result<Option<Conversion>> {

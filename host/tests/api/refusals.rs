@@ -3,7 +3,7 @@
 use ferrofuse::ArgumentKind::{self, Layout, Overlap, Shape, Type, Value};
 use ferrofuse::{
     Arch, Attention, Buffer, DType, Dequantize, Device, DualGemm, Element, Error, Merge, Nvfp4, Quantize,
-    ScaleLayout, SimulatedCard, SimulatorOptions, View, ViewMut, bf16, f16,
+    ScaleLayout, SimulatedCard, SimulatorOptions, Status, View, ViewMut, bf16, f16,
 };
 
 fn device() -> Device {
@@ -260,4 +260,18 @@ fn hopper_code_is_refused_on_other_cards() {
     let ampere = Device::simulator(SimulatorOptions::new().card(SimulatedCard::Sm80));
     refused(ampere.with_arch(Arch::Sm90a), "arch", Value, "8.0");
     assert_eq!(device().with_arch(Arch::Sm80).unwrap().with_arch(Arch::Sm90a).unwrap().arch(), Arch::Sm90a);
+}
+
+#[test]
+fn the_call_with_the_most_arguments_is_checked_to_its_end() {
+    let weights = Nvfp4::new(view(&[3, 32, 32]), view(&[3, 32, 4])).multiplied_by(view(&[3]));
+    let stream = device().stream().unwrap();
+    let status = Status::new(&stream).unwrap();
+    let mut call =
+        DualGemm::new(packed(4, 64).multiplied_by(view(&[1])), weights, weights, output::<f16>(&[4, 32]))
+            .alphas(view(&[3]), view(&[3]))
+            .group_offsets(view(&[4]))
+            .status(&status);
+    assert!(call.plan(stream.device()).unwrap().kernel().is_some());
+    refused(call.run_with(&stream, output(&[1 << 20])), "a", ArgumentKind::Device, "placeholder");
 }
