@@ -39,7 +39,6 @@ impl Reciprocal {
 /// Divides finite magnitudes by any finite or infinite one. Quotients from 2^-10 to 448 are correctly rounded.
 /// Smaller ones stay small, and 0 / 0 is 0; larger ones stay large or become NaN.
 #[inline(always)]
-#[expect(clippy::manual_clamp, reason = "`clamp` would keep a NaN")]
 pub fn divide_all<const N: usize>(mut x: [f32; N], mut divisor: f32) -> [f32; N] {
     if !(power_of_two(-60)..=power_of_two(60)).contains(&divisor) {
         // Scale both sides to where no remainder that matters underflows.
