@@ -17,8 +17,8 @@ use crate::lanes::{Lanes, mask_of};
 use crate::program::{Preset, RANK_SHIFT, SHARED_START};
 use crate::{Completion, Report};
 
-/// Instructions that a warp executes in one turn, at most.
-const TURN: u32 = 4096;
+/// The most instructions in a warp's turn. Few enough that a race is met before its effects are.
+const TURN: u32 = 512;
 /// Work in flight completes within this many rounds even if some warp never stops, as when it spins on a flag.
 const PATIENCE: u32 = 256;
 
