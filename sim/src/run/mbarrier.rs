@@ -44,7 +44,7 @@ impl Cluster<'_> {
     pub fn mbarrier(&mut self, at: At, address: Address, action: &Action) -> Checked<Flow> {
         let addresses = self.addresses(at, address)?;
         let mut rest = at.mask;
-        let mut sleeper = None;
+        let (mut asleep, mut awaited) = (0, 0);
         // Lanes mostly name the same barrier, and are then handled together.
         while rest != 0 {
             let target = addresses[At { mask: rest, ..at }.first()];
@@ -69,8 +69,9 @@ impl Cluster<'_> {
                 }
                 Action::Test { parity, result } => {
                     let index = self.find_mbarrier(group, address.space, target)?;
-                    let asleep = self.test(group, index, parity, result)?;
-                    sleeper = (asleep && group.mask == at.mask).then_some(index);
+                    if self.test(group, index, parity, result)? {
+                        (asleep, awaited) = (asleep | group.mask, index);
+                    }
                 }
                 Action::ArriveAfterCopies { counted } => {
                     let index = self.find_mbarrier(group, address.space, target)?;
@@ -81,8 +82,10 @@ impl Cluster<'_> {
                 }
             }
         }
-        let Some(index) = sleeper else { return Ok(Flow::Next) };
-        self.warps[at.warp].park(at, Wait::Mbarrier(index));
+        if asleep != at.mask {
+            return Ok(Flow::Next);
+        }
+        self.warps[at.warp].park(at, Wait::Mbarrier(awaited));
         Ok(Flow::Placed)
     }
 
@@ -172,8 +175,7 @@ impl Cluster<'_> {
             barrier.released.advance(self.agents.mbarrier(index), barrier.phase);
             for warp in &mut self.warps {
                 if warp.failed_tests.iter().any(|&(_, tested)| tested == index) {
-                    warp.failed_tests.clear();
-                    warp.wake(|wait| matches!(wait, Wait::Mbarrier(_)));
+                    warp.retry_tests();
                 }
             }
         }

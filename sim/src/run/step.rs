@@ -5,7 +5,7 @@ use super::finding::{At, Checked};
 use super::warp::Wait;
 use crate::Fault;
 use crate::lanes::{Lanes, Mask, lanes};
-use crate::program::{Instruction, Members, Op, Pc, Queue, Slot};
+use crate::program::{Instruction, Mbarrier, Members, Op, Pc, Queue, Slot};
 
 /// Where the lanes that executed an instruction go.
 pub enum Flow {
@@ -13,6 +13,14 @@ pub enum Flow {
     Jump(Pc),
     /// They have exited, or been put among the warp's paths.
     Placed,
+}
+
+/// Whether another warp could notice the instruction.
+fn has_effect(op: &Op) -> bool {
+    match op {
+        Op::Mbarrier(_, action) => !matches!(action, Mbarrier::Test { .. }),
+        _ => matches!(op, Op::Store(_) | Op::Atomic(_) | Op::Barrier(_) | Op::BulkCopy(_)),
+    }
 }
 
 impl Cluster<'_> {
@@ -94,6 +102,10 @@ impl Cluster<'_> {
 
     fn execute(&mut self, at: At, instruction: &Instruction) -> Checked<Flow> {
         let warp = &mut self.warps[at.warp];
+        // A warp that does something between two failed tests is polling, and must not be put to sleep.
+        if !warp.failed_tests.is_empty() && has_effect(&instruction.op) {
+            warp.retry_tests();
+        }
         match &instruction.op {
             Op::Compute(_) | Op::Move { .. } | Op::Nothing => {}
             Op::Branch(target) => return Ok(Flow::Jump(*target)),

@@ -116,6 +116,12 @@ impl Warp {
         self.paths.iter_mut().for_each(|path| _ = path.wait.take_if(|wait| matches(*wait)));
     }
 
+    /// Forgets the failed mbarrier tests, and wakes the lanes that sleep on them.
+    pub fn retry_tests(&mut self) {
+        self.failed_tests.clear();
+        self.wake(|wait| matches!(wait, Wait::Mbarrier(_)));
+    }
+
     /// Moves lanes that wait for `wait` past their instruction, and returns where they were.
     pub fn release(&mut self, wait: Wait) -> Option<Path> {
         let path = self.paths.swap_remove(self.paths.iter().position(|path| path.wait == Some(wait))?);

@@ -67,6 +67,14 @@ fn blocks_of_a_cluster_signal_each_other() {
 }
 
 #[test]
+fn a_thread_may_work_between_polls() {
+    let body = "mbarrier.init.shared.b64 [%s], 5; mov.u32 %r0, 0;
+        poll: mbarrier.test_wait.parity.shared.b64 %p0, [%s], 0; @!%p0 mbarrier.arrive.shared.b64 _, [%s];
+        add.u32 %r0, %r0, 1; @!%p0 bra poll;";
+    assert_eq!(Run::of(1).results(body), [6]);
+}
+
+#[test]
 fn a_seed_reproduces_its_schedule() {
     let order = |seed| {
         let mut run = Run::of(128);
