@@ -4,9 +4,10 @@
 
 ROOT=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 TOOLS=$ROOT/.tools
+TARGET=$(cd "$ROOT" && realpath -m "${CARGO_TARGET_DIR:-target}")
 CUDA_TOOLS_VERSION=13.0
 # Builds with other features or profiles then share their compiled kernels.
-export FERROFUSE_PTX_CACHE=${FERROFUSE_PTX_CACHE:-$TOOLS/ptx-cache}
+export FERROFUSE_PTX_CACHE=${FERROFUSE_PTX_CACHE:-$TARGET/ptx-cache}
 
 say() { printf '%s\n' "$*" >&2; }
 fail() {
