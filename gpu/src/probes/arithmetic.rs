@@ -82,6 +82,7 @@ pub unsafe fn float(p: &ProbeParams) {
     out.near(math::ex2(a), 3, f32::MIN_POSITIVE * 1.001);
     out.near(math::rcp(a), 2, f32::MIN_POSITIVE * 1.001);
     out.near(math::lg2(a), 5, 2.0 * f32::EPSILON);
+    out.near(math::tanh(a), (1 << 13) + 1, 0.0);
 
     out.bits(math::cvt_f16x2(a, b));
     out.bits(math::cvt_bf16x2(a, b));

@@ -29,9 +29,6 @@ unsafe fn inputs(p: &ProbeParams) -> [u32; 4] {
 }
 
 /// Writes a thread's records, each with the line of the call.
-///
-/// # Safety
-/// For every method: launched as a probe, and the thread makes no more than `RECORDS` in all.
 struct Recorder {
     address: u64,
 }
@@ -42,6 +39,8 @@ impl Recorder {
         Self { address: p.records + 16 * thread_number() as u64 }
     }
 
+    /// # Safety
+    /// Launched as a probe, and the thread makes no more than `RECORDS` in all.
     #[inline(always)]
     #[track_caller]
     unsafe fn near(&mut self, value: f32, places: u32, absolute: f32) {
@@ -50,18 +49,25 @@ impl Recorder {
     }
 
     /// The same bits, or any two NaNs.
+    ///
+    /// # Safety
+    /// As [`Self::near`].
     #[inline(always)]
     #[track_caller]
     unsafe fn float(&mut self, value: f32) {
         self.near(value, 0, 0.0);
     }
 
+    /// # Safety
+    /// As [`Self::near`].
     #[inline(always)]
     #[track_caller]
     unsafe fn bits(&mut self, value: u32) {
         self.near(f32::from_bits(value), BITS, 0.0);
     }
 
+    /// # Safety
+    /// As [`Self::near`].
     #[inline(always)]
     #[track_caller]
     unsafe fn long(&mut self, value: u64) {
@@ -69,6 +75,8 @@ impl Recorder {
         self.bits((value >> 32) as u32);
     }
 
+    /// # Safety
+    /// As [`Self::near`].
     #[inline(always)]
     #[track_caller]
     unsafe fn four(&mut self, values: [u32; 4]) {

@@ -35,7 +35,7 @@ pub unsafe fn exchange(p: &ProbeParams) {
 /// Narrow loads and stores, reductions, and `cp.async` with zero fill.
 ///
 /// # Safety
-/// Launched as a probe. Each thread has 16 bytes of the input and of the scratch, and 48 of shared memory.
+/// Launched as a probe. Each thread has 16 bytes of the input and of the scratch, and 64 of shared memory.
 #[inline(always)]
 pub unsafe fn memory(p: &ProbeParams) {
     let ([a, b, c, d], mut out) = (inputs(p), Recorder::new(p));
@@ -47,19 +47,23 @@ pub unsafe fn memory(p: &ProbeParams) {
     global::st_v2(scratch + 8, [c, d]);
     global::red_or(p.scratch + (BYTES / 2 + a % 64 * 4) as u64, 1 << (b % 32), true);
 
-    let place = shared::base() + 48 * thread::thread_idx_x();
+    let place = shared::base() + 64 * thread::thread_idx_x();
     shared::st_v4(place + 16, [a, b, c, d]);
     cp_async::copy::<16>(place, input, a % 17);
     cp_async::commit_group();
     cp_async::copy::<8>(place + 32, input + 8, b % 9);
     cp_async::copy::<4>(place + 40, input, c % 5);
     cp_async::copy::<4>(place + 44, input + 4, 0);
+    cp_async::copy_or_zero(place + 48, input, d % 2 == 0);
     cp_async::commit_group();
     cp_async::wait_group::<1>();
     out.four(shared::ld_v4(place));
     out.four(shared::ld_v4(place + 16));
     cp_async::wait_group::<0>();
     out.four(shared::ld_v4(place + 32));
+    out.four(shared::ld_v4(place + 48));
+    out.bits(shared::atom_add(place + 16, d));
+    out.bits(shared::ld_u32(place + 16));
 }
 
 /// Tensor copies and mbarriers in a cluster of two. Each block loads one box for itself and one for both,

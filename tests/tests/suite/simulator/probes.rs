@@ -20,9 +20,11 @@ use itertools::iproduct;
 const WORDS: usize = BYTES as usize / 4;
 const GRID_THREADS: usize = (BLOCKS * THREADS) as usize;
 
+type Launches = fn() -> Vec<Probe>;
+
 pub fn register(suite: &mut Suite) {
     register!(suite.once: printing_is_simulated);
-    let families: [(&str, fn() -> Vec<Probe>); 8] = [
+    let families: [(&str, Launches); 8] = [
         ("probe_integer", || on_bits(8)),
         ("probe_float", || on_bits(32)),
         ("probe_exchange", || on_bits(2)),
