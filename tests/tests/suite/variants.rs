@@ -76,7 +76,7 @@ fn draw_all(target: &Target) -> Result<Found> {
 /// Keeps `case` for each kernel in its plan, if it is among the best so far: one that is sure to use the
 /// kernel, and is as large as the target can afford.
 fn offer<C: Case>(found: &mut Found, target: &Target, work: usize, is_sure: bool, case: C) -> Outcome {
-    let (affordable, kept) = target.scaled((1_000_000_000, 3), (5_000_000, 1));
+    let (affordable, kept) = target.scaled((1_000_000_000, 3), (20_000_000, 2));
     let rank = (!is_sure, work.saturating_sub(affordable), Reverse(work));
     for kernel in
         case.plan(&target.device).map_err(|error| error.context(format!("planning {case:?}")))?.kernels()

@@ -188,7 +188,7 @@ fn every_split_count(target: &Target) -> Outcome {
         .map(|(length, splits)| AttentionCase {
             splits: Some(splits),
             causal: splits % 2 == 0,
-            ..AttentionCase::new(&[(if length == 512 { target.scaled(512, 70) } else { length }, length)])
+            ..AttentionCase::new(&[(length, length)])
         })
         .collect::<Vec<_>>();
     cases.extend([2, 5, 9, 33, 200].map(|splits| AttentionCase {

@@ -7,7 +7,7 @@ use itertools::iproduct;
 use super::{BOTH_ALGORITHMS, DECODE_AND_PREFILL, UNEVEN_KEYS};
 
 pub fn register(suite: &mut Suite) {
-    suite.seeded(&name!(random), 600, 60, random);
+    suite.seeded(&name!(random), 600, 200, random);
     register!(suite.each_path:
         every_head_size, tile_edges, head_ratios, windows, scales, softcaps, sinks, page_sizes,
         empty_tensors);
@@ -15,7 +15,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn random(target: &Target, seed: u64) -> Outcome {
-    AttentionCase::draw(seed, target.scaled(2_000_000_000, 8_000_000)).check(target).map(drop)
+    AttentionCase::draw(seed, target.scaled(2_000_000_000, 40_000_000)).check(target).map(drop)
 }
 
 fn every_head_size(target: &Target) -> Outcome {
@@ -24,14 +24,14 @@ fn every_head_size(target: &Target) -> Outcome {
         dtype: HALF_TYPES[d / 8 % 2],
         splits: Some(1 + d / 16 % 2),
         layout: [Layout::Dense, Layout::Strided][d / 32 % 2],
-        ..AttentionCase::new(&[(sq, target.scaled(333, 70))])
+        ..AttentionCase::new(&[(sq, 200)])
     });
     check_cases(target, cases)
 }
 
 fn tile_edges(target: &Target) -> Outcome {
-    let edges: &[usize] =
-        target.scaled(&[1, 16, 17, 63, 64, 65, 127, 128, 129, 176, 177, 192, 193, 385], &[17, 128, 193]);
+    let edges: &[usize] = target
+        .scaled(&[1, 16, 17, 63, 64, 65, 127, 128, 129, 176, 177, 192, 193, 385], &[1, 64, 128, 129, 193]);
     let cases = iproduct!(edges, edges, [false, true]).map(|(&sq, &sk, causal)| AttentionCase {
         causal,
         d: [64, 128, 256][(sq + sk) % 3],
@@ -41,13 +41,14 @@ fn tile_edges(target: &Target) -> Outcome {
 }
 
 fn head_ratios(target: &Target) -> Outcome {
-    let ratios: &[usize] = target.scaled(&[2, 3, 4, 5, 7, 8, 12, 16, 17, 32, 64, 71, 128], &[3, 7, 16, 71]);
-    let lengths: &[usize] = target.scaled(&[1, 2, 3, 5, 8, 16, 17, 70], &[1, 5]);
+    let ratios: &[usize] =
+        target.scaled(&[2, 3, 4, 5, 7, 8, 12, 16, 17, 32, 64, 71, 128], &[3, 7, 16, 17, 71]);
+    let lengths: &[usize] = target.scaled(&[1, 2, 3, 5, 8, 16, 17, 70], &[1, 5, 17]);
     let cases = iproduct!(ratios, lengths).map(|(&ratio, &sq)| AttentionCase {
         heads: (2 * ratio, 2),
         causal: true,
         sinks: true,
-        ..AttentionCase::new(&[(sq, target.scaled(300, 40))])
+        ..AttentionCase::new(&[(sq, 150)])
     });
     check_cases(target, cases)
 }

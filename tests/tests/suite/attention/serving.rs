@@ -12,11 +12,11 @@ pub fn register(suite: &mut Suite) {
     register!(suite.each_path:
         prefill_and_decode_together, one_long_sequence_among_short_ones, many_sequences, graph_replay,
         workspace_does_not_grow_with_keys);
-    suite.seeded(&name!(batch_invariance), 80, 8, batch_invariance);
+    suite.seeded(&name!(batch_invariance), 80, 24, batch_invariance);
 }
 
 fn prefill_and_decode_together(target: &Target) -> Outcome {
-    let long = target.scaled(6000, 400);
+    let long = target.scaled(6000, 2500);
     let lengths = [(1, long), (target.scaled(700, 90), long / 2), (0, 9), (4, 130), (1, 0), (17, 17), (1, 1)];
     let cases = iproduct!(UNEVEN_KEYS, [None, Some(2)]).map(|(keys, splits)| AttentionCase {
         heads: target.scaled((8, 2), (2, 1)),
@@ -49,7 +49,7 @@ fn many_sequences(target: &Target) -> Outcome {
 
 /// A sequence has the same bits in its batch, alone, and in a much larger batch in another order.
 fn batch_invariance(target: &Target, seed: u64) -> Outcome {
-    let mut case = AttentionCase::draw(seed, target.scaled(500_000_000, 3_000_000));
+    let mut case = AttentionCase::draw(seed, target.scaled(500_000_000, 10_000_000));
     (case.invariant, case.bounds) = (true, None);
     let (sq, sk) = case.lengths.0[0];
     let first = case.check(target)?.sequence(&case, 0);

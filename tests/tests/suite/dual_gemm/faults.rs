@@ -29,17 +29,17 @@ fn base_case_everywhere(target: &Target, shapes: &[[usize; 2]]) -> Outcome {
 }
 
 fn unaligned_rows(target: &Target) -> Outcome {
-    base_case_everywhere(target, &[[2, 4], [2, 3420], [target.scaled(300, 3), 129]])
+    base_case_everywhere(target, &[[2, 4], [2, 3420], [300, 129]])
 }
 
 fn ragged_tiles(target: &Target) -> Outcome {
-    base_case_everywhere(target, &[[8, 1], [17, 1], [1752, 1], [17, 136], [target.scaled(1752, 200), 136]])
+    base_case_everywhere(target, &[[8, 1], [17, 1], [1752, 1], [17, 136], [1752, 136]])
 }
 
 fn two_streams_at_once(target: &Target) -> Outcome {
     check_all(KINDS, |types| {
         let load = |seed| {
-            let case = GemmCase { seed, ..GemmCase::new(types, [1, 128, target.scaled(8192, 2048)]) };
+            let case = GemmCase { seed, ..GemmCase::new(types, [1, 128, 8192]) };
             anyhow::Ok((case.check(target)?, Loaded::new(&case, target, &case.inputs())?))
         };
         let mut both = [load(0)?, load(1)?];

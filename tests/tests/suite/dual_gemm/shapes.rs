@@ -6,7 +6,7 @@ use ferrofuse_tests::{Case, Layout, Outcome, Suite, Target, check_all, check_cas
 use itertools::iproduct;
 
 pub fn register(suite: &mut Suite) {
-    suite.seeded(&name!(random), 480, 60, random);
+    suite.seeded(&name!(random), 480, 200, random);
     register!(suite.each_path:
         every_type, every_form, token_counts, long_sums, any_k_and_n, unaligned_pointers, extreme_gates,
         empty_tensors);
@@ -15,7 +15,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn random(target: &Target, seed: u64) -> Outcome {
-    GemmCase::draw(seed, target.scaled(8_000_000_000, 8_000_000)).check(target).map(drop)
+    GemmCase::draw(seed, target.scaled(8_000_000_000, 40_000_000)).check(target).map(drop)
 }
 
 fn every_type(target: &Target) -> Outcome {
@@ -66,7 +66,7 @@ fn any_k_and_n(target: &Target) -> Outcome {
 }
 
 fn unaligned_pointers(target: &Target) -> Outcome {
-    let cases = iproduct!(KINDS, [2, 70], 0..target.scaled(12, 3)).map(|(types, m, seed)| GemmCase {
+    let cases = iproduct!(KINDS, [2, 70], 0..12).map(|(types, m, seed)| GemmCase {
         seed,
         layout: Layout::Unaligned,
         blocked: seed == 2,
