@@ -39,15 +39,12 @@ fn a_missing_gpu_is_a_failure_and_bad_usage_is_bad_input() {
 
 #[test]
 fn bench_prints_json_lines() {
-    let folder = Folder::new();
-    let probe = folder.run("bench --json gemm-decode");
-    if backend() == "sim" || (backend() == "auto" && probe.stdout.is_empty()) {
+    if backend() == "sim" || (backend() == "auto" && ferrofuse::Device::cuda(0).is_err()) {
         // Straight to the stream, as the test harness would swallow `eprintln!`.
         return writeln!(std::io::stderr(), "SKIPPED bench_prints_json_lines: it needs a GPU").unwrap();
     }
-    let lines = Vec::from_iter(
-        probe.ends(0, &[]).stdout.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()),
-    );
+    let printed = Folder::new().run("bench --json gemm-decode").ends(0, &[]).stdout;
+    let lines = Vec::from_iter(printed.lines().map(|line| serde_json::from_str::<Value>(line).unwrap()));
     assert_eq!(lines.len(), 3);
     for line in lines {
         assert!(line["set"] == "gemm-decode" && line["shape"].is_string() && line["kernel"] != "", "{line}");
