@@ -61,6 +61,9 @@ macro_rules! with_variants {
                     attention_wgmma_d96_128x176 = abi::attention::WgmmaTile::new(96, 128, 176, false);
                     attention_wgmma_d128_128x128 = abi::attention::WgmmaTile::new(128, 128, 128, true);
                     attention_wgmma_d128_128x176 = abi::attention::WgmmaTile::new(128, 128, 176, false);
+                    attention_wgmma_d128_xfree = abi::attention::WgmmaTile::new(128, 128, 128, true).free_running();
+                    attention_wgmma_d128_xsmem = abi::attention::WgmmaTile::new(128, 128, 128, false);
+                    attention_wgmma_d64_xfree = abi::attention::WgmmaTile::new(64, 192, 128, false).free_running();
                     attention_wgmma_d192_128x96 = abi::attention::WgmmaTile::new(192, 128, 96, false);
                     attention_wgmma_d256_128x80 = abi::attention::WgmmaTile::new(256, 128, 80, false);
                     attention_wgmma_d256_128x64 = abi::attention::WgmmaTile::new(256, 128, 64, false);

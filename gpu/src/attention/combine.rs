@@ -60,16 +60,7 @@ pub unsafe fn run(p: &CombineParams) {
     let (batch, block) = p.blocks.split(thread::block_idx_x());
     let (lane, per_block) = (thread::thread_idx_x() & (lanes - 1), HELPER_THREADS >> p.lane_bits);
     let (split_of_splits, first_partial) = (p.splits << 16, batch * p.splits * p.q_len);
-    let even = Item {
-        batch,
-        q_start: 0,
-        q_len: p.q_len,
-        k_start: 0,
-        k_len: 0,
-        tile: 0,
-        split_of_splits,
-        first_partial,
-    };
+    let even = Item { batch, q_len: p.q_len, split_of_splits, first_partial, ..Item::END };
     thread::griddep_wait();
     let item = if p.sequences == 0 { even } else { sequence::load_item(p.sequences, batch) };
     let splits = item.split_of_splits >> 16;

@@ -4,7 +4,6 @@ use super::softmax::{Row, Softmax};
 use super::work::Work;
 use crate::abi::attention::{Common, Item, Output, Scoring};
 use crate::ptx::global;
-use crate::ptx::warp::lane_id;
 use crate::tile::warp::{self, chunk_column, chunk_row, transpose_quad};
 use crate::tile::{Element, Sums, quad_column, quad_row};
 
@@ -51,13 +50,14 @@ pub unsafe fn store<T: Element, const D: usize>(
     let (output, item) = (&p.output, &work.item);
     let whole = |row: Row| Row { sum: warp::sum::<4>(row.sum), ..row };
     let rows = [whole(softmax.0[0]), whole(softmax.0[1])];
-    let place = |r: usize| work.row(p, first_row + quad_row() + 8 * r as u32);
-    let leads = lane_id() % 4 == 0;
+    let (row, column) = (first_row + quad_row(), quad_column());
+    let place = |r: usize| work.row(p, row + 8 * r as u32);
+    let leads = column == 0;
     if work.splits() > 1 {
         for r in 0..2 {
             let (token, head) = place(r);
             let number = partial_row(output, item, work.split(), token, head);
-            let address = output.partial_sums + 4 * (number * output.head_dim as u64 + quad_column() as u64);
+            let address = output.partial_sums + 4 * (number * output.head_dim as u64 + column as u64);
             let columns = if token < item.q_len { output.head_dim } else { 0 };
             for eight in 0..2 * D {
                 let (block, i) = (&sums.0[eight / 2], eight % 2 * 4 + 2 * r);

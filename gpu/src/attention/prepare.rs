@@ -97,20 +97,10 @@ pub unsafe fn run(p: &PrepareParams) {
     }
     thread::sync_threads();
 
-    let end = Item {
-        batch: 0,
-        q_start: 0,
-        q_len: 0,
-        k_start: 0,
-        k_len: 0,
-        tile: 0,
-        split_of_splits: 0,
-        first_partial: 0,
-    };
     for long in 0..2 {
         let (class, used) = (&p.classes[long], shared::ld_u32(counter(ITEMS + long as u32)));
         for index in (used + thread..class.capacity).step_by(HELPER_THREADS as usize) {
-            sequence::store_item(class.items, index, end);
+            sequence::store_item(class.items, index, Item::END);
         }
     }
 }

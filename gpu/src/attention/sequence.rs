@@ -73,9 +73,7 @@ pub unsafe fn locate(pages: &Pages, batch: u32, key: u32, wanted: bool, faults: 
 #[inline(always)]
 pub unsafe fn load_item(list: u64, index: u32) -> Item {
     let address = list + size_of::<Item>() as u64 * index as u64;
-    let ([batch, q_start, q_len, k_start], [k_len, tile, split_of_splits, first_partial]) =
-        (global::ld_v4(address), global::ld_v4(address + 16));
-    Item { batch, q_start, q_len, k_start, k_len, tile, split_of_splits, first_partial }
+    Item::from_words([global::ld_v4(address), global::ld_v4(address + 16)])
 }
 
 /// # Safety
@@ -83,6 +81,7 @@ pub unsafe fn load_item(list: u64, index: u32) -> Item {
 #[inline(always)]
 pub unsafe fn store_item(list: u64, index: u32, item: Item) {
     let address = list + size_of::<Item>() as u64 * index as u64;
-    global::st_v4(address, [item.batch, item.q_start, item.q_len, item.k_start]);
-    global::st_v4(address + 16, [item.k_len, item.tile, item.split_of_splits, item.first_partial]);
+    let [first, second] = item.to_words();
+    global::st_v4(address, first);
+    global::st_v4(address + 16, second);
 }

@@ -157,21 +157,13 @@ impl Block<'_> {
             let (row, gate, up) = (tile.row + 16 * warp, sums.columns::<N>(0), sums.columns::<N>(N));
             if schedule.splits.get() > 1 {
                 epilogue::store_partial(output, schedule, &tile, [row, tile.column], &gate, &up);
-            } else if self.p.store_by_tma != 0 && row + 16 <= tile.row_end {
-                self.store_by_tma(
-                    warp,
-                    [tile.column, row, tile.batch],
-                    function.apply_all(output, gate, &up),
-                );
             } else {
-                epilogue::store(
-                    output,
-                    schedule.n,
-                    &tile,
-                    row,
-                    tile.column,
-                    function.apply_all(output, gate, &up),
-                );
+                let pairs = function.apply_all(output, gate, &up);
+                if self.p.store_by_tma != 0 && row + 16 <= tile.row_end {
+                    self.store_by_tma(warp, [tile.column, row, tile.batch], pairs);
+                } else {
+                    epilogue::store(output, schedule.n, &tile, row, tile.column, pairs);
+                }
             }
             sync_warp();
         }

@@ -35,7 +35,7 @@ pub unsafe fn arrive(barrier: u32, arrives: bool) {
 #[inline(always)]
 pub unsafe fn arrive_in_block(barrier: u32, rank: u32, arrives: bool) {
     asm!(
-        "{{ .reg .pred p; .reg .b32 remote; setp.ne.u32 p, {2}, 0; @p mapa.shared::cluster.u32 remote, {0}, {1};",
+        "{{ .reg .pred p; .reg .b32 remote; setp.ne.u32 p, {2}, 0; mapa.shared::cluster.u32 remote, {0}, {1};",
         "@p mbarrier.arrive.shared::cluster.b64 _, [remote]; }}",
         in(reg32) barrier, in(reg32) rank, in(reg32) arrives as u32, options(nostack),
     );

@@ -23,6 +23,16 @@ unsafe extern "C" {
     fn barrier_arrive_count(id: u32, threads: u32);
 }
 
+/// [`thread_idx_x`], read anew. What follows from it is computed here, rather than ahead of the enclosing
+/// loop and held in registers all through it.
+#[inline(always)]
+pub fn thread_idx_here() -> u32 {
+    let index: u32;
+    // SAFETY: it only reads a special register.
+    unsafe { asm!("mov.u32 {}, %tid.x;", out(reg32) index, options(nomem, nostack)) };
+    index
+}
+
 /// `bar.sync 0`: waits for the whole block.
 ///
 /// # Safety

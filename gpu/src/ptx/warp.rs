@@ -26,6 +26,12 @@ pub fn lane_id() -> u32 {
     super::thread::thread_idx_x() % 32
 }
 
+/// [`lane_id`], from [`thread_idx_here`](super::thread::thread_idx_here).
+#[inline(always)]
+pub fn lane_id_here() -> u32 {
+    super::thread::thread_idx_here() % 32
+}
+
 /// `bar.warp.sync`: also orders the lanes' memory accesses.
 ///
 /// # Safety

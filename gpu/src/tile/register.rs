@@ -8,18 +8,18 @@ use core::marker::PhantomData;
 
 use super::{Element, pack};
 use crate::abi::Dtype;
-use crate::ptx::warp::lane_id;
+use crate::ptx::warp::lane_id_here;
 
 /// The upper of this lane's two rows.
 #[inline(always)]
 pub fn quad_row() -> u32 {
-    lane_id() / 4
+    lane_id_here() / 4
 }
 
 /// The first of this lane's columns.
 #[inline(always)]
 pub fn quad_column() -> u32 {
-    lane_id() % 4 * 2
+    lane_id_here() % 4 * 2
 }
 
 /// 16 rows of `16 * W` f32 sums.

@@ -135,7 +135,11 @@ impl Ring {
     /// As [`Self::release`].
     #[inline(always)]
     pub unsafe fn release_if(&self, stage: Stage, done: bool) {
-        mbarrier::arrive_in_block(stage.full + 8, lane_id(), done & self.paired & (lane_id() < 2));
+        mbarrier::arrive_in_block(
+            stage.full + 8,
+            lane_id() & self.paired as u32,
+            done & self.paired & (lane_id() < 2),
+        );
         mbarrier::arrive(stage.full + 8, done & !self.paired & (lane_id() == 0));
     }
 }

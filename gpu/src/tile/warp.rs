@@ -1,7 +1,7 @@
 //! Products, reductions and transposition within one warp.
 
 use super::Element;
-use crate::ptx::warp::{lane_id, shuffle_idx, shuffle_up, shuffle_xor};
+use crate::ptx::warp::{lane_id, lane_id_here, shuffle_idx, shuffle_up, shuffle_xor};
 use crate::ptx::{math, mma, thread};
 
 /// `value`, which is the same in all lanes, in a form that ptxas knows to be so. Only then does it keep
@@ -98,10 +98,11 @@ pub unsafe fn transpose_quad([a, b, c, d]: [u32; 4]) -> [u32; 4] {
 
 #[inline(always)]
 pub fn chunk_row() -> u32 {
-    lane_id() / 4 + lane_id() % 2 * 8
+    let lane = lane_id_here();
+    lane / 4 + lane % 2 * 8
 }
 
 #[inline(always)]
 pub fn chunk_column() -> u32 {
-    lane_id() / 2 % 2 * 8
+    lane_id_here() / 2 % 2 * 8
 }

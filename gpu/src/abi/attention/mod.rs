@@ -212,6 +212,26 @@ params! {
     }
 }
 
+impl Item {
+    /// The end of a list.
+    pub const END: Self = Self::from_words([[0; 4]; 2]);
+
+    #[inline(always)]
+    pub const fn from_words(
+        [[batch, q_start, q_len, k_start], [k_len, tile, split_of_splits, first_partial]]: [[u32; 4]; 2],
+    ) -> Self {
+        Self { batch, q_start, q_len, k_start, k_len, tile, split_of_splits, first_partial }
+    }
+
+    #[inline(always)]
+    pub const fn to_words(self) -> [[u32; 4]; 2] {
+        [
+            [self.batch, self.q_start, self.q_len, self.k_start],
+            [self.k_len, self.tile, self.split_of_splits, self.first_partial],
+        ]
+    }
+}
+
 impl Class {
     /// For a class that no sequence with queries can fall in.
     pub const NONE: Self = Self {

@@ -16,14 +16,19 @@ pub struct WgmmaTile {
 }
 
 impl WgmmaTile {
-    const BARRIER_BYTES: u32 = 256;
+    /// Consumers hold two tasks at the seam between tiles, and the producer runs ahead.
+    pub const TASK_SLOTS: u32 = 4;
+    pub const TASK_BYTES: u32 = 48;
+    /// The tasks, then the barriers.
+    const CONTROL_BYTES: u32 = 512;
 
     pub const fn new(head_dim: u32, rows: u32, keys: u32, q_in_registers: bool) -> Self {
         assert!(rows == 128 || rows == 192, "two or three warpgroups of 64 rows take turns");
         assert!(keys <= 256, "each lane of the producer finds one piece of at least 8 keys");
         let tile = Self { head_dim, rows, keys, q_in_registers, turns: true };
         assert!(tile.stages() >= 4, "one K and one V are read while the next ones load");
-        assert!(ring_bytes(tile.stages() + tile.q_stages() + 1) <= Self::BARRIER_BYTES);
+        let barriers = ring_bytes(1 + Self::TASK_SLOTS + tile.q_stages() + tile.stages());
+        assert!(tile.barrier_offset() + barriers <= tile.shared_bytes());
         tile
     }
 
@@ -50,7 +55,7 @@ impl WgmmaTile {
 
     /// The next tile's Q loads early if this one's has left for registers, or if there is room for two.
     pub const fn q_stages(self) -> u32 {
-        let room = 2 * self.q_bytes() + 4 * self.stage_bytes() + Self::BARRIER_BYTES <= HOPPER_SHARED_BYTES;
+        let room = 2 * self.q_bytes() + 4 * self.stage_bytes() + Self::CONTROL_BYTES <= HOPPER_SHARED_BYTES;
         if room && !self.q_in_registers { 2 } else { 1 }
     }
 
@@ -59,16 +64,20 @@ impl WgmmaTile {
     }
 
     pub const fn stages(self) -> u32 {
-        let fit = (HOPPER_SHARED_BYTES - Self::BARRIER_BYTES - self.stage_offset()) / self.stage_bytes();
+        let fit = (HOPPER_SHARED_BYTES - Self::CONTROL_BYTES - self.stage_offset()) / self.stage_bytes();
         if fit < 8 { fit } else { 8 }
     }
 
-    pub const fn barrier_offset(self) -> u32 {
+    pub const fn task_offset(self) -> u32 {
         self.stage_offset() + self.stages() * self.stage_bytes()
     }
 
+    pub const fn barrier_offset(self) -> u32 {
+        self.task_offset() + Self::TASK_SLOTS * Self::TASK_BYTES
+    }
+
     pub const fn shared_bytes(self) -> u32 {
-        self.barrier_offset() + Self::BARRIER_BYTES
+        self.task_offset() + Self::CONTROL_BYTES
     }
 }
 

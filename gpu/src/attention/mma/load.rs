@@ -7,13 +7,19 @@ use crate::attention::sequence;
 use crate::attention::work::Work;
 use crate::ptx::{cp_async, global, shared, thread};
 
-/// Starts this thread's copies for one row of a tile of `rows` rows: its row of pass `pass`.
+/// Starts the copies of thread `thread` for one row of a tile of `rows` rows: its row of pass `pass`.
 ///
 /// # Safety
 /// If the row `exists`, it is at `from`. The tile is free.
 #[inline(always)]
-unsafe fn copy_row(shape: MmaTile, p: &MmaParams, [tile, rows, pass]: [u32; 3], from: u64, exists: bool) {
-    let (row, chunk) = (thread::thread_idx_x() / 8, thread::thread_idx_x() % 8);
+unsafe fn copy_row(
+    shape: MmaTile,
+    p: &MmaParams,
+    [tile, rows, pass, thread]: [u32; 4],
+    from: u64,
+    exists: bool,
+) {
+    let (row, chunk) = (thread / 8, thread % 8);
     let to =
         tile + swizzle::offset(PANEL_ROW_BYTES, row, chunk) + pass * rows_at_once(shape) * PANEL_ROW_BYTES;
     for panel in 0..shape.head_dim.div_ceil(PANEL_COLUMNS) {
@@ -53,7 +59,7 @@ pub unsafe fn queries(shape: MmaTile, p: &MmaParams, work: &Work) {
     for pass in 0..shape.rows / rows_at_once(shape) {
         let row = item.tile * shape.rows + pass * rows_at_once(shape) + thread::thread_idx_x() / 8;
         let (token, head) = work.row(&p.common, row);
-        let tile = [shared::base() + shape.q_offset(), shape.rows, pass];
+        let tile = [shared::base() + shape.q_offset(), shape.rows, pass, thread::thread_idx_x()];
         copy_row(shape, p, tile, p.q.at(item.batch, item.q_start + token, head), token < item.q_len);
     }
 }
@@ -66,11 +72,12 @@ pub unsafe fn queries(shape: MmaTile, p: &MmaParams, work: &Work) {
 pub unsafe fn keys(shape: MmaTile, p: &MmaParams, work: &Work, stage: u32, keys: [u32; 2]) {
     const MOST_PASSES: usize = 8;
     let (item, pages, passes) = (&work.item, &p.common.pages, shape.keys / rows_at_once(shape));
-    let key = |pass: u32| keys[0] + pass * rows_at_once(shape) + thread::thread_idx_x() / 8;
+    let thread = thread::thread_idx_here();
+    let key = |pass: u32| keys[0] + pass * rows_at_once(shape) + thread / 8;
     let copy = #[inline(always)]
     |pass: u32, k: u64, v: u64, exists: bool| {
-        copy_row(shape, p, [stage, shape.keys, pass], k, exists);
-        copy_row(shape, p, [stage + shape.stage_bytes() / 2, shape.keys, pass], v, exists);
+        copy_row(shape, p, [stage, shape.keys, pass, thread], k, exists);
+        copy_row(shape, p, [stage + shape.stage_bytes() / 2, shape.keys, pass, thread], v, exists);
     };
     if pages.table == 0 {
         let (k, v) = (

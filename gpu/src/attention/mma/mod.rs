@@ -17,7 +17,10 @@ use crate::tile::{Element, Operand, SharedTile, Sums, warp};
 struct Rows<T, const D: usize, const M: usize> {
     q_tile: SharedTile<T, M, D>,
     q: [Operand<T, D>; M],
-    masks: [Mask; M],
+    first_row: u32,
+    /// Where the part's keys end.
+    end: u32,
+    mask: Mask,
     softmax: [Softmax; M],
     out: [Sums<D>; M],
 }
@@ -63,13 +66,12 @@ pub unsafe fn run<T: Element, const D: usize, const M: usize, const N: usize, co
     let mut rows = Rows::<T, D, M> {
         q_tile: SharedTile::within(shared::base() + shape.q_offset(), shape.rows, row),
         q: [Operand::ZERO; M],
-        masks: [Mask::new(&p.common, &work, first_row, end); M],
+        first_row,
+        end,
+        mask: Mask::new(&p.common, &work, [first_row, first_row + shape.warp_rows - 1], end),
         softmax: [Softmax::EMPTY; M],
         out: [Sums::ZERO; M],
     };
-    for m in 1..M {
-        rows.masks[m] = Mask::new(&p.common, &work, first_row + 16 * m as u32, end);
-    }
     if shape.q_in_registers() {
         cp_async::wait_group::<AHEAD>();
         thread::sync_threads();
@@ -141,7 +143,9 @@ impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
         }
         let mut offsets = [[0.0; 2]; M];
         for m in 0..M {
-            self.masks[m].apply(&p.common, work, &mut scores[m], first_key);
+            self.mask.apply(&p.common, &mut scores[m], first_key, || {
+                (*work, self.first_row + 16 * m as u32, self.end)
+            });
             let rescale;
             (offsets[m], rescale) = self.softmax[m].raise(&p.common.scoring, &mut scores[m]);
             if let Some(factors) = rescale {

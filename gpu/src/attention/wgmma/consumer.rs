@@ -3,7 +3,8 @@
 //! They take turns at the tensor cores, so that one's softmax runs under another's products. Each also
 //! starts a block's scores together with the previous block's output, and computes the softmax under that.
 
-use super::{Block, Task};
+use super::Block;
+use super::task::Task;
 use crate::attention::epilogue;
 use crate::attention::mask::Mask;
 use crate::attention::softmax::Softmax;
@@ -12,6 +13,20 @@ use crate::ptx::warp::sync_warp;
 use crate::ptx::wgmma::Accumulator;
 use crate::tile::{Element, Operand, Stage, Sums, warpgroup};
 
+/// A warp's place in the stream of key blocks.
+#[derive(Clone, Copy)]
+struct Cursor {
+    task: Stage,
+    /// False past the last task.
+    live: bool,
+    /// Whether this is the first block of its task.
+    opening: bool,
+    first_key: u32,
+    /// The first key of the task's final block.
+    final_key: u32,
+    mask: Mask,
+}
+
 struct Consumer<'a, T, const D: usize, const N: usize> {
     block: Block<'a, T, D, N>,
     /// Among the consumer warps.
@@ -19,26 +34,23 @@ struct Consumer<'a, T, const D: usize, const N: usize> {
     q_stage: Stage,
     q: Operand<T, D>,
     scores: Sums<N>,
-    /// The last block's weights, which have yet to meet their V.
+    /// The previous block's weights, which have yet to meet their V.
     weights: Operand<T, N>,
     out: Sums<D>,
-    /// Whether `out` holds any of the current tile.
-    started: bool,
 }
 
-/// Works through the block's tasks.
+/// Works through the block's tasks, a turn for each block of keys and one more.
 ///
 /// # Safety
-/// Launched as planned; every consumer warp calls it, with its number among them. All make the same number
-/// of turns, and each stage is released once, after the product that reads it has ended.
+/// Launched as planned; every consumer warp calls it, with its number among them. All make the same turns.
+/// Each stage is released once, and each register written, only after the products that read it have ended.
 #[inline(always)]
-pub unsafe fn run<T: Element, const D: usize, const N: usize>(mut block: Block<T, D, N>, warp: u32)
+pub unsafe fn run<T: Element, const D: usize, const N: usize>(block: Block<T, D, N>, warp: u32)
 where
     [[f32; 8]; D]: Accumulator,
     [[f32; 8]; N]: Accumulator,
 {
-    let Some(mut task) = block.task() else { return };
-    let (shape, p, q_stage) = (block.shape, &block.p.common, block.queries.current());
+    let (shape, q_stage) = (block.shape, block.queries.current());
     let mut this = Consumer {
         block,
         warp,
@@ -47,44 +59,55 @@ where
         scores: Sums::ZERO,
         weights: Operand::ZERO,
         out: Sums::ZERO,
-        started: false,
     };
+    let mut at = this.open_task();
+    if !at.live {
+        return;
+    }
     if warp / 4 == shape.consumers() - 1 {
         this.pass_turn();
     }
-    let first_row = |task: &Task| task.work.item.tile * shape.rows + 16 * warp;
-    let (mut mask, mut softmax) = (Mask::new(p, &task.work, first_row(&task), task.keys[1]), Softmax::EMPTY);
-
-    this.take_q();
     let k = this.start_scores();
     this.pass_turn();
     warpgroup::wait::<0>();
-    this.weigh(&task, &mask, &mut softmax, k, task.last_block);
-    this.weights = this.scores.rounded();
+    let mut softmax = Softmax::EMPTY;
+    this.weigh(&at, &mut softmax, k);
+
     loop {
-        let mut first_key = task.last_block;
-        while first_key != task.keys[0] {
-            first_key -= shape.keys;
-            let rescale = this.turn(&task, &mask, &mut softmax, first_key);
-            this.started = true;
-            if let Some(factors) = rescale {
-                this.out.scale_rows(factors);
-            }
+        this.weights = this.scores.rounded();
+        warpgroup::settle_operand(&mut this.weights);
+        let (before, finished) = (at, softmax);
+        if at.first_key == at.final_key {
+            (at, softmax) = (this.open_task(), Softmax::EMPTY);
+        } else {
+            (at.first_key, at.opening) = (at.first_key - shape.keys, false);
         }
-        let Some(next) = this.block.task() else { break };
-        let finished = core::mem::replace(&mut softmax, Softmax::EMPTY);
-        mask = Mask::new(p, &next.work, first_row(&next), next.keys[1]);
-        this.take_q();
-        this.turn(&next, &mask, &mut softmax, next.last_block);
-        epilogue::store::<T, D>(p, &task.work, first_row(&task), finished, &this.out);
-        sync_warp();
-        (task, this.started) = (next, false);
+        warpgroup::settle(&mut this.out);
+        let v = if at.live {
+            let k = this.start_scores();
+            let v = this.start_output(&before);
+            this.pass_turn();
+            warpgroup::wait::<1>();
+            // With its wait outside this branch, ptxas would move that above the exponentials.
+            if let Some(factors) = this.weigh(&at, &mut softmax, k) {
+                this.end_output();
+                this.out.scale_rows(if at.opening { [1.0; 2] } else { factors });
+            }
+            this.end_output();
+            v
+        } else {
+            let v = this.start_output(&before);
+            this.end_output();
+            v
+        };
+        this.block.ring.release(v);
+        if at.opening {
+            this.close_task(before.task, finished);
+        }
+        if !at.live {
+            break;
+        }
     }
-    warpgroup::settle_operand(&mut this.weights);
-    let v = this.start_output();
-    this.end_output(v);
-    epilogue::store::<T, D>(p, &task.work, first_row(&task), softmax, &this.out);
-    sync_warp();
     if warp / 4 == 0 {
         this.await_turn();
     }
@@ -114,19 +137,54 @@ where
         }
     }
 
-    /// Waits for the next tile's Q.
+    /// A task, and the first of this warp's rows in it.
+    ///
+    /// # Safety
+    /// This warp holds the stage.
+    #[inline(always)]
+    unsafe fn task(&self, stage: Stage) -> (Task, u32) {
+        let task = Task::read(self.block.slot(stage));
+        (task, task.work.item.tile * self.block.shape.rows + 16 * self.warp)
+    }
+
+    /// Waits for the next task, and for its Q.
     ///
     /// # Safety
     /// As [`run`], and the last product with the old Q has ended.
     #[inline(always)]
-    unsafe fn take_q(&mut self) {
-        self.q_stage = self.block.queries.next_full();
-        if self.block.shape.q_in_registers {
-            let tile = self.block.q_tile(self.q_stage, 16 * self.warp);
-            for k in 0..D {
-                self.q.0[k] = tile.left_block(0, k);
+    unsafe fn open_task(&mut self) -> Cursor {
+        let stage = self.block.tasks.next_full();
+        let (task, first_row) = self.task(stage);
+        let mask = Mask::new(&self.block.p.common, &task.work, [first_row, first_row + 15], task.keys[1]);
+        if task.exists() {
+            self.q_stage = self.block.queries.next_full();
+            if self.block.shape.q_in_registers {
+                let tile = self.block.q_tile(self.q_stage, 16 * self.warp);
+                for k in 0..D {
+                    self.q.0[k] = tile.left_block(0, k);
+                }
             }
         }
+        Cursor {
+            task: stage,
+            live: task.exists(),
+            opening: true,
+            first_key: task.last_block,
+            final_key: task.keys[0],
+            mask,
+        }
+    }
+
+    /// Stores the output, and gives the task back.
+    ///
+    /// # Safety
+    /// As [`run`], and the task's last product has ended.
+    #[inline(always)]
+    unsafe fn close_task(&mut self, stage: Stage, softmax: Softmax) {
+        let (task, first_row) = self.task(stage);
+        epilogue::store::<T, D>(&self.block.p.common, &task.work, first_row, softmax, &self.out);
+        sync_warp();
+        self.block.tasks.release(stage);
     }
 
     /// Waits for the next K and for this warpgroup's turn, and starts `Q Kᵀ`.
@@ -151,24 +209,23 @@ where
         stage
     }
 
-    /// Waits for the next V, and starts multiplying the weights by it.
+    /// Waits for the V of the block at `at`, and starts multiplying the weights by it.
     ///
     /// # Safety
     /// As [`run`].
     #[inline(always)]
-    unsafe fn start_output(&mut self) -> Stage {
+    unsafe fn start_output(&mut self, at: &Cursor) -> Stage {
         let stage = self.block.ring.next_full();
-        warpgroup::mma_ab(&mut self.out, &self.weights, self.block.kv_tile(stage), self.started);
+        warpgroup::mma_ab(&mut self.out, &self.weights, self.block.kv_tile(stage), !at.opening);
         stage
     }
 
     /// # Safety
-    /// As [`run`], after [`Self::start_output`].
+    /// Collective over the warpgroup.
     #[inline(always)]
-    unsafe fn end_output(&mut self, v: Stage) {
+    unsafe fn end_output(&mut self) {
         warpgroup::wait::<0>();
         warpgroup::settle(&mut self.out);
-        self.block.ring.release(v);
     }
 
     /// Turns finished scores into weights, in place, and returns any factors for the output.
@@ -176,48 +233,24 @@ where
     /// # Safety
     /// As [`run`], and the product that read `k` has ended.
     #[inline(always)]
-    unsafe fn weigh(
-        &mut self,
-        task: &Task,
-        mask: &Mask,
-        softmax: &mut Softmax,
-        k: Stage,
-        first_key: u32,
-    ) -> Option<[f32; 2]> {
+    unsafe fn weigh(&mut self, at: &Cursor, softmax: &mut Softmax, k: Stage) -> Option<[f32; 2]> {
         let (block, p) = (&self.block, &self.block.p.common);
         warpgroup::settle(&mut self.scores);
         block.ring.release(k);
-        // Q in registers has been read once a product has used it; else it is needed to the last block.
-        let last_use = if block.shape.q_in_registers { task.last_block } else { task.keys[0] };
-        block.queries.release_if(self.q_stage, first_key == last_use);
-        mask.apply(p, &task.work, &mut self.scores, first_key);
-        let (offsets, rescale) = softmax.raise(&p.scoring, &mut self.scores);
-        softmax.exponentiate(&p.scoring, &mut self.scores, offsets);
-        rescale
-    }
-
-    /// One turn: the weights for the block at `first_key`, and the output of the block before it.
-    ///
-    /// # Safety
-    /// As [`run`]. The new weights replace the old only when the product that reads those has ended.
-    #[inline(always)]
-    unsafe fn turn(
-        &mut self,
-        task: &Task,
-        mask: &Mask,
-        softmax: &mut Softmax,
-        first_key: u32,
-    ) -> Option<[f32; 2]> {
-        warpgroup::settle_operand(&mut self.weights);
-        warpgroup::settle(&mut self.out);
-        let k = self.start_scores();
-        let v = self.start_output();
-        self.pass_turn();
-        warpgroup::wait::<1>();
-        let rescale = self.weigh(task, mask, softmax, k, first_key);
-        warpgroup::settle(&mut self.scores);
-        self.end_output(v);
-        self.weights = self.scores.rounded();
+        // Q in registers has been read once a product has used it; else it is needed to the final block.
+        block.queries.release_if(
+            self.q_stage,
+            if block.shape.q_in_registers { at.opening } else { at.first_key == at.final_key },
+        );
+        let mut scores = self.scores;
+        at.mask.apply(p, &mut scores, at.first_key, || {
+            let (task, first_row) = self.task(at.task);
+            (task.work, first_row, task.keys[1])
+        });
+        let (offsets, rescale) = softmax.raise(&p.scoring, &mut scores);
+        softmax.exponentiate(&p.scoring, &mut scores, offsets);
+        warpgroup::settle(&mut scores);
+        self.scores = scores;
         rescale
     }
 }

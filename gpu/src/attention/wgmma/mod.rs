@@ -1,5 +1,5 @@
-//! Attention on Hopper. Blocks are persistent: one warp loads by TMA, and each consumer warpgroup has 64
-//! rows of a tile.
+//! Attention on Hopper. Blocks are persistent: two warps find tasks and load them by TMA, and each
+//! consumer warpgroup has 64 rows of a tile.
 //!
 //! A block's tiles form one stream of key blocks, each tile's from its last to its first. K and V share a
 //! ring, in the order K0, K1, V0, K2, V1, ..., because each turn multiplies by one block's K and by the V
@@ -7,9 +7,11 @@
 
 mod consumer;
 mod producer;
+mod task;
 
-use super::work::Work;
-use crate::abi::attention::{PAIR_HEADS, PAIR_TILES, UNPAIRED, WgmmaParams, WgmmaTile};
+use core::marker::PhantomData;
+
+use crate::abi::attention::{UNPAIRED, WgmmaParams, WgmmaTile};
 use crate::abi::ring_bytes;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::elect;
@@ -17,23 +19,14 @@ use crate::ptx::wgmma::Accumulator;
 use crate::ptx::{shared, thread};
 use crate::tile::{Element, Ring, SharedTile, Stage, warp};
 
-/// A tile and its keys. It has at least one block, which is all hidden if there are no keys.
-#[derive(Clone, Copy)]
-struct Task {
-    work: Work,
-    keys: [u32; 2],
-    /// The first key of its last block.
-    last_block: u32,
-}
-
 /// What producer and consumers both know. `D` and `N` are the head size and the keys, in blocks of 16.
 struct Block<'a, T, const D: usize, const N: usize> {
     shape: WgmmaTile,
     p: &'a WgmmaParams,
+    tasks: Ring,
     queries: Ring,
     ring: Ring,
-    wave: u32,
-    element: core::marker::PhantomData<T>,
+    element: PhantomData<T>,
 }
 
 /// The kernel.
@@ -49,14 +42,19 @@ pub unsafe fn run<T: Element, const D: usize, const N: usize>(
     [[f32; 8]; D]: Accumulator,
     [[f32; 8]; N]: Accumulator,
 {
-    let barriers = shared::base() + shape.barrier_offset();
-    let tail = Ring::new(barriers, 1, false);
-    let queries = Ring::new(barriers + ring_bytes(1), shape.q_stages(), false);
-    let ring = Ring::new(barriers + ring_bytes(1 + shape.q_stages()), shape.stages(), p.pairing != UNPAIRED);
+    let mut barriers = shared::base() + shape.barrier_offset();
+    let mut new_ring = |stages: u32, paired: bool| {
+        barriers += ring_bytes(stages);
+        Ring::new(barriers - ring_bytes(stages), stages, paired)
+    };
+    let (tail, tasks) = (new_ring(1, false), new_ring(WgmmaTile::TASK_SLOTS, false));
+    let (queries, ring) =
+        (new_ring(shape.q_stages(), false), new_ring(shape.stages(), p.pairing != UNPAIRED));
     let warp = warp::index();
     if warp == 0 && elect() {
         producer::prefetch_maps(maps);
         tail.init(1);
+        tasks.init(4 * shape.consumers() + 1);
         queries.init(4 * shape.consumers());
         ring.init(4 * shape.consumers());
     }
@@ -64,7 +62,7 @@ pub unsafe fn run<T: Element, const D: usize, const N: usize>(
     thread::griddep_wait();
     thread::griddep_launch_dependents();
 
-    let block = Block::<T, D, N> { shape, p, queries, ring, wave: 0, element: core::marker::PhantomData };
+    let block = Block::<T, D, N> { shape, p, tasks, queries, ring, element: PhantomData };
     if warp < 4 {
         if shape.consumers() == 2 {
             thread::setmaxnreg_dec::<40>()
@@ -72,7 +70,9 @@ pub unsafe fn run<T: Element, const D: usize, const N: usize>(
             thread::setmaxnreg_dec::<32>()
         }
         if warp == 0 {
-            producer::run(block, maps, tail);
+            producer::post_tasks(block, maps);
+        } else if warp == 1 {
+            producer::load_keys(block, maps, tail);
         }
     } else {
         if shape.consumers() == 2 {
@@ -85,27 +85,10 @@ pub unsafe fn run<T: Element, const D: usize, const N: usize>(
 }
 
 impl<T: Element, const D: usize, const N: usize> Block<'_, T, D, N> {
-    /// This block's next task.
-    ///
-    /// # Safety
-    /// Launched as planned, and any planning kernel has ended.
+    /// The address of a task.
     #[inline(always)]
-    unsafe fn task(&mut self) -> Option<Task> {
-        let (p, shape, paired) = (self.p, self.shape, (self.p.pairing != UNPAIRED) as u32);
-        let (blocks, index, rank) =
-            (thread::grid_dim_x() >> paired, thread::block_idx_x() >> paired, thread::block_idx_x() % 2);
-        let mut work = Work::find(&p.common, p.common.schedule.order.place(self.wave, index, blocks)?)?;
-        self.wave += 1;
-        work.head = if p.pairing == PAIR_HEADS { 2 * work.head + rank } else { work.head };
-        work.item.tile = if p.pairing == PAIR_TILES { 2 * work.item.tile + rank } else { work.item.tile };
-        // A copy must not cross the end of a page.
-        let align = |key: u32| if p.common.pages.table != 0 { key - p.piece.split(key).1 } else { key };
-        let keys = work.keys(&p.common, shape.rows, shape.keys, align);
-        Some(Task {
-            work,
-            keys,
-            last_block: keys[0] + (keys[1] - keys[0]).saturating_sub(1) / shape.keys * shape.keys,
-        })
+    fn slot(&self, stage: Stage) -> u32 {
+        shared::base() + self.shape.task_offset() + stage.index * WgmmaTile::TASK_BYTES
     }
 
     /// The 64 rows of Q from `row` on.

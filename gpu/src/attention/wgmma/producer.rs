@@ -1,8 +1,9 @@
-//! The warp that loads Q, K and V.
+//! The two warps that load: one finds tasks and loads their Q, the other loads K and V.
 
 use core::mem::offset_of;
 
-use super::{Block, Task};
+use super::Block;
+use super::task::Task;
 use crate::abi::attention::{UNPAIRED, WgmmaParams};
 use crate::abi::swizzle::PANEL_COLUMNS;
 use crate::attention::sequence;
@@ -35,61 +36,80 @@ pub unsafe fn prefetch_maps(maps: ParamAddress) {
     tma::prefetch_map(maps.0 + V_MAP);
 }
 
-/// Loads every task's blocks in the consumers' order.
+/// Posts the block's tasks, and loads their Q. Rows past a sequence's end may belong to the next one; their
+/// results are not stored.
+///
+/// # Safety
+/// Launched as planned; one whole warp calls it. TMA keeps within the map, and delivers whole boxes.
+#[inline(always)]
+pub unsafe fn post_tasks<T: Element, const D: usize, const N: usize>(
+    mut block: Block<T, D, N>,
+    maps: ParamAddress,
+) {
+    for wave in 0.. {
+        let task = Task::find(block.shape, block.p, wave).unwrap_or(Task::END);
+        let slot = block.tasks.acquire();
+        if elect() {
+            task.write(block.slot(slot));
+            slot.fill();
+        }
+        if !task.exists() {
+            break;
+        }
+        let (stage, item) = (block.queries.acquire(), &task.work.item);
+        if elect() {
+            stage.expect(block.shape.q_bytes());
+            for panel in 0..SharedTile::<T, 4, D>::PANELS {
+                let at = [
+                    panel * PANEL_COLUMNS,
+                    item.q_start + item.tile * block.shape.rows,
+                    task.work.head,
+                    item.batch,
+                ];
+                tma::load_4d(block.q_tile(stage, 0).panel_row(panel, 0), maps.0 + Q_MAP, at, stage.full);
+            }
+        }
+    }
+}
+
+/// Loads every task's blocks of K and V, in the consumers' order.
 ///
 /// # Safety
 /// Launched as planned; one whole warp calls it. `tail` is a ring of one stage that nobody else uses.
 #[inline(always)]
-pub unsafe fn run<T: Element, const D: usize, const N: usize>(
+pub unsafe fn load_keys<T: Element, const D: usize, const N: usize>(
     mut block: Block<T, D, N>,
     maps: ParamAddress,
     mut tail: Ring,
 ) {
-    let mut owed = None;
-    while let Some(task) = block.task() {
-        block.load_q(maps, &task);
-        let mut first_key = task.last_block;
-        loop {
-            let source = block.locate(&task, first_key);
+    let (mut slot, mut passed, mut owed) = (block.tasks.next_full(), 0, None);
+    loop {
+        let task = Task::read(block.slot(slot));
+        let first_key = task.last_block - passed;
+        let source = block.locate(&task, first_key);
+        if task.exists() {
             let stage = block.ring.acquire();
             block.copy(maps.0 + K_MAP, source, block.kv_tile(stage), stage);
-            if let Some(previous) = owed.replace(source) {
-                block.load_v(maps, previous, &mut tail);
-            }
-            if first_key == task.keys[0] {
-                break;
-            }
-            first_key -= block.shape.keys;
         }
-    }
-    if let Some(last) = owed {
-        block.load_v(maps, last, &mut tail);
+        if let Some(previous) = owed.replace(source) {
+            block.load_v(maps, previous, &mut tail);
+        }
+        if !task.exists() {
+            break;
+        }
+        passed += block.shape.keys;
+        if first_key == task.keys[0] {
+            sync_warp();
+            block.tasks.release(slot);
+            (slot, passed) = (block.tasks.next_full(), 0);
+        }
     }
     block.ring.drain();
 }
 
 impl<T: Element, const D: usize, const N: usize> Block<'_, T, D, N> {
     /// # Safety
-    /// As [`run`]. Rows past the sequence's end may belong to the next one; their results are not stored.
-    #[inline(always)]
-    unsafe fn load_q(&mut self, maps: ParamAddress, task: &Task) {
-        let (stage, item) = (self.queries.acquire(), &task.work.item);
-        if elect() {
-            stage.expect(self.shape.q_bytes());
-            for panel in 0..SharedTile::<T, 4, D>::PANELS {
-                let at = [
-                    panel * PANEL_COLUMNS,
-                    item.q_start + item.tile * self.shape.rows,
-                    task.work.head,
-                    item.batch,
-                ];
-                tma::load_4d(self.q_tile(stage, 0).panel_row(panel, 0), maps.0 + Q_MAP, at, stage.full);
-            }
-        }
-    }
-
-    /// # Safety
-    /// As [`run`]. Only pieces that start within the task's keys are looked up.
+    /// As [`load_keys`]. Only pieces that start within the task's keys are looked up.
     #[inline(always)]
     unsafe fn locate(&self, task: &Task, first_key: u32) -> Source {
         let (p, item, row) = (self.p, &task.work.item, lane_id() * self.p.piece.get());
@@ -109,7 +129,7 @@ impl<T: Element, const D: usize, const N: usize> Block<'_, T, D, N> {
     /// piece, into both.
     ///
     /// # Safety
-    /// As [`run`], and the tile and the stage are acquired. TMA keeps within the map, and always delivers
+    /// As [`load_keys`], and the tile and the stage are acquired. TMA keeps within the map, and always delivers
     /// whole boxes, so the stage gets the bytes it expects.
     #[inline(always)]
     unsafe fn copy(&self, map: u64, source: Source, tile: SharedTile<T, N, D>, stage: Stage) {
@@ -142,7 +162,7 @@ impl<T: Element, const D: usize, const N: usize> Block<'_, T, D, N> {
     /// the consumers hear of the block.
     ///
     /// # Safety
-    /// As [`run`]. Blocks with unused slots are never paired. The clearing follows the copy by `tail`, and
+    /// As [`load_keys`]. Blocks with unused slots are never paired. The clearing follows the copy by `tail`, and
     /// precedes the products by the fence.
     #[inline(always)]
     unsafe fn load_v(&mut self, maps: ParamAddress, source: Source, tail: &mut Ring) {

@@ -117,7 +117,7 @@ impl Weights {
         let mut step = Step { codes: [[[0; 4]; 2]; 2], scales: [[0; 4]; 2] };
         for matrix in 0..2 {
             for half in 0..2 {
-                let offset = swizzle::offset(PANEL_ROW_BYTES, quad_row(), lane_id() % 4 * 2 + half as u32);
+                let offset = swizzle::offset(PANEL_ROW_BYTES, lane_id() / 4, lane_id() % 4 * 2 + half as u32);
                 step.codes[matrix][half] = shared::ld_v4(Self::values_in(self.reading, matrix) + offset);
             }
             step.scales[matrix] =

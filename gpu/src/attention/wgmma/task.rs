@@ -1,0 +1,68 @@
+//! Tasks, and the mailbox in shared memory through which one warp hands them to the others.
+//!
+//! Consumers read a task again whenever they need it. That keeps it out of their registers, and the
+//! search for it off their critical path.
+
+use crate::abi::attention::{Item, PAIR_HEADS, PAIR_TILES, UNPAIRED, WgmmaParams, WgmmaTile};
+use crate::attention::work::Work;
+use crate::ptx::{shared, thread};
+
+/// A tile and its keys. It has at least one block, which is all hidden if there are no keys.
+#[derive(Clone, Copy)]
+pub struct Task {
+    pub work: Work,
+    pub keys: [u32; 2],
+    /// The first key of its last block.
+    pub last_block: u32,
+}
+
+impl Task {
+    /// Tells the consumers that there are no more.
+    pub const END: Self = Self { work: Work { item: Item::END, head: 0 }, keys: [0; 2], last_block: 0 };
+
+    #[inline(always)]
+    pub fn exists(&self) -> bool {
+        self.work.item.q_len != 0
+    }
+
+    /// This block's task in wave `wave`.
+    ///
+    /// # Safety
+    /// Launched as planned, and any planning kernel has ended.
+    #[inline(always)]
+    pub unsafe fn find(shape: WgmmaTile, p: &WgmmaParams, wave: u32) -> Option<Self> {
+        let (paired, rank) = ((p.pairing != UNPAIRED) as u32, thread::block_idx_x() % 2);
+        let place = p.common.schedule.order.place(
+            wave,
+            thread::block_idx_x() >> paired,
+            thread::grid_dim_x() >> paired,
+        )?;
+        let mut work = Work::find(&p.common, place)?;
+        work.head = if p.pairing == PAIR_HEADS { 2 * work.head + rank } else { work.head };
+        work.item.tile = if p.pairing == PAIR_TILES { 2 * work.item.tile + rank } else { work.item.tile };
+        // A copy must not cross the end of a page.
+        let align = |key: u32| if p.common.pages.table != 0 { key - p.piece.split(key).1 } else { key };
+        let keys = work.keys(&p.common, shape.rows, shape.keys, align);
+        let last_block = keys[0] + (keys[1] - keys[0]).saturating_sub(1) / shape.keys * shape.keys;
+        Some(Self { work, keys, last_block })
+    }
+
+    /// # Safety
+    /// The slot at `address` is acquired, and one thread writes it.
+    #[inline(always)]
+    pub unsafe fn write(&self, address: u32) {
+        let [first, second] = self.work.item.to_words();
+        shared::st_v4(address, first);
+        shared::st_v4(address + 16, second);
+        shared::st_v4(address + 32, [self.work.head, self.keys[0], self.keys[1], self.last_block]);
+    }
+
+    /// # Safety
+    /// The slot at `address` is full, and not yet released.
+    #[inline(always)]
+    pub unsafe fn read(address: u32) -> Self {
+        let item = Item::from_words([shared::ld_v4(address), shared::ld_v4(address + 16)]);
+        let [head, start, end, last_block] = shared::ld_v4(address + 32);
+        Self { work: Work { item, head }, keys: [start, end], last_block }
+    }
+}
