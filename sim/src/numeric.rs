@@ -86,6 +86,19 @@ pub fn round_to_odd(value: f64) -> f32 {
     f32::from_bits(toward_zero | u32::from(f64::from(nearest) != value))
 }
 
+/// `a * b + c`, rounded to odd. The product is exact in an f64, but a small addend can vanish from the sum.
+#[inline(always)]
+pub fn fma_to_odd(a: f32, b: f32, c: f32) -> f32 {
+    let (product, addend) = (f64::from(a) * f64::from(b), f64::from(c));
+    let sum = product + addend;
+    // Knuth's two-sum gives what the addition lost, or NaN if the sum is not finite.
+    let kept = sum - product;
+    let lost = (product - (sum - kept)) + (addend - kept);
+    let inexact = lost.abs() > 0.0;
+    let toward_zero = sum.to_bits().wrapping_sub(u64::from(inexact & ((lost < 0.0) != (sum < 0.0))));
+    round_to_odd(f64::from_bits(toward_zero | u64::from(inexact)))
+}
+
 /// How an f32 instruction treats what it reads and writes.
 #[derive(Clone, Copy)]
 pub struct Single {

@@ -2,7 +2,7 @@
 
 use super::formula::{PerLane, narrow, wide};
 use super::reader::{Decoded, Reader, Type, UNKNOWN};
-use crate::numeric::{Half, Single, exp2, extremum, round_to_odd};
+use crate::numeric::{Half, Single, exp2, extremum, fma_to_odd};
 use crate::program::Op;
 
 pub fn arithmetic(reader: &mut Reader<'_>) -> Decoded<Op> {
@@ -99,7 +99,7 @@ fn halves<const BF16: bool>(reader: &mut Reader<'_>) -> Decoded<Op> {
         "fma" => on_halves::<BF16, 3>(
             reader,
             #[inline(always)]
-            |[a, b, c]| round_to_odd(f64::from(a) * f64::from(b) + f64::from(c)),
+            |[a, b, c]| fma_to_odd(a, b, c),
         ),
         "neg" => narrow(reader, |[a]| a ^ 0x8000_8000),
         "abs" => narrow(reader, |[a]| a & 0x7fff_7fff),

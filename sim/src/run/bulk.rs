@@ -227,7 +227,9 @@ impl Cluster<'_> {
     pub fn complete_store(&mut self, at: At, region: &Region) -> Checked {
         let shared = &self.blocks[self.warps[at.warp].block].shared;
         let (mut data, mut unwritten) = ([0; MAX_ROW], [0; MAX_ROW]);
-        for row in region.rows().filter(|row| !row.inside.is_empty()) {
+        for mut row in region.rows().filter(|row| !row.inside.is_empty()) {
+            // A card stores whole chunks, even where the tensor's row ends within one.
+            row.inside.end = row.inside.end.next_multiple_of(16);
             for (chunk, offset) in region.chunks(&row) {
                 shared.read(offset, &mut data[chunk.clone()], &mut unwritten[chunk]);
             }

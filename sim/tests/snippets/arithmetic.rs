@@ -65,6 +65,22 @@ fn floats() {
     ]);
 }
 
+/// Results from an H200. Each product is a tie, and the addend is too small to show even in an f64 sum.
+#[test]
+fn a_tiny_addend_breaks_a_tie_as_on_a_card() {
+    let cases: [[u32; 4]; 5] = [
+        [0xa140_174b, 0x41b6_360c, 0x82c6_c067, 0xa389_c067],
+        [0xc199_e7a1, 0x3fc0_519e, 0x007f_ffff, 0xc1e5_7fff],
+        [0x2a57_7109, 0x41b7_3ac0, 0x5e39_8301, 0x5e39_6c4d],
+        [0x4134_e810, 0x0000_002f, 0x0000_001c, 0x0000_a853],
+        [0x9d36_ba02, 0x3df7_64e0, 0x0000_0007, 0x9bb0_df63],
+    ];
+    for [a, b, c, sum] in cases {
+        let operands = format!("mov.b32 %r1, {a}; mov.b32 %r2, {b}; mov.b32 %r3, {c}");
+        check(&[(&format!("{operands}; fma.rn.bf16x2 %r0, %r1, %r2, %r3"), sum)]);
+    }
+}
+
 #[test]
 fn narrow_loads_extend_by_their_type() {
     check(&[

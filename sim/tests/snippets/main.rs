@@ -3,6 +3,7 @@
 mod arithmetic;
 mod faults;
 mod interface;
+mod tensors;
 mod threads;
 
 use ferrofuse_sim::{Chip, Error, Launch, Module, Options, Outcome, Report};
