@@ -26,6 +26,8 @@ pub(crate) trait Recorder: Send + Sync {
 
     /// Whether anyone, this library or another, is capturing `stream`.
     fn is_capturing(&self, stream: RawStream) -> Result<bool>;
+
+    fn synchronize(&self, stream: RawStream) -> Result<()>;
 }
 
 /// A device that runs kernels.
@@ -46,8 +48,6 @@ pub(crate) trait Backend: Any + Recorder {
     /// # Safety
     /// `stream` came from `create_stream`, and is not used again.
     unsafe fn destroy_stream(&self, stream: RawStream);
-
-    fn synchronize(&self, stream: RawStream) -> Result<()>;
 
     /// Copies to the device after the stream's earlier work, and waits for the copy.
     ///

@@ -45,6 +45,11 @@ impl Recorder for Cuda {
         self.context.enter(|| unsafe { call!(cuStreamIsCapturing(handle(stream), &mut status)) })?;
         Ok(status != ffi::CAPTURE_STATUS_NONE)
     }
+
+    fn synchronize(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.context.enter_relaxed(|| unsafe { call!(cuStreamSynchronize(handle(stream))) })
+    }
 }
 
 impl Backend for Cuda {
@@ -76,11 +81,6 @@ impl Backend for Cuda {
     unsafe fn destroy_stream(&self, stream: RawStream) {
         // SAFETY: the caller's promise. The driver keeps the stream until its work is done.
         let _ = self.context.enter_relaxed(|| unsafe { call!(cuStreamDestroy_v2(handle(stream))) });
-    }
-
-    fn synchronize(&self, stream: RawStream) -> Result<()> {
-        // SAFETY: the stream is live.
-        self.context.enter_relaxed(|| unsafe { call!(cuStreamSynchronize(handle(stream))) })
     }
 
     unsafe fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> Result<()> {

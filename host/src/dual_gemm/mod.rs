@@ -61,7 +61,8 @@ impl<'a> From<Nvfp4<'a>> for Operand<'a> {
 /// | [Grouped](Self::group_offsets) | `[M, K]` | `[G, N, K]` | `[M, N]` |
 ///
 /// The weights have `a`'s type or are [`Nvfp4`]; `a` may be NVFP4 too if they are. `c` is `f16` or `bf16`,
-/// whatever the others are. Each last stride is 1, and all other strides are free.
+/// whatever the others are. Each last stride is 1, and all other strides are free, except that one stride must
+/// walk all the dimensions before a tensor's last two.
 ///
 /// ```
 /// use ferrofuse::{Buffer, Device, DualGemm, SimulatorOptions, bf16};

@@ -43,6 +43,13 @@ pub(crate) struct Extent {
     pub columns: u32,
 }
 
+impl Extent {
+    /// The number of elements. Two sizes may have any product if the third is 0.
+    pub fn len(self) -> u128 {
+        u128::from(self.matrices) * u128::from(self.rows) * u128::from(self.columns)
+    }
+}
+
 impl Argument<'_> {
     /// The last two dimensions as matrices, stacked along all the others.
     pub fn matrices(&self) -> Result<(Matrices, Extent)> {

@@ -56,15 +56,19 @@ fn dense_params(dense: Argument<'_>, groups: u32) -> Result<(ConvertParams, Exte
 }
 
 fn check_runs(dense: Argument<'_>, runs: Extent) -> Result<()> {
-    let count = u128::from(runs.matrices) * u128::from(runs.rows) * u128::from(runs.columns);
-    if count < 1 << 31 { Ok(()) } else { Err(dense.bad_shape("one call converts fewer than 2^35 values")) }
+    if runs.len() < 1 << 31 {
+        Ok(())
+    } else {
+        Err(dense.bad_shape("one call converts fewer than 2^35 values"))
+    }
 }
 
+/// `runs` has passed [`check_runs`].
 fn numbered(params: ConvertParams, runs: Extent, groups: u32) -> ConvertParams {
     ConvertParams {
         numbered_rows: Divisor::new(runs.rows),
         numbered_columns: Divisor::new(runs.columns),
-        runs_per_group: runs.columns * runs.rows * runs.matrices / groups.max(1),
+        runs_per_group: runs.len() as u32 / groups.max(1),
         ..params
     }
 }
@@ -120,9 +124,8 @@ impl Pass {
     /// # Safety
     /// As [`Problem::launch`]. `maxima` has a word for each block that measures, or is 0 if none does.
     unsafe fn launch(&self, maxima: u64, launcher: &Launcher<'_>) -> Result<()> {
-        let dependent = self.kernel.arch() == Arch::Sm90a;
         let config = LaunchConfig {
-            dependent,
+            dependent: self.kernel.overlaps(),
             ..LaunchConfig::new(self.blocks, CONVERT_THREADS, CONVERT_SHARED_BYTES)
         };
         // SAFETY: the caller's promise. All three kernels take these parameters, and wait for the launch ahead.

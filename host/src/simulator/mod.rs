@@ -94,6 +94,10 @@ impl Recorder for Simulator {
     fn is_capturing(&self, stream: RawStream) -> Result<bool> {
         Ok(lock(&self.captures).contains_key(&stream))
     }
+
+    fn synchronize(&self, _: RawStream) -> Result<()> {
+        Ok(())
+    }
 }
 
 // The chip checks every address itself, so nothing here relies on the callers' promises.
@@ -117,10 +121,6 @@ impl Backend for Simulator {
     }
 
     unsafe fn destroy_stream(&self, _: RawStream) {}
-
-    fn synchronize(&self, _: RawStream) -> Result<()> {
-        Ok(())
-    }
 
     unsafe fn upload(&self, _: RawStream, to: u64, from: &[u8]) -> Result<()> {
         self.chip.write(to, from).map_err(convert)

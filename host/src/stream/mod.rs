@@ -87,7 +87,8 @@ impl Stream {
         }))
     }
 
-    /// The `CUstream`, for queueing other libraries' work. It lives as long as this stream.
+    /// The `CUstream`, for queueing other libraries' work. It lives as long as this stream. Code that captures
+    /// it into a graph must keep the terms of [`from_raw`](Self::from_raw).
     pub fn as_raw(&self) -> *mut c_void {
         std::ptr::with_exposed_provenance_mut(self.0.raw.0)
     }

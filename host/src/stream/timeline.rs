@@ -18,7 +18,7 @@ pub(crate) struct Timeline {
 enum State {
     Open,
     /// The stream is being captured or is gone, so no event can be recorded on it. This one stands for its
-    /// work, unless none could be recorded: the context has failed, or another library was capturing.
+    /// work, unless there is none to wait for, or it went into another library's graph.
     Sealed(Option<Box<dyn BackendEvent>>),
 }
 
@@ -30,7 +30,13 @@ impl Timeline {
     /// Stops using the stream, until `reopen`.
     pub fn seal(&self) {
         let mut state = lock(&self.state);
-        *state = State::Sealed(self.mark().ok());
+        let end = self.mark();
+        if end.as_ref().is_err_and(|error| !matches!(error, Error::Capture { .. })) {
+            // With no event, as when memory has run out, the work must end now. If this fails too, the context
+            // has failed, and runs nothing more.
+            let _ = self.backend.synchronize(self.stream);
+        }
+        *state = State::Sealed(end.ok());
     }
 
     /// Stops using the stream for good. This records nothing if no memory remembers the timeline.
@@ -71,7 +77,7 @@ impl Timeline {
 
     /// Whether all its work is known to be done, so that memory can forget it.
     fn is_over(&self) -> bool {
-        matches!(&*lock(&self.state), State::Sealed(Some(end)) if end.is_reached())
+        matches!(&*lock(&self.state), State::Sealed(end) if end.as_ref().is_none_or(|end| end.is_reached()))
     }
 }
 
@@ -133,7 +139,7 @@ mod tests {
     use super::Access::{Exclusive, Shared};
     use super::*;
 
-    /// Notes each record and wait. Stream 9 is under another library's capture.
+    /// Notes each record and wait. Stream 8 can get no events, and 9 is under another library's capture.
     #[derive(Clone, Default)]
     struct Log(Arc<Mutex<Vec<String>>>);
 
@@ -162,12 +168,19 @@ mod tests {
 
     impl Recorder for Log {
         fn record(&self, stream: RawStream, _: bool) -> Result<Box<dyn BackendEvent>> {
+            if stream.0 == 8 {
+                return Err(Error::OutOfMemory { bytes: None });
+            }
             self.note(format!("mark {}", stream.0))?;
             Ok(Box::new(Mark(self.clone(), stream.0)))
         }
 
         fn is_capturing(&self, stream: RawStream) -> Result<bool> {
             Ok(stream.0 == 9)
+        }
+
+        fn synchronize(&self, stream: RawStream) -> Result<()> {
+            self.note(format!("host after all of {}", stream.0))
         }
     }
 
@@ -216,6 +229,19 @@ mod tests {
         assert_eq!(log.admit(users, first, Shared), "2 after 1");
         first.close();
         assert_eq!(log.admit(users, second, Shared), "mark 2, 3 after 1");
+        assert_eq!(users.readers.len(), 1);
+    }
+
+    #[test]
+    fn a_stream_that_cannot_be_marked_is_waited_for_when_it_closes() {
+        let (log, users) = (Log::default(), &mut Users::default());
+        let [starved, captured, plain] = &log.timelines([8, 9, 1]);
+        for reader in [starved, captured] {
+            log.admit(users, reader, Shared);
+        }
+        starved.close();
+        captured.close();
+        assert_eq!(log.admit(users, plain, Shared), "host after all of 8");
         assert_eq!(users.readers.len(), 1);
     }
 

@@ -1,6 +1,7 @@
 //! The library's own behaviour: checks, handles and rounding. The operations' results are the suite's to test.
 
 mod handles;
+mod limits;
 mod refusals;
 mod rounding;
 

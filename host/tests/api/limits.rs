@@ -1,0 +1,151 @@
+//! Planning never panics, however large or empty the tensors are. With overflow checks on, as they are in tests,
+//! this shows that the checks' and the planners' arithmetic holds for every size that they accept.
+
+use std::fmt::Debug;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use ferrofuse::{
+    Arch, Attention, Dequantize, Device, DualGemm, Element, Merge, Nvfp4, Operand, Plan, Quantize, Result,
+    ScaleLayout, SimulatedCard, SimulatorOptions, View, ViewMut, bf16,
+};
+
+const CALLS: usize = 20_000;
+
+/// A linear congruential generator.
+struct Draw(u64);
+
+impl Draw {
+    fn below(&mut self, limit: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
+        (self.0 >> 33) as usize % limit
+    }
+
+    fn flag(&mut self) -> bool {
+        self.below(2) == 1
+    }
+
+    /// Tiny, or next to a power of two up to 2^31.
+    fn size(&mut self) -> usize {
+        match self.below(8) {
+            0..3 => 1 + self.below(3),
+            3 => (1 << 31) - 1 - self.below(2),
+            _ => (1 << self.below(32)) + self.below(3) - 1,
+        }
+    }
+
+    fn layout(&mut self) -> ScaleLayout {
+        if self.flag() { ScaleLayout::Blocked } else { ScaleLayout::Rows }
+    }
+}
+
+fn input<T: Element>(shape: &[usize]) -> Result<View<'static, T>> {
+    View::placeholder(shape)
+}
+
+fn output<T: Element>(shape: &[usize]) -> Result<ViewMut<'static, T>> {
+    ViewMut::placeholder(shape)
+}
+
+fn scale_shape([count, rows, k]: [usize; 3], layout: ScaleLayout) -> Vec<usize> {
+    match layout {
+        ScaleLayout::Blocked => vec![count, ScaleLayout::blocked_len(rows, k)],
+        _ => vec![count, rows, k / 16],
+    }
+}
+
+fn packed(sizes @ [count, rows, k]: [usize; 3], layout: ScaleLayout) -> Result<Nvfp4<'static>> {
+    Ok(Nvfp4::new(input(&[count, rows, k / 2])?, input(&scale_shape(sizes, layout))?).layout(layout))
+}
+
+/// Plans drawn calls on several devices. Many are refused as too large, but a fair share must get a plan.
+#[track_caller]
+fn never_panics<C: Debug>(draw: impl Fn(&mut Draw) -> Result<C>, plan: impl Fn(&C, &Device) -> Result<Plan>) {
+    let device = |card, sms| Device::simulator(SimulatorOptions::new().card(card).sm_count(sms));
+    let hopper = device(SimulatedCard::Sm90, 132);
+    let forced = hopper.with_arch(Arch::Sm80).unwrap();
+    let devices = [hopper, forced, device(SimulatedCard::Sm90, 1), device(SimulatedCard::Sm86, 82)];
+    let (mut random, mut planned) = (Draw(1), 0);
+    for device in devices.iter().cycle().take(CALLS) {
+        let Ok(call) = draw(&mut random) else { continue };
+        match catch_unwind(AssertUnwindSafe(|| plan(&call, device))) {
+            Ok(Ok(_)) => planned += 1,
+            Ok(Err(error)) => assert!(error.is_bad_input(), "{error}"),
+            Err(_) => panic!("on {device:?} with {} SMs: {call:?}", device.sm_count()),
+        }
+    }
+    assert!(planned > CALLS / 10, "only {planned} calls got a plan");
+}
+
+#[test]
+fn dual_gemm() {
+    let draw = |draw: &mut Draw| {
+        let (count, m, n, grouped) = (draw.size(), draw.size(), draw.size(), draw.flag());
+        let (weights, k): (Operand<'_>, _) = match draw.size() {
+            k if draw.flag() => (input::<bf16>(&[count, n, k])?.into(), k),
+            k => (packed([count, n, k / 16 * 16], draw.layout())?.into(), k / 16 * 16),
+        };
+        let skipped = usize::from(grouped);
+        let (a, c) = (input::<bf16>(&[count, m, k][skipped..])?, output::<bf16>(&[count, m, n][skipped..])?);
+        let call = DualGemm::new(a, weights, weights, c);
+        Ok(if grouped { call.group_offsets(input(&[count + 1])?) } else { call })
+    };
+    never_panics(draw, DualGemm::plan);
+}
+
+#[test]
+fn attention() {
+    let draw = |draw: &mut Draw| {
+        let (batch, kv_heads, head_dim) = (draw.size(), draw.size(), 8 + 8 * draw.below(32));
+        let (ragged, keys) = (draw.flag(), draw.below(4));
+        let q = &[batch, draw.size(), kv_heads * draw.size(), head_dim][usize::from(ragged)..];
+        let outer = if keys == 3 { draw.size() } else { batch };
+        let k = input::<bf16>(&[outer, draw.size(), kv_heads, head_dim][usize::from(keys == 2)..])?;
+        let mut call = Attention::new(input(q)?, k, k, output(q)?)
+            .causal(draw.flag())
+            .window(draw.flag().then(|| draw.size()), draw.flag().then(|| draw.size()))
+            .batch_invariant(draw.flag());
+        if ragged {
+            call = call.q_offsets(input(&[batch + 1])?).max_q_len(draw.size());
+        }
+        call = match keys {
+            0 => call,
+            1 => call.kv_lens(input(&[batch])?),
+            2 => call.kv_offsets(input(&[batch + 1])?),
+            _ => call.kv_lens(input(&[batch])?).page_table(input(&[batch, draw.size()])?),
+        };
+        Ok(if draw.below(3) == 0 { call.splits(draw.size()) } else { call })
+    };
+    never_panics(draw, Attention::plan);
+}
+
+#[test]
+fn merge() {
+    let draw = |draw: &mut Draw| {
+        let shape @ [batch, tokens, heads, _] =
+            [draw.size(), draw.size(), draw.size(), 8 + 8 * draw.below(32)];
+        let part = (input::<bf16>(&shape)?, input(&[batch, heads, tokens])?);
+        Ok(Merge::new(part, part, output(&shape)?))
+    };
+    never_panics(draw, Merge::plan);
+}
+
+#[test]
+fn quantize() {
+    let draw = |draw: &mut Draw| {
+        let (sizes @ [count, rows, k], layout) =
+            ([draw.size(), draw.size(), draw.size() / 16 * 16], draw.layout());
+        let (values, scales) = (output(&[count, rows, k / 2])?, output(&scale_shape(sizes, layout))?);
+        let global_scale = output(&[if draw.flag() { count } else { 1 }])?;
+        Ok(Quantize::new(input::<f32>(&sizes)?, values, scales, global_scale).layout(layout))
+    };
+    never_panics(draw, Quantize::plan);
+}
+
+#[test]
+fn dequantize() {
+    let draw = |draw: &mut Draw| {
+        let sizes = [draw.size(), draw.size(), draw.size() / 16 * 16];
+        Ok(Dequantize::new(packed(sizes, draw.layout())?, output::<f32>(&sizes)?))
+    };
+    never_panics(draw, Dequantize::plan);
+}
