@@ -1,9 +1,12 @@
 //! Buffers, copies, streams and graphs.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::sync::{Arc, mpsc};
+use std::time::Duration;
 
 use ferrofuse::{
-    Attention, Buffer, Device, DualGemm, Error, Event, Graph, Plan, SimulatorOptions, Status, Stream, f16,
+    Attention, Buffer, Device, DualGemm, Error, Event, Graph, Plan, Quantize, SimulatorOptions, Status,
+    Stream, f16,
 };
 
 use crate::{Result, on_each_device};
@@ -151,4 +154,27 @@ fn a_graph_keeps_its_buffers_until_it_is_dropped() -> Result {
     drop(graph);
     assert_eq!(device.memory()?, at_start);
     Ok(())
+}
+
+/// A call holds its stream's workspace while the simulator runs, so its thread must not take up another call then.
+#[test]
+fn a_thread_pool_may_share_one_stream() -> Result {
+    let stream = Device::simulator(SimulatorOptions::new()).stream()?;
+    let x = Buffer::<f16>::zeros(&stream, &[1024, 64])?;
+    let quantize = move || {
+        let (mut values, mut scales) =
+            (Buffer::zeros(&stream, &[1024, 32])?, Buffer::zeros(&stream, &[1024, 4])?);
+        let mut global_scale = Buffer::zeros(&stream, &[1])?;
+        Quantize::new(&x, &mut values, &mut scales, &mut global_scale).run(&stream)
+    };
+    let (quantize, (sender, receiver)) = (Arc::new(quantize), mpsc::channel());
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
+    // They trickle in, so that some arrive while a thread waits for the blocks that another is running.
+    for _ in 0..100 {
+        let (quantize, sender) = (quantize.clone(), sender.clone());
+        pool.spawn(move || sender.send(quantize()).unwrap());
+        std::thread::sleep(Duration::from_millis(4));
+    }
+    (0..100)
+        .try_for_each(|_| receiver.recv_timeout(Duration::from_secs(10)).expect("the calls have deadlocked"))
 }

@@ -1,12 +1,12 @@
 //! Shares a grid's clusters among the CPU's threads, and gathers what they find.
 
 use std::io::Write;
-use std::sync::Mutex;
+use std::panic::resume_unwind;
 use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::{LazyLock, Mutex};
+use std::thread;
 use std::time::{Duration, Instant};
-
-use rayon::prelude::*;
 
 use super::cluster::{Cluster, Tally};
 use super::{Turn, banks, limits};
@@ -62,8 +62,7 @@ pub fn launch(
     let clusters = grid.blocks() / u64::from(launch.cluster);
     grid.end.store(clusters, Relaxed);
 
-    let workers = clusters.min(rayon::current_num_threads() as u64);
-    let (tallies, faults): (Vec<_>, Vec<_>) = (0..workers).into_par_iter().map(|_| grid.work()).unzip();
+    let (tallies, faults): (Vec<_>, Vec<_>) = on_cores(clusters, || grid.work()).into_iter().unzip();
     grid.report_progress();
 
     let fault = faults.into_iter().flatten().min_by_key(|&(index, _)| index);
@@ -73,6 +72,23 @@ pub fn launch(
         _ = std::io::stdout().write_all(outcome.printed.as_bytes());
     }
     fault.map_or(Ok(outcome), |(_, report)| Err(Error::Fault(report)))
+}
+
+/// Runs `work` here and on further threads, up to `most` in all and one for each core.
+///
+/// The threads are the launch's own. A caller in a work-stealing pool would take up other jobs while it waited for
+/// that pool, and deadlock on any lock that it holds around the launch.
+fn on_cores<T: Send>(most: u64, work: impl Fn() -> T + Sync) -> Vec<T> {
+    static CORES: LazyLock<usize> = LazyLock::new(|| thread::available_parallelism().map_or(1, usize::from));
+    thread::scope(|scope| {
+        let start = |_| thread::Builder::new().spawn_scoped(scope, &work).ok();
+        let others: Vec<_> = (1..most.min(*CORES as u64)).map_while(start).collect();
+        let mut results = vec![work()];
+        results.extend(
+            others.into_iter().map(|other| other.join().unwrap_or_else(|panic| resume_unwind(panic))),
+        );
+        results
+    })
 }
 
 /// Sums the workers' tallies, with what clusters up to `last` printed.
