@@ -4,13 +4,16 @@ use crate::device::DeviceFacts;
 use crate::{Error, Result};
 
 /// Bytes that memory delivers in a cycle, for each SM of the card.
-const MEMORY_RATE: f32 = 14.0;
+const MEMORY_RATE: f32 = 17.0;
 /// Cycles from asking memory for a tile to having it, under load.
 const MEMORY_LATENCY: f32 = 1400.0;
 /// Bytes that L2 delivers to one SM in a cycle while all ask.
-pub(crate) const L2_RATE: f32 = 44.0;
+pub(crate) const L2_RATE: f32 = 62.0;
 /// What one more small launch adds.
-pub(crate) const LAUNCH: f32 = 3500.0;
+pub(crate) const LAUNCH: f32 = 4500.0;
+
+/// What a kernel takes to fetch its tensor maps and fill its pipeline.
+pub(crate) const TMA_START: f32 = 5000.0;
 
 /// A launch, as far as its time goes: equal tiles, each a loop of equal steps.
 #[derive(Clone, Copy)]
@@ -42,10 +45,11 @@ impl Load {
         let sms = device.sm_count as f32;
         let alone = self.step_alone.max(MEMORY_LATENCY / self.steps_ahead as f32);
         let wave = |tiles: f32| {
-            let on_chip = self.steps * alone.max(whole(tiles / sms) * self.step_busy);
-            let memory = memory_cycles(self.bytes * tiles / self.tiles, device);
+            let sharing = whole(tiles / sms);
+            let on_chip = f64::from(self.steps * alone.max(sharing * self.step_busy));
+            let memory = f64::from(memory_cycles(self.bytes * tiles / self.tiles, device));
             // Two limits that are close hinder each other.
-            on_chip.max(memory) + 0.1 * on_chip.min(memory) + self.overhead
+            (on_chip.powi(4) + memory.powi(4)).sqrt().sqrt() as f32 + self.overhead * (0.5 + 0.5 * sharing)
         };
         let slots = sms * self.resident as f32;
         let full = whole(self.tiles / slots) - 1.0;

@@ -9,13 +9,6 @@ pub const STEP: u32 = PANEL_COLUMNS;
 /// Threads in a block of the kernels that stage activations and finish a split sum.
 pub const HELPER_THREADS: u32 = 256;
 
-/// [`WgmmaParams::pairing`]: every block works alone.
-pub const UNPAIRED: u32 = 0;
-/// Two blocks, one above the other, each load half of their common weights.
-pub const SHARE_WEIGHTS: u32 = 1;
-/// Two blocks, side by side, each load half of their common rows of A.
-pub const SHARE_ROWS: u32 = 2;
-
 params! {
     /// An f32 on the device that multiplies or divides a product.
     pub struct Term {
@@ -81,12 +74,8 @@ params! {
         pub c: TensorMap,
         pub output: Output,
         pub schedule: Schedule,
-        /// The L2 policy for the weights.
-        pub weight_policy: u64,
-        pub pairing: u32,
         /// Whether `c` is set.
         pub store_by_tma: u32,
-        pub reverse: u32,
         pub unused: u32,
     }
 

@@ -74,11 +74,6 @@ impl Matrix {
 /// The most shared memory that a block can have on Hopper.
 pub const HOPPER_SHARED_BYTES: u32 = 227 * 1024;
 
-/// TMA cache policy: no preference.
-pub const EVICT_NORMAL: u64 = 0x1000_0000_0000_0000;
-/// TMA cache policy for data that is read once.
-pub const EVICT_FIRST: u64 = 0x12f0_0000_0000_0000;
-
 /// Shared memory for the barriers of a ring: a full and an empty one for each stage.
 #[inline(always)]
 pub const fn ring_bytes(stages: u32) -> u32 {

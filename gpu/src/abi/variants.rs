@@ -32,14 +32,13 @@ macro_rules! with_variants {
                 }
                 GemmMma(MmaTile) for Sm80: MmaParams
                 => dual_gemm::mma::run::<T, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_columns) }, { TILE.stages as usize - 2 }>, {
-                    dual_gemm_mma_128x128 = MmaTile::new([128, 128], [64, 32], 3);
                     dual_gemm_mma_128x64 = MmaTile::new([128, 64], [64, 32], 3);
                     dual_gemm_mma_64x64 = MmaTile::new([64, 64], [64, 16], 4);
                     dual_gemm_mma_16x64 = MmaTile::new([16, 64], [16, 16], 4);
                 }
                 GemmNvfp4(Nvfp4Tile) for Sm90a: Nvfp4Params
                 => dual_gemm::nvfp4::on_wgmma::<T, { blocks(TILE.tokens) }, { TILE.weight_stages as usize - 1 }>, {
-                    dual_gemm_nvfp4_wgmma_16 = Nvfp4Tile::new(16, 16, 2, 10, 4);
+                    dual_gemm_nvfp4_wgmma_16 = Nvfp4Tile::new(16, 16, 4, 5, 4);
                     dual_gemm_nvfp4_wgmma_32 = Nvfp4Tile::new(32, 16, 2, 8, 4);
                     dual_gemm_nvfp4_wgmma_64 = Nvfp4Tile::new(64, 16, 2, 6, 3);
                     dual_gemm_nvfp4_wgmma_128 = Nvfp4Tile::new(128, 12, 1, 8, 3);
@@ -56,29 +55,24 @@ macro_rules! with_variants {
                 => attention::wgmma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.keys) }>, {
                     attention_wgmma_d64_192x128 = abi::attention::WgmmaTile::new(64, 192, 128, false);
                     attention_wgmma_d64_128x128 = abi::attention::WgmmaTile::new(64, 128, 128, true);
-                    attention_wgmma_d64_128x192 = abi::attention::WgmmaTile::new(64, 128, 192, true);
+                    attention_wgmma_d96_192x96 = abi::attention::WgmmaTile::new(96, 192, 96, false);
                     attention_wgmma_d96_128x128 = abi::attention::WgmmaTile::new(96, 128, 128, true);
-                    attention_wgmma_d96_128x176 = abi::attention::WgmmaTile::new(96, 128, 176, false);
                     attention_wgmma_d128_128x128 = abi::attention::WgmmaTile::new(128, 128, 128, true);
-                    attention_wgmma_d128_128x176 = abi::attention::WgmmaTile::new(128, 128, 176, false);
-                    attention_wgmma_d128_xfree = abi::attention::WgmmaTile::new(128, 128, 128, true).free_running();
-                    attention_wgmma_d128_xsmem = abi::attention::WgmmaTile::new(128, 128, 128, false);
-                    attention_wgmma_d64_xfree = abi::attention::WgmmaTile::new(64, 192, 128, false).free_running();
                     attention_wgmma_d192_128x96 = abi::attention::WgmmaTile::new(192, 128, 96, false);
-                    attention_wgmma_d256_128x80 = abi::attention::WgmmaTile::new(256, 128, 80, false);
                     attention_wgmma_d256_128x64 = abi::attention::WgmmaTile::new(256, 128, 64, false);
                 }
                 AttentionMma(abi::attention::MmaTile) for Both: abi::attention::MmaParams
-                => attention::mma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) }, { TILE.stages as usize - 2 }>, {
+                => attention::mma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) }, { blocks(TILE.head_dim / TILE.key_warps()) }, { TILE.stages as usize - 2 }>, {
                     attention_mma_d64_16x128 = abi::attention::MmaTile::new(64, [16, 128], [16, 32], 3);
                     attention_mma_d64_64x64 = abi::attention::MmaTile::new(64, [64, 64], [16, 64], 4);
                     attention_mma_d128_16x64 = abi::attention::MmaTile::new(128, [16, 64], [16, 16], 3);
+                    attention_mma_d128_16x128 = abi::attention::MmaTile::new(128, [16, 128], [16, 16], 3);
                     attention_mma_d128_64x64 = abi::attention::MmaTile::new(128, [64, 64], [16, 64], 3);
                     attention_mma_d256_32x32 = abi::attention::MmaTile::new(256, [32, 32], [16, 16], 3);
                     attention_mma_d256_64x32 = abi::attention::MmaTile::new(256, [64, 32], [16, 32], 3);
                 }
                 AttentionMma(abi::attention::MmaTile) for Sm80: abi::attention::MmaParams
-                => attention::mma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) }, { TILE.stages as usize - 2 }>, {
+                => attention::mma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) }, { blocks(TILE.head_dim / TILE.key_warps()) }, { TILE.stages as usize - 2 }>, {
                     attention_mma_d64_128x64 = abi::attention::MmaTile::new(64, [128, 64], [32, 64], 3);
                     attention_mma_d128_128x64 = abi::attention::MmaTile::new(128, [128, 64], [32, 64], 2);
                     attention_mma_d256_128x64 = abi::attention::MmaTile::new(256, [128, 64], [16, 64], 2);

@@ -8,11 +8,13 @@ use crate::abi::attention::{Class, HELPER_THREADS, Item, PREPARE_SHARED_BYTES, P
 use crate::abi::status;
 use crate::ptx::{shared, thread};
 
-/// The counters in shared memory. The first two come in twos, one for each class.
+/// The counters in shared memory. The first four come in twos, one for each class.
 const WORK: u32 = 0;
-const ITEMS: u32 = 2;
-const QUERIES: u32 = 4;
-const PARTIALS: u32 = 5;
+const TILES: u32 = 2;
+const LONGEST: u32 = 4;
+const ITEMS: u32 = 6;
+const QUERIES: u32 = 8;
+const PARTIALS: u32 = 9;
 
 #[inline(always)]
 fn counter(index: u32) -> u32 {
@@ -66,6 +68,8 @@ pub unsafe fn run(p: &PrepareParams) {
         let item = sequence::read(&p.lengths, batch);
         let (long, _, tiles, keys) = measure(p, &item);
         add(counter(WORK + long), tiles as u64 * keys as u64);
+        shared::atom_add(counter(TILES + long), tiles);
+        shared::red_max(counter(LONGEST + long), if tiles > 0 { keys } else { 0 });
         add(counter(QUERIES), item.q_len as u64);
     }
     thread::sync_threads();
@@ -76,7 +80,12 @@ pub unsafe fn run(p: &PrepareParams) {
         let mut item = sequence::read(&p.lengths, batch);
         item.q_len = if overlapping { 0 } else { item.q_len };
         let (long, class, tiles, keys) = measure(p, &item);
-        let splits = class.splitting.splits(keys, class.splitting.part_keys(total(counter(WORK + long))));
+        let [all_tiles, longest] =
+            [shared::ld_u32(counter(TILES + long)), shared::ld_u32(counter(LONGEST + long))];
+        let splits = class
+            .splitting
+            .for_queries(item.q_len)
+            .splits(keys, class.splitting.part_keys(total(counter(WORK + long)), all_tiles, longest));
         item.split_of_splits = splits << 16;
         item.first_partial =
             shared::atom_add(counter(PARTIALS), if splits > 1 { splits * item.q_len } else { 0 });

@@ -51,21 +51,14 @@ pub unsafe fn report(lengths: &Lengths, faults: u32) {
     global::red_or(lengths.status, faults, (faults != 0) & (lengths.status != 0));
 }
 
-/// The page that holds `key`, and the key's place in it. The page is `pages.count` if the key is not
-/// `wanted`, or if the table is bad there, in which case `faults` says so.
+/// The table's entry for `key`, unchecked; `pages.count` if the key is not `wanted`.
 ///
 /// # Safety
 /// Launched as planned with pages, and a wanted key is below its sequence's length.
 #[inline(always)]
-pub unsafe fn locate(pages: &Pages, batch: u32, key: u32, wanted: bool, faults: &mut u32) -> (u32, u32) {
-    let (column, within) = pages.size.split(key);
-    let page = global::ld_u32_or(
-        pages.table + batch as u64 * pages.table_stride + 4 * column as u64,
-        wanted,
-        pages.count,
-    );
-    *faults |= if wanted & (page >= pages.count) { status::PAGE_ID } else { 0 };
-    (page.min(pages.count), within)
+pub unsafe fn table_entry(pages: &Pages, batch: u32, key: u32, wanted: bool) -> u32 {
+    let address = pages.table + batch as u64 * pages.table_stride + 4 * pages.size.quotient(key) as u64;
+    global::ld_u32_or(address, wanted, pages.count)
 }
 
 /// # Safety

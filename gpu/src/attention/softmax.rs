@@ -47,6 +47,17 @@ impl Row {
     }
 }
 
+/// What [`Softmax::raise`] found.
+#[derive(Clone, Copy)]
+pub struct Raised {
+    /// For [`Softmax::exponentiate`].
+    pub offsets: [f32; 2],
+    /// Whether the output so far must be multiplied by `factors`. An `Option` would leave them undefined on
+    /// the usual path, and ptxas would then keep their registers all round the loop.
+    pub rescale: bool,
+    pub factors: [f32; 2],
+}
+
 /// A lane's two rows. The four lanes of a row agree on its reference, and each has a part of its sum.
 #[derive(Clone, Copy)]
 pub struct Softmax(pub [Row; 2]);
@@ -54,8 +65,7 @@ pub struct Softmax(pub [Row; 2]);
 impl Softmax {
     pub const EMPTY: Self = Self([Row::EMPTY; 2]);
 
-    /// Readies the rows for a block of scores. Returns the offsets for [`Self::exponentiate`], and any
-    /// factors that the output so far must be multiplied by.
+    /// Readies the rows for a block of scores.
     ///
     /// A row's reference follows its maximum only when that has outgrown it by the slack. Most blocks
     /// then need no shuffle and no rescaling. Each row decides alone, so its bits do not depend on the others.
@@ -63,19 +73,15 @@ impl Softmax {
     /// # Safety
     /// Collective over the warp.
     #[inline(always)]
-    pub unsafe fn raise<const W: usize>(
-        &mut self,
-        scoring: &Scoring,
-        scores: &mut Sums<W>,
-    ) -> ([f32; 2], Option<[f32; 2]>) {
+    pub unsafe fn raise<const W: usize>(&mut self, scoring: &Scoring, scores: &mut Sums<W>) -> Raised {
         let (rows, scale) = (&mut self.0, scoring.scale_log2);
         let largest = scores.reduce_rows(max);
         let outgrows = |score: f32, row: &Row| score > row.reference + scoring.slack;
         let mut offsets = [-rows[0].reference * scale, -rows[1].reference * scale];
         let usual = |r: usize| !outgrows(largest[r], &rows[r]) & (offsets[r].abs() <= MODERATE);
-        let mut rescale = None;
-        if any(!(usual(0) & usual(1))) {
-            let (mut factors, mut shifts) = ([1.0; 2], [0.0; 2]);
+        let (rescale, mut factors) = (any(!(usual(0) & usual(1))), [1.0; 2]);
+        if rescale {
+            let mut shifts = [0.0; 2];
             for r in 0..2 {
                 let (largest, old) = (warp::max::<4>(largest[r]), rows[r].reference);
                 let reference = if outgrows(largest, &rows[r]) { largest } else { old };
@@ -88,9 +94,8 @@ impl Softmax {
             if any((shifts[0] != 0.0) | (shifts[1] != 0.0)) {
                 scores.for_each(|r, _, score| *score -= shifts[r]);
             }
-            rescale = Some(factors);
         }
-        (offsets, rescale)
+        Raised { offsets, rescale, factors }
     }
 
     /// Turns the scores into weights, with one FMA and one `ex2` each, and adds them to the sums.

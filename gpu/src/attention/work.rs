@@ -12,17 +12,17 @@ pub struct Work {
 }
 
 impl Work {
-    /// The work for a place in the order, unless that is past the end of the list.
+    /// The work for a place in the order. Past the end of the list, it has no queries.
     ///
     /// # Safety
     /// Launched as planned, and any planning kernel has ended.
     #[inline(always)]
-    pub unsafe fn find(p: &Common, (unit, tile): (u32, u32)) -> Option<Self> {
+    pub unsafe fn find(p: &Common, (unit, tile): (u32, u32)) -> Self {
         let schedule = &p.schedule;
         let (rest, head) = schedule.heads.split(unit);
         if schedule.items != 0 {
             let item = sequence::load_item(schedule.items, rest);
-            return (item.q_len != 0).then_some(Self { item, head });
+            return Self { item, head };
         }
         let (batch, split) = schedule.splits.split(rest);
         let item = Item {
@@ -31,7 +31,7 @@ impl Work {
             first_partial: batch * schedule.splits.get() * p.lengths.max_q,
             ..sequence::read(&p.lengths, batch)
         };
-        Some(Self { item, head })
+        Self { item, head }
     }
 
     #[inline(always)]

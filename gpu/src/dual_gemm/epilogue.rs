@@ -84,7 +84,7 @@ pub unsafe fn store<const W: usize>(
     pairs: [[u32; 4]; W],
 ) {
     let (row, column) = (row + chunk_row(), column + chunk_column());
-    let address = output.c.row(tile.batch, row) + 2 * column as u64;
+    let address = global::base(output.c.row(tile.batch, row) + 2 * column as u64);
     let columns = if row < tile.row_end { n.saturating_sub(column) } else { 0 };
     for block in 0..W {
         let (address, columns) = (address + 32 * block as u64, columns.saturating_sub(16 * block as u32));
@@ -123,7 +123,7 @@ pub unsafe fn store_partial<const W: usize>(
 ) {
     for lower in 0..2 {
         let (row, column) = (row + quad_row() + 8 * lower as u32, column + quad_column());
-        let address = partial_address(output, schedule, tile, row, column);
+        let address = global::base(partial_address(output, schedule, tile, row, column));
         let columns = if row < tile.row_end { schedule.n.saturating_sub(column) } else { 0 };
         for eight in 0..2 * W {
             let (gate, up, i) = (&gate.0[eight / 2], &up.0[eight / 2], eight % 2 * 4 + 2 * lower);

@@ -57,12 +57,20 @@ pub unsafe fn run<T: Element, const M: usize, const N: usize, const AHEAD: usize
     let mut a = RowLoader::new(&p.a, tile.batch, [tile.row, tile.row_end], bytes, thread);
     let mut gate = RowLoader::new(&p.gate, tile.group, [tile.column, p.schedule.n], bytes, thread);
     let mut up = RowLoader::new(&p.up, tile.group, [tile.column, p.schedule.n], bytes, thread);
+    let mut loaded = 0;
     let mut refill = #[inline(always)]
     |stage: u32| {
-        a.step(stage, shape.rows, threads);
-        gate.step(stage + shape.rows * PANEL_ROW_BYTES, shape.columns, threads);
-        up.step(stage + (shape.rows + shape.columns) * PANEL_ROW_BYTES, shape.columns, threads);
+        a.step(loaded, stage, shape.rows, threads, false);
+        gate.step(loaded, stage + shape.rows * PANEL_ROW_BYTES, shape.columns, threads, false);
+        up.step(
+            loaded,
+            stage + (shape.rows + shape.columns) * PANEL_ROW_BYTES,
+            shape.columns,
+            threads,
+            false,
+        );
         cp_async::commit_group();
+        loaded += 1;
     };
     let address = |stage: u32| shared::base() + stage * shape.stage_bytes();
     for stage in 0..math::opaque(shape.stages - 1) {

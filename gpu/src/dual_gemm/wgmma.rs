@@ -5,14 +5,13 @@ use core::mem::offset_of;
 
 use super::epilogue::{self, Gate};
 use super::schedule::{self, Tile, Tiles};
-use crate::abi::EVICT_NORMAL;
-use crate::abi::dual_gemm::{SHARE_ROWS, SHARE_WEIGHTS, STEP, UNPAIRED, WgmmaParams, WgmmaTile};
+use crate::abi::dual_gemm::{STEP, WgmmaParams, WgmmaTile};
 use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{elect, lane_id, sync_warp};
 use crate::ptx::wgmma::Accumulator;
 use crate::ptx::{shared, thread, tma};
-use crate::tile::{Element, Ring, SharedTile, Stage, Sums, warp, warpgroup};
+use crate::tile::{Element, Ring, SharedTile, Stage, Sums, producer_first, warp, warpgroup};
 
 /// What producer and consumers both know.
 struct Block<'a> {
@@ -36,21 +35,26 @@ pub unsafe fn run<T: Element, const N: usize, const BOTH: usize>(
 ) where
     [[f32; 8]; BOTH]: Accumulator,
 {
-    let paired = p.pairing != UNPAIRED;
-    let ring = Ring::new(shared::base() + shape.barrier_offset(), shape.stages(), paired);
+    let ring = Ring::new(shared::base() + shape.barrier_offset(), shape.stages(), false);
     let warp = warp::index();
     if warp == 0 && elect() {
-        tma::prefetch_map(maps.0 + offset_of!(WgmmaParams, a) as u64);
-        tma::prefetch_map(maps.0 + offset_of!(WgmmaParams, gate) as u64);
-        tma::prefetch_map(maps.0 + offset_of!(WgmmaParams, up) as u64);
+        tma::prefetch_map(maps.generic(offset_of!(WgmmaParams, a)));
+        tma::prefetch_map(maps.generic(offset_of!(WgmmaParams, gate)));
+        tma::prefetch_map(maps.generic(offset_of!(WgmmaParams, up)));
         ring.init(4 * shape.consumers());
     }
     ring.publish();
     thread::griddep_launch_dependents();
 
-    let next_tile = thread::block_idx_x() >> paired as u32;
+    let next_tile = thread::block_idx_x();
     let mut block = Block { shape, p, maps, ring, tiles: Tiles::new(&p.schedule), next_tile };
-    if warp < 4 {
+    if warp >= 4 {
+        producer_first();
+        if shape.consumers() > 1 {
+            thread::setmaxnreg_inc::<232>();
+        }
+        block.consume::<T, N, BOTH>(warp - 4);
+    } else {
         if shape.consumers() > 1 {
             thread::setmaxnreg_dec::<40>();
         }
@@ -58,27 +62,19 @@ pub unsafe fn run<T: Element, const N: usize, const BOTH: usize>(
             block.produce();
             schedule::report_bad_offsets(&p.schedule);
         }
-    } else {
-        if shape.consumers() > 1 {
-            thread::setmaxnreg_inc::<232>();
-        }
-        block.consume::<T, N, BOTH>(warp - 4);
     }
 }
 
 impl Block<'_> {
-    /// This block's next tile: its half, if blocks are paired.
+    /// This block's next tile.
     ///
     /// # Safety
     /// Launched as planned. Collective over the warp.
     #[inline(always)]
     unsafe fn tile(&mut self) -> Option<Tile> {
-        let mut tile = self.tiles.get(self.next_tile)?;
-        self.next_tile += thread::grid_dim_x() >> (self.p.pairing != UNPAIRED) as u32;
-        let rank = thread::block_idx_x() % 2;
-        tile.row += if self.p.pairing == SHARE_WEIGHTS { rank * self.shape.rows } else { 0 };
-        tile.column += if self.p.pairing == SHARE_ROWS { rank * self.shape.columns } else { 0 };
-        Some(tile)
+        let tile = self.tiles.get(self.next_tile);
+        self.next_tile += thread::grid_dim_x();
+        tile
     }
 
     #[inline(always)]
@@ -99,38 +95,27 @@ impl Block<'_> {
                     self.load(stage, &tile, (tile.first_step + step) * STEP);
                 }
             }
-            backwards ^= self.p.reverse != 0;
+            // The next tile starts where this one ended, on what is freshest in L2.
+            backwards = !backwards;
         }
-        self.ring.drain();
     }
 
-    /// Fills a stage. Of what a pair shares, each block loads half, into both.
+    /// Fills a stage.
     ///
     /// # Safety
     /// One thread calls it, with a stage it has acquired. TMA keeps within the maps, and always delivers
     /// whole boxes, so the stage gets the bytes it expects.
     #[inline(always)]
     unsafe fn load(&self, stage: Stage, tile: &Tile, k: u32) {
-        let (shape, p, rank) = (self.shape, self.p, thread::block_idx_x() % 2);
+        let (shape, weights) = (self.shape, [k, tile.column, tile.group]);
+        let copy = |first_row: u32, map: usize, at: [u32; 3]| {
+            let to = self.address(stage) + first_row * PANEL_ROW_BYTES;
+            tma::load_3d(to, self.maps.generic(map), at, stage.full);
+        };
         stage.expect(shape.stage_bytes());
-        let a_map = self.maps.0 + offset_of!(WgmmaParams, a) as u64;
-        if p.pairing == SHARE_ROWS {
-            let half = rank * shape.rows / 2;
-            let to = self.address(stage) + half * PANEL_ROW_BYTES;
-            tma::load_3d_multicast(to, a_map, [k, tile.row + half, tile.batch], stage.full, EVICT_NORMAL);
-        } else {
-            tma::load_3d(self.address(stage), a_map, [k, tile.row, tile.batch], stage.full, EVICT_NORMAL);
-        }
-        for half in 0..2 {
-            let to = self.address(stage) + (shape.rows + half * shape.columns) * PANEL_ROW_BYTES;
-            let map = if half == 0 { offset_of!(WgmmaParams, gate) } else { offset_of!(WgmmaParams, up) };
-            let (map, at) = (self.maps.0 + map as u64, [k, tile.column, tile.group]);
-            if p.pairing != SHARE_WEIGHTS {
-                tma::load_3d(to, map, at, stage.full, p.weight_policy);
-            } else if half == rank {
-                tma::load_3d_multicast(to, map, at, stage.full, p.weight_policy);
-            }
-        }
+        copy(shape.rows, offset_of!(WgmmaParams, gate), weights);
+        copy(shape.rows + shape.columns, offset_of!(WgmmaParams, up), weights);
+        copy(0, offset_of!(WgmmaParams, a), [k, tile.row, tile.batch]);
     }
 
     /// # Safety
@@ -223,7 +208,7 @@ impl Block<'_> {
         tma::fence_proxy_async();
         sync_warp();
         if elect() {
-            let map = self.maps.0 + offset_of!(WgmmaParams, c) as u64;
+            let map = self.maps.generic(offset_of!(WgmmaParams, c));
             for panel in 0..self.shape.columns / width {
                 tma::store_3d(map, [column + panel * width, row, batch], buffer + panel * 32 * width);
             }

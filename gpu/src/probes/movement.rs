@@ -1,7 +1,6 @@
 //! Instructions that move data between lanes, warps, memories and blocks.
 
 use super::{Recorder, inputs, thread_number};
-use crate::abi::EVICT_NORMAL;
 use crate::abi::probes::{BYTES, ProbeParams, THREADS};
 use crate::ptx::thread::{self, HOPPER};
 use crate::ptx::{cp_async, global, mbarrier, shared, tma, warp};
@@ -74,7 +73,7 @@ pub unsafe fn memory(p: &ProbeParams) {
 #[inline(always)]
 pub unsafe fn tensor_copies(p: &ProbeParams) {
     const SLOT: u32 = BYTES / 4;
-    let (maps, mut out) = (param_address!("probe_tensor_copies").0, Recorder::new(p));
+    let (maps, mut out) = (param_address!("probe_tensor_copies").generic(0), Recorder::new(p));
     let (rank, leads) = (thread::block_idx_x(), thread::thread_idx_x() == 0);
     let (boxes, full, done) = (shared::base(), shared::base() + 3 * SLOT, shared::base() + 3 * SLOT + 8);
     let [[x, y], [to_x, to_y]] = p.corners;
@@ -89,7 +88,7 @@ pub unsafe fn tensor_copies(p: &ProbeParams) {
     if leads {
         mbarrier::arrive_expect_tx(full, 3 * p.box_bytes);
         tma::load_4d(boxes, maps + 128, [x, y, rank, 1], full);
-        tma::load_3d_multicast(boxes + (1 + rank) * SLOT, maps, [x, y, rank], full, EVICT_NORMAL);
+        tma::load_3d_multicast(boxes + (1 + rank) * SLOT, maps, [x, y, rank], full);
     }
     while !mbarrier::try_wait_parity(full, 0) {}
     for slot in 0..3 {

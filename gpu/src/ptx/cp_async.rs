@@ -10,11 +10,24 @@ use core::arch::asm;
 #[inline(always)]
 pub unsafe fn copy<const BYTES: u32>(to: u32, from: u64, valid: u32) {
     if BYTES == 16 {
-        asm!("cp.async.cg.shared.global.L2::128B [{}], [{}], 16, {};",
+        asm!("cp.async.cg.shared.global.L2::256B [{}], [{}], 16, {};",
             in(reg32) to, in(reg64) from, in(reg32) valid, options(nostack));
     } else {
         asm!("cp.async.ca.shared.global.L2::128B [{}], [{}], {}, {};",
             in(reg32) to, in(reg64) from, const BYTES, in(reg32) valid, options(nostack));
+    }
+}
+
+/// [`copy`] of all `BYTES`, which is 4 or 16.
+///
+/// # Safety
+/// As [`copy`].
+#[inline(always)]
+pub unsafe fn copy_whole<const BYTES: u32>(to: u32, from: u64) {
+    if BYTES == 16 {
+        asm!("cp.async.cg.shared.global.L2::256B [{}], [{}], 16;", in(reg32) to, in(reg64) from, options(nostack));
+    } else {
+        asm!("cp.async.ca.shared.global.L2::128B [{}], [{}], {};", in(reg32) to, in(reg64) from, const BYTES, options(nostack));
     }
 }
 

@@ -4,6 +4,15 @@
 
 use core::arch::asm;
 
+/// `address`, hidden from LLVM, so that constants added to it become the instructions' own offsets. It would
+/// otherwise add each to the tensor's base ahead of the loop, and hold them all in registers.
+#[inline(always)]
+pub fn base(mut address: u64) -> u64 {
+    // SAFETY: the text is a comment.
+    unsafe { asm!("/* {} */", inout(reg64) address, options(pure, nomem, nostack)) };
+    address
+}
+
 /// Defines a load and a store of one register's worth or less.
 macro_rules! scalar {
     ($($load:ident, $store:ident: $type:ty = $suffix:literal;)+) => {$(
@@ -107,6 +116,18 @@ pub unsafe fn ld_u32_or(address: u64, loads: bool, mut otherwise: u32) -> u32 {
 #[inline(always)]
 pub unsafe fn prefetch(address: u64) {
     asm!("prefetch.global.L2 [{}];", in(reg64) address, options(nostack, readonly));
+}
+
+/// `atom.global.add.u32` if `adds`, without a branch: the old value, or else 0.
+///
+/// # Safety
+/// As [`red_or`].
+#[inline(always)]
+pub unsafe fn atom_add(address: u64, value: u32, adds: bool) -> u32 {
+    let mut old = 0;
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {3}, 0; @p atom.global.add.u32 {0}, [{1}], {2}; }}",
+        inout(reg32) old, in(reg64) address, in(reg32) value, in(reg32) adds as u32, options(nostack));
+    old
 }
 
 /// `red.global.or.b32` if `sets`, without a branch.

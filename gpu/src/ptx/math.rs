@@ -39,10 +39,14 @@ pure! {
     fn fma_f16x2(a: u32, b: u32, c: u32) -> u32 = "fma.rn.f16x2 {}, {}, {}, {};";
     /// `a * b + c` on pairs of bf16, keeping subnormals.
     fn fma_bf16x2(a: u32, b: u32, c: u32) -> u32 = "fma.rn.bf16x2 {}, {}, {}, {};";
+    /// The bits of `ones` where `mask` is set, and of `zeros` elsewhere.
+    fn blend(mask: u32, ones: u32, zeros: u32) -> u32 = "lop3.b32 {}, {}, {}, {}, 0xca;";
+    /// The low half in both halves. ptxas folds this into the packed instruction that uses it.
+    fn low_twice(pair: u32) -> u32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; mov.b32 {0}, {{l, l}}; }}";
+    /// The high half in both halves.
+    fn high_twice(pair: u32) -> u32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; mov.b32 {0}, {{h, h}}; }}";
     /// Picks four of the eight bytes of `low` and `high`, by the nibbles of `selector`.
     fn prmt(low: u32, high: u32, selector: u32) -> u32 = "prmt.b32 {}, {}, {}, {};";
-    /// `x`, hidden from LLVM. As a loop's bound, it keeps the loop from being unrolled.
+    /// `x`, hidden from LLVM. A loop with this bound stays a loop, and sums with it stay as written.
     fn opaque(x: u32) -> u32 = "mov.u32 {}, {};";
-    /// The low half of `a * b`. LLVM would turn a product by a sparse constant into slower shifts.
-    fn mul_lo(a: u32, b: u32) -> u32 = "mul.lo.u32 {}, {}, {};";
 }

@@ -67,6 +67,15 @@ pub unsafe fn atom_add(address: u32, value: u32) -> u32 {
     old
 }
 
+/// `red.shared.max.u32`.
+///
+/// # Safety
+/// As [`atom_add`].
+#[inline(always)]
+pub unsafe fn red_max(address: u32, value: u32) {
+    asm!("red.shared.max.u32 [{}], {};", in(reg32) address, in(reg32) value, options(nostack));
+}
+
 /// Defines an instruction that loads four registers from 16 bytes at each lane's address.
 macro_rules! load_four {
     ($($name:ident = $text:literal, $scope:literal;)+) => {$(

@@ -20,12 +20,12 @@ pub unsafe fn prefetch_map(map: u64) {
 /// `map` describes live memory. The box at `to` is in bounds, 128-byte aligned, and untouched by others
 /// until the barrier's phase, which expects these bytes, completes.
 #[inline(always)]
-pub unsafe fn load_3d(to: u32, map: u64, at: [u32; 3], barrier: u32, policy: u64) {
+pub unsafe fn load_3d(to: u32, map: u64, at: [u32; 3], barrier: u32) {
     asm!(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint \
-         [{}], [{}, {{{}, {}, {}}}], [{}], {};",
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes \
+         [{}], [{}, {{{}, {}, {}}}], [{}];",
         in(reg32) to, in(reg64) map, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2],
-        in(reg32) barrier, in(reg64) policy, options(nostack),
+        in(reg32) barrier, options(nostack),
     );
 }
 
@@ -34,12 +34,12 @@ pub unsafe fn load_3d(to: u32, map: u64, at: [u32; 3], barrier: u32, policy: u64
 /// # Safety
 /// As [`load_3d`], in both blocks.
 #[inline(always)]
-pub unsafe fn load_3d_multicast(to: u32, map: u64, at: [u32; 3], barrier: u32, policy: u64) {
+pub unsafe fn load_3d_multicast(to: u32, map: u64, at: [u32; 3], barrier: u32) {
     asm!(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster\
-         .L2::cache_hint [{}], [{}, {{{}, {}, {}}}], [{}], {}, {};",
+        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster \
+         [{}], [{}, {{{}, {}, {}}}], [{}], {};",
         in(reg32) to, in(reg64) map, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2],
-        in(reg32) barrier, in(reg16) 0b11u16, in(reg64) policy, options(nostack),
+        in(reg32) barrier, in(reg16) 0b11u16, options(nostack),
     );
 }
 

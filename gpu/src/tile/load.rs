@@ -46,7 +46,7 @@ pub struct RowLoader {
     row_stride: u64,
     /// Rows that exist, from this thread's first on.
     rows_left: i32,
-    /// Bytes of a row that exist, from this thread's chunk on.
+    /// Bytes of a row that exist, from this thread's first chunk on.
     bytes_left: u32,
     alignment: u32,
 }
@@ -68,21 +68,26 @@ impl RowLoader {
         }
     }
 
-    /// Starts loading the next step of `rows` rows to the panel at `panel`, shared among `threads`.
+    /// Starts loading the next step, number `step`, of `rows` rows to the panel at `panel`, shared among `threads`. If
+    /// `whole`, the step lies within the ranges and the rows are 16-byte aligned, and nothing is checked.
     ///
     /// # Safety
     /// The ranges given to [`Self::new`] are readable, and their bytes even. `threads / 8` divides `rows`,
     /// and is 4 or a multiple of 8. The panel is free, and is read only after `cp_async::wait_group` and a
     /// barrier among the threads.
     #[inline(always)]
-    pub unsafe fn step(&mut self, panel: u32, rows: u32, threads: u32) {
+    pub unsafe fn step(&mut self, step: u32, panel: u32, rows: u32, threads: u32, whole: bool) {
         let apart = threads / 8;
-        let bytes = self.bytes_left.min(16);
+        let bytes = self.bytes_left.saturating_sub(step.saturating_mul(PANEL_ROW_BYTES)).min(16);
         // Moving down by four rows flips one bit of the swizzle, and by eight none.
         let to = |row: u32| panel + row * PANEL_ROW_BYTES + (self.to ^ (row % 8 * 16));
         let valid = |row: u32| if (row as i32) < self.rows_left { bytes } else { 0 };
         let from = |row: u32| self.from + row as u64 * self.row_stride;
-        if self.alignment == 16 {
+        if whole {
+            for pass in 0..rows / apart {
+                cp_async::copy_whole::<16>(to(pass * apart), from(pass * apart));
+            }
+        } else if self.alignment == 16 {
             for pass in 0..rows / apart {
                 cp_async::copy::<16>(to(pass * apart), from(pass * apart), valid(pass * apart));
             }
@@ -97,6 +102,5 @@ impl RowLoader {
             }
         }
         self.from += PANEL_ROW_BYTES as u64;
-        self.bytes_left = self.bytes_left.saturating_sub(PANEL_ROW_BYTES);
     }
 }

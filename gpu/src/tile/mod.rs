@@ -13,5 +13,5 @@ pub mod warpgroup;
 
 pub use element::{Bf16, Element, F16, pack, unpack};
 pub use register::{Operand, Sums, quad_column, quad_row};
-pub use ring::{Ring, Stage};
+pub use ring::{Ring, Stage, producer_first};
 pub use shared::SharedTile;

@@ -25,6 +25,13 @@ pub struct Stage {
     pub full: u32,
 }
 
+/// Marks the consumers' branch, so that the producer's code follows the entry point. It is then fetched
+/// with it, and the first loads do not wait for instructions from memory.
+#[inline(always)]
+pub fn producer_first() {
+    core::hint::cold_path();
+}
+
 /// Waits for the phase of this parity.
 ///
 /// # Safety
@@ -93,8 +100,17 @@ impl Ring {
     /// thread may still be waiting here by then.
     #[inline(always)]
     pub unsafe fn acquire(&mut self) -> Stage {
-        wait(self.barriers + 16 * self.index + 8, self.phase ^ 1);
+        self.await_empty();
         self.advance()
+    }
+
+    /// Producer: waits until [`Self::acquire`] would not.
+    ///
+    /// # Safety
+    /// The ring is published.
+    #[inline(always)]
+    pub unsafe fn await_empty(&self) {
+        wait(self.barriers + 16 * self.index + 8, self.phase ^ 1);
     }
 
     /// Producer: in a pair, waits until every stage is read, since the other block's consumers arrive at

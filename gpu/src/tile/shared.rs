@@ -3,8 +3,8 @@
 use core::marker::PhantomData;
 
 use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
-use crate::ptx::shared;
 use crate::ptx::warp::lane_id;
+use crate::ptx::{math, shared};
 
 /// `16 * R` rows of `16 * C` elements, as panels of 64 columns with the 128-byte swizzle. TMA, wgmma and
 /// `ldmatrix` all use this one layout without bank conflicts.
@@ -81,7 +81,7 @@ impl<T: Copy, const R: usize, const C: usize> SharedTile<T, R, C> {
     #[inline(always)]
     pub fn descriptor(self, r: usize, c: usize) -> u64 {
         let offset = c as u32 / 4 * self.panel_bytes + 16 * r as u32 * PANEL_ROW_BYTES + c as u32 % 4 * 32;
-        let low = (self.address & 0x3ffff) / 16 + offset / 16 + ((self.panel_bytes / 16) << 16);
+        let low = math::opaque((self.address & 0x3ffff) / 16 + ((self.panel_bytes / 16) << 16)) + offset / 16;
         low as u64 | (8 * PANEL_ROW_BYTES as u64 / 16) << 32 | 1 << 62
     }
 }

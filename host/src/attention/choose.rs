@@ -80,12 +80,11 @@ impl Problem {
 
     fn wgmma(&self, kernel: &'static Kernel, tile: WgmmaTile) -> Choice {
         let scores = (tile.rows * tile.keys) as f32;
-        // The tensor cores, then the 16 exponentials a cycle. Most of the shorter one hides.
-        let (tensor, softmax) = (scores * tile.head_dim as f32 / 1024.0, scores / 13.0);
-        let hidden = if tile.consumers() > 2 { 0.85 } else { 0.75 };
-        let busy = tensor.max(softmax) + (1.0 - hidden) * tensor.min(softmax) + 100.0;
-        let load =
-            Load::per_step(1, busy, busy, tile.stages() / 2, (tile.rows * tile.head_dim) as f32 / 16.0);
+        // The tensor cores, then the 16 exponentials a cycle. A third warpgroup hides more of the shorter.
+        let (tensor, softmax) = (scores * tile.head_dim as f32 / 1024.0, scores / 16.0);
+        let exposed = if tile.consumers() > 2 { 0.45 } else { 0.9 } * (softmax / tensor).powi(2);
+        let busy = tensor + exposed * softmax + 80.0;
+        let load = Load::per_step(1, busy, busy, tile.stages(), (tile.rows * tile.head_dim) as f32 / 10.0);
         Choice {
             kernel,
             rows: tile.rows,
@@ -104,10 +103,19 @@ impl Problem {
             scores * tile.head_dim as f32 / 600.0,
             (tile.rows / tile.warp_rows * tile.stage_bytes()) as f32 / 128.0,
         );
-        let busy = (tensor.max(shared) + 0.3 * tensor.min(shared) + scores / 20.0)
+        let busy = (tensor.max(shared) + 0.3 * tensor.min(shared) + scores / 20.0 + 100.0)
             .max(tile.stage_bytes() as f32 / L2_RATE);
         let resident = cost::resident(device, threads, 255, tile.shared_bytes());
-        let load = Load::per_step(resident, busy, busy + 500.0, tile.stages - 1, 2500.0);
+        // A warp's work is one long chain, to which a page table adds. More warps take longer to combine.
+        let (warps, lookup) =
+            (threads as f32 / 32.0, if matches!(self.keys, Keys::Paged { .. }) { 500.0 } else { 0.0 });
+        let load = Load::per_step(
+            resident,
+            busy,
+            busy * 4.0 / warps + 600.0 + lookup,
+            tile.stages - 1,
+            750.0 * warps,
+        );
         Choice {
             kernel,
             rows: tile.rows,
@@ -193,7 +201,10 @@ impl Problem {
             } else {
                 0.0
             };
-            best.offer(cycles + combine, (choice, splits));
+            best.offer(
+                cycles + combine + if choice.persistent { cost::TMA_START } else { 0.0 },
+                (choice, splits),
+            );
         }
     }
 }

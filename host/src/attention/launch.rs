@@ -41,18 +41,17 @@ impl Problem {
     fn scoring(&self) -> Scoring {
         // The kernels compare scores before they scale them, which needs a positive, ordinary scale.
         let (transform, input_scale, scale) = match self.softcap {
-            Some(cap) => (abi::CAPPED, (self.scale / cap).clamp(f32::MIN, f32::MAX), cap),
+            Some(cap) => (abi::CAPPED, (self.scale / cap.min(1e38)).clamp(f32::MIN, f32::MAX), cap.min(1e38)),
             None if (1e-30..1e30).contains(&self.scale) => (abi::PLAIN, 1.0, self.scale),
             None => (abi::PRESCALED, self.scale, 1.0),
         };
-        let scale_log2 = (scale * LOG2_E).min(f32::MAX);
-        let slack = crate::tuning::number("slack").map_or(SLACK_LOG2, |slack| slack as f32);
+        let scale_log2 = scale * LOG2_E;
         Scoring {
             transform,
             input_scale,
             scale,
             scale_log2,
-            slack: (slack / scale_log2).min(1e30),
+            slack: (SLACK_LOG2 / scale_log2).min(1e30),
             unused: 0,
         }
     }
@@ -96,8 +95,9 @@ impl Problem {
             },
             _ => abi::Pages::zeroed(),
         };
-        let schedule =
-            abi::Schedule { items: pass.class.map_or(0, |class| workspace + class.items), ..pass.schedule };
+        let (items, tickets) =
+            (pass.class.map_or(0, |class| workspace + class.items), workspace + pass.schedule.tickets);
+        let schedule = abi::Schedule { items, tickets, ..pass.schedule };
         Common {
             output,
             lengths: self.lengths(),
@@ -133,6 +133,8 @@ impl Problem {
             common,
             group: Divisor::new(self.group()),
             piece: Divisor::new(piece),
+            alignment: Divisor::new(if common.pages.table == 0 { 1 } else { piece }),
+            unused: 0,
             pairing: pass.pairing,
             unused_slots: self.has_unused_slots().into(),
         })

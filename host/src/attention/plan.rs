@@ -20,13 +20,14 @@ const MOST_FORCED_SPLITS: u32 = 4096;
 /// Parts this short end about together however uneven the sequences, and need no list.
 const HARMLESS_KEYS: u32 = 512;
 /// Short sequences' parts when they may depend on nothing but their own length.
-const INVARIANT: Splitting = Splitting { least_keys: 512, most_splits: 32, ..Splitting::fixed(1) };
+const INVARIANT: Splitting =
+    Splitting { least_keys: 512, most_splits: 32, most_partials: 32, ..Splitting::fixed(1) };
 
 /// One launch of an attention kernel.
 #[derive(Clone, Copy)]
 pub(super) struct Pass {
     pub choice: Choice,
-    /// In a listed plan, `items` is an offset in the workspace, as in `class`.
+    /// In a listed plan, its addresses are offsets in the workspace, as in `class`.
     pub schedule: Schedule,
     pub class: Option<Class>,
     pub pairing: u32,
@@ -98,7 +99,7 @@ impl Problem {
         let sharing = (heads / self.kv_heads).max(1);
         let order = if tiles == 1 || self.window_right.is_none() {
             Order::in_sections(units, tiles, sharing)
-        } else if choice.persistent && tuning::allows("fold", 1) {
+        } else if choice.persistent {
             Order::folded(units, tiles, blocks)
         } else {
             let key_bytes = 4 * u64::from(self.head_dim) * u64::from(self.max_kv_len.max(1));
@@ -107,7 +108,7 @@ impl Problem {
         };
         let (packing, heads, splits) =
             (Divisor::new(choice.packing), Divisor::new(heads), Divisor::new(splits));
-        let schedule = Schedule { items: 0, order, packing, heads, splits, unused: 0 };
+        let schedule = Schedule { items: 0, tickets: 0, order, packing, heads, splits, unused: 0 };
         Ok(Pass { choice, schedule, class: None, pairing, blocks: blocks * cluster })
     }
 
@@ -162,11 +163,13 @@ impl Problem {
             }
             None => Splitting {
                 slots: (device.sm_count * choice.load.resident / heads).max(1),
-                waves: if long { 1 } else { tuning::number("waves").unwrap_or(4) },
-                ample_keys: tuning::number("ample").unwrap_or(1024),
+                waves: if long { 1 } else { 2 },
+                enough_tiles: (device.sm_count * if long { 7 } else { 6 } / 8).div_ceil(heads),
+                ample_keys: 2048,
                 least_keys: if long { 1024 } else { 256 },
                 least_splits: 1,
                 most_splits: MOST_SPLITS,
+                most_partials: u32::MAX,
             },
         };
         splitting.most_splits = splitting
@@ -181,6 +184,10 @@ impl Problem {
             .min(sequences * (u64::from(max_q) * packing).div_ceil(rows));
         let (mut items, mut partials) =
             (tiles.saturating_mul(most), if most > 1 { queries * most } else { 0 });
+        if splitting.most_partials < u32::MAX {
+            let own = sequences * u64::from(splitting.most_partials);
+            (items, partials) = (items.min(tiles + own * packing.div_ceil(rows)), partials.min(own));
+        }
         if splitting.slots > 0 {
             let split_items = u64::from(splitting.most_split_items());
             items = items.min(tiles + split_items);
@@ -188,8 +195,9 @@ impl Problem {
         }
         let mut pass =
             self.pass(device, choice, abi::UNPAIRED, 1, [u128::from(items) * u128::from(heads), 1])?;
-        pass.schedule.items = workspace.reserve(items * size_of::<Item>() as u64);
-        let (capacity, tile_rows) = (items as u32, Divisor::new(choice.rows));
+        pass.schedule.items = workspace.reserve((items + 1) * size_of::<Item>() as u64);
+        pass.schedule.tickets = pass.schedule.items + items * size_of::<Item>() as u64;
+        let (capacity, tile_rows) = (items as u32 + 1, Divisor::new(choice.rows));
         pass.class = Some(Class {
             items: pass.schedule.items,
             capacity,
@@ -209,8 +217,15 @@ impl Problem {
         let batch = Batch { sequences: self.batch, q_len: self.max_q_len, k_len: self.max_kv_len };
         let (choice, splits) = self.choose(device, batch, self.forced_splits())?;
         let short_parts = self.window().span(self.max_q_len, self.max_kv_len) / splits <= HARMLESS_KEYS;
-        let alike =
-            !self.has_key_lengths() || self.batch == 1 || self.forced_splits().is_some() || short_parts;
+        // With many long tiles for each block, uneven lengths average out.
+        let tiles =
+            u64::from(self.batch) * u64::from(self.q_heads) * u64::from(self.max_q_len.div_ceil(choice.rows));
+        let averaged = choice.persistent && tiles >= 8 * u64::from(device.sm_count);
+        let alike = averaged
+            || !self.has_key_lengths()
+            || self.batch == 1
+            || self.forced_splits().is_some()
+            || short_parts;
         (alike && tuning::allows("list", 0)).then(|| self.even_pass(device, choice, splits)).transpose()
     }
 }

@@ -29,7 +29,7 @@ impl LaunchConfig {
 
     /// For a kernel that follows another of the same call: it starts up early if it can.
     pub(crate) fn after_own(self, kernel: &Kernel) -> Self {
-        Self { dependent: kernel.overlaps() && crate::tuning::allows("overlap", 1), ..self }
+        Self { dependent: kernel.overlaps(), ..self }
     }
 }
 
@@ -105,8 +105,7 @@ impl Launcher<'_> {
             32 => Swizzle::B64,
             _ => Swizzle::B128,
         };
-        let l2_promotion =
-            if crate::tuning::allows("promote", 256) { L2Promotion::B256 } else { L2Promotion::B128 };
+        let l2_promotion = L2Promotion::B256;
         let (sizes, box_sizes) = (&sizes.map(u64::from), &box_sizes);
         let spec = TensorMapSpec {
             address,

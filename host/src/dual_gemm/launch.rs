@@ -7,13 +7,13 @@ use ferrofuse_gpu::abi::dual_gemm::{
 use ferrofuse_gpu::abi::nvfp4::{self, Nvfp4Matrix};
 use ferrofuse_gpu::abi::swizzle::PANEL_COLUMNS;
 use ferrofuse_gpu::abi::variants::Family;
-use ferrofuse_gpu::abi::{Divisor, Dtype, EVICT_FIRST, EVICT_NORMAL, Matrix, TensorMap};
+use ferrofuse_gpu::abi::{Divisor, Dtype, Matrix, TensorMap};
 
 use super::plan::{self, Plan};
 use super::problem::{Alpha, Input, Problem};
 use crate::backend::{LaunchConfig, Launcher};
 use crate::device::DeviceFacts;
-use crate::{DType, Result, operation, tuning};
+use crate::{DType, Result, operation};
 
 impl Problem {
     fn factor(&self, alpha: &Alpha) -> abi::Factor {
@@ -66,19 +66,14 @@ impl Problem {
                 [columns, rows, 1],
             )
         };
-        let (schedule, pairing) = (plan.schedule, plan.choice.pairing);
+        let schedule = plan.schedule;
         let weights = |input: &Input| {
             map(self.operand(input).values, [self.k, self.n, schedule.batches], [abi::STEP, tile.columns])
         };
-        let a_rows = tile.rows >> u32::from(pairing == abi::SHARE_ROWS);
         // TMA writes whole groups of 16 bytes.
-        let store_by_tma = output.c.suits_tma()
-            && self.n.is_multiple_of(8)
-            && plan.finish.is_none()
-            && tuning::allows("tma_store", 1);
-        let read_once = self.m <= schedule.tile_rows.get() && tuning::allows("evict", 1);
+        let store_by_tma = output.c.suits_tma() && self.n.is_multiple_of(8) && plan.finish.is_none();
         Ok(WgmmaParams {
-            a: map(self.operand(&self.a).values, [self.k, self.m, self.batch], [abi::STEP, a_rows])?,
+            a: map(self.operand(&self.a).values, [self.k, self.m, self.batch], [abi::STEP, tile.rows])?,
             gate: weights(&self.weights[0])?,
             up: weights(&self.weights[1])?,
             c: if store_by_tma {
@@ -88,10 +83,7 @@ impl Problem {
             },
             output,
             schedule,
-            weight_policy: if read_once { EVICT_FIRST } else { EVICT_NORMAL },
-            pairing,
             store_by_tma: store_by_tma.into(),
-            reverse: tuning::number("reverse").unwrap_or(0),
             unused: 0,
         })
     }
@@ -169,10 +161,7 @@ impl operation::Problem for Problem {
 
     unsafe fn launch(&self, plan: &Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
         let (choice, output) = (&plan.choice, self.output(plan, workspace));
-        let config = LaunchConfig {
-            cluster: choice.cluster(),
-            ..LaunchConfig::new(plan.blocks, choice.threads, choice.shared_bytes)
-        };
+        let config = LaunchConfig::new(plan.blocks, choice.threads, choice.shared_bytes);
         match choice.kernel.variant().family {
             Family::GemmWgmma(tile) => {
                 let params = self.wgmma_params(plan, tile, output, launcher)?;

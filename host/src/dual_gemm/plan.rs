@@ -20,7 +20,6 @@ pub(super) struct Choice {
     pub kernel: &'static Kernel,
     /// A block's rows and columns of C.
     pub tile: [u32; 2],
-    pub pairing: u32,
     pub threads: u32,
     pub shared_bytes: u32,
     /// Elements of K in a step.
@@ -63,21 +62,6 @@ pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Res
     Ok(kernels)
 }
 
-impl Choice {
-    /// The rows and columns that a block, or a pair, takes at a time.
-    fn span(&self) -> [u32; 2] {
-        let [rows, columns] = self.tile;
-        [
-            rows << u32::from(self.pairing == abi::SHARE_WEIGHTS),
-            columns << u32::from(self.pairing == abi::SHARE_ROWS),
-        ]
-    }
-
-    pub fn cluster(&self) -> u32 {
-        1 + u32::from(self.pairing != abi::UNPAIRED)
-    }
-}
-
 struct Search<'a> {
     problem: &'a Problem,
     device: &'a DeviceFacts,
@@ -89,13 +73,13 @@ struct Search<'a> {
 impl Search<'_> {
     /// Prices `choice` with each useful number of splits. `load` lacks what depends on the problem.
     fn offer(&mut self, choice: Choice, load: Load) {
-        let (p, device, [rows, columns]) = (self.problem, self.device, choice.span());
+        let (p, device, [rows, columns]) = (self.problem, self.device, choice.tile);
         // Groups are unknown here: on average each leaves half a tile unused.
         let row_tiles = match p.groups {
             Some(groups) => (p.m / rows + groups.count / 2).clamp(groups.count.min(p.m), p.m),
             None => p.batch * p.m.div_ceil(rows),
         };
-        let tiles = row_tiles as f32 * (p.n.div_ceil(columns) * choice.cluster()) as f32;
+        let tiles = row_tiles as f32 * p.n.div_ceil(columns) as f32;
         let (steps, slots) = (p.k.div_ceil(choice.step), (device.sm_count * load.resident) as f32);
         let most = if p.groups.is_some() { 1 } else { (p.k / LEAST_SPLIT_K).clamp(1, MOST_SPLITS) };
         let filling = tuning::number("splits").unwrap_or((slots / tiles) as u32).clamp(1, most);
@@ -104,7 +88,8 @@ impl Search<'_> {
         {
             let partials =
                 if splits > 1 { 8.0 * (splits * p.n) as f32 * (p.batch * p.m) as f32 } else { 0.0 };
-            let finish = if splits > 1 { cost::LAUNCH + cost::memory_cycles(partials, device) } else { 0.0 };
+            let finish =
+                if splits > 1 { cost::LAUNCH + 2.0 * cost::memory_cycles(partials, device) } else { 0.0 };
             let load = Load {
                 tiles: tiles * splits as f32,
                 steps: steps.div_ceil(splits) as f32,
@@ -112,7 +97,8 @@ impl Search<'_> {
                 ..load
             };
             if load.resident > 0 {
-                self.best.offer(load.cycles(device) + finish, (choice, splits));
+                let start = if choice.kernel.arch() == Arch::Sm90a { cost::TMA_START } else { 0.0 };
+                self.best.offer(start + load.cycles(device) + finish, (choice, splits));
             }
         }
     }
@@ -123,36 +109,16 @@ impl Search<'_> {
     }
 
     fn wgmma(&mut self, kernel: &'static Kernel, tile: WgmmaTile) {
-        let (rows, columns) = (tile.rows as f32, tile.columns as f32);
-        for pairing in [abi::UNPAIRED, abi::SHARE_WEIGHTS, abi::SHARE_ROWS] {
-            let (a, weights) = (self.loaded(tile.rows), 2.0 * columns);
-            let (loaded, useful) = match pairing {
-                abi::SHARE_WEIGHTS => (a + weights / 2.0, self.problem.m > tile.rows),
-                abi::SHARE_ROWS => (a / 2.0 + weights, self.problem.m > 64),
-                _ => (a + weights, true),
-            };
-            if !(useful && self.device.sm_count >= 2 && tuning::allows("pair", pairing))
-                && pairing != abi::UNPAIRED
-            {
-                continue;
-            }
-            // Each warpgroup reads its A and all the weights from shared memory, at 128 bytes a cycle.
-            let (tensor, shared) = (rows * columns / 16.0, rows / 64.0 * (64.0 + weights));
-            let l2 = 128.0 * loaded / L2_RATE;
-            let busy = tensor.max(shared).max(l2) + 0.1 * (shared + l2);
-            let (threads, shared_bytes) = (tile.bounds().threads, tile.shared_bytes());
-            let choice = Choice {
-                kernel,
-                tile: [tile.rows, tile.columns],
-                pairing,
-                threads,
-                shared_bytes,
-                step: abi::STEP,
-            };
-            let overhead = rows * columns / 8.0 + if pairing == abi::UNPAIRED { 600.0 } else { 900.0 };
-            let forbidden = if tuning::allows("pair", pairing) { 0.0 } else { 1e9 };
-            self.offer(choice, Load::per_step(1, busy, 170.0, tile.stages() - 1, overhead + forbidden));
-        }
+        let (rows, weights) = (tile.rows as f32, 2.0 * tile.columns as f32);
+        // Each warpgroup reads its A and all the weights from shared memory, at 128 bytes a cycle.
+        let (tensor, shared) = (rows * weights / 32.0, rows / 64.0 * (64.0 + weights));
+        // TMA fills a row with zeros more slowly than it loads one.
+        let loads = 128.0 * (weights + rows + 2.0 * (rows - self.loaded(tile.rows))) / L2_RATE;
+        let busy = tensor.max(0.9 * shared).max(loads) + 0.1 * loads;
+        let (threads, shared_bytes) = (tile.bounds().threads, tile.shared_bytes());
+        let choice =
+            Choice { kernel, tile: [tile.rows, tile.columns], threads, shared_bytes, step: abi::STEP };
+        self.offer(choice, Load::per_step(1, busy, 300.0, tile.stages() - 1, rows * weights / 16.0 + 400.0));
     }
 
     fn mma(&mut self, kernel: &'static Kernel, tile: MmaTile) {
@@ -161,21 +127,15 @@ impl Search<'_> {
         let shared = (threads / 32 * (tile.warp_rows + 2 * tile.warp_columns)) as f32;
         let l2 = 128.0 * (self.loaded(tile.rows) + 2.0 * tile.columns as f32) / L2_RATE;
         let busy = tensor.max(shared).max(l2) + 0.1 * (shared + l2);
-        let choice = Choice {
-            kernel,
-            tile: [tile.rows, tile.columns],
-            pairing: abi::UNPAIRED,
-            threads,
-            shared_bytes,
-            step: abi::STEP,
-        };
+        let choice =
+            Choice { kernel, tile: [tile.rows, tile.columns], threads, shared_bytes, step: abi::STEP };
         let resident = cost::resident(self.device, threads, 255, shared_bytes);
         self.offer(choice, Load::per_step(resident, busy, busy + 150.0, tile.stages - 1, 3000.0));
     }
 
     fn nvfp4(&mut self, kernel: &'static Kernel, tile: Nvfp4Tile) {
         /// Cycles that four warps take to load and decode a step.
-        const DECODE: f32 = 480.0;
+        const DECODE: f32 = 560.0;
         let tensor = tile.tokens as f32 * if kernel.arch() == Arch::Sm90a { 8.0 } else { 16.0 };
         for warps in (4..=tile.max_warps)
             .step_by(4)
@@ -185,22 +145,18 @@ impl Search<'_> {
                 (32 * warps, tile.shared_bytes(warps), warps * Nvfp4Tile::WARP_COLUMNS);
             let l2 =
                 (512.0 * self.loaded(tile.tokens) + (warps * Nvfp4Tile::WEIGHT_STAGE_BYTES) as f32) / L2_RATE;
-            let busy =
-                ((warps / 4) as f32 * (tensor.max(DECODE) + 0.3 * tensor.min(DECODE))).max(l2) + 0.1 * l2;
-            let choice = Choice {
-                kernel,
-                tile: [tile.tokens, columns],
-                pairing: abi::UNPAIRED,
-                threads,
-                shared_bytes,
-                step: nvfp4::STEP,
-            };
+            let busy = ((warps / 4) as f32
+                * (tensor.max(DECODE) + 0.5 * tensor.min(DECODE) * (DECODE / tensor).min(1.0)))
+            .max(l2)
+                + 0.1 * l2;
+            let choice =
+                Choice { kernel, tile: [tile.tokens, columns], threads, shared_bytes, step: nvfp4::STEP };
             let resident =
                 cost::resident(self.device, threads, (2048 / tile.max_warps).min(255), shared_bytes);
             let overhead = 2500.0 + (tile.tokens * columns) as f32 / 4.0;
             self.offer(
                 choice,
-                Load::per_step(resident, busy, tensor + 2.0 * DECODE, tile.weight_stages - 1, overhead),
+                Load::per_step(resident, busy, tensor + DECODE, tile.weight_stages - 1, overhead),
             );
         }
     }
@@ -220,9 +176,12 @@ fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
     let mut search = Search { problem: p, device, bytes, best: Cheapest::new() };
     // With no K there is nothing for TMA to describe, and the other path stores the zeros.
     let arch = if packed && p.k > 0 || !packed && suits_tma(p) { device.arch } else { Arch::Sm80 };
-    for (kernel, family) in
-        Kernel::tiled(arch, compute_type(p.a_dtype)).filter(|(kernel, _)| tuning::allows_kernel(kernel))
-    {
+    let of = |arch: Arch| Kernel::tiled(arch, compute_type(p.a_dtype));
+    // A few rows only stream the weights, and the kernel without TMA starts sooner.
+    let few_rows = p.m <= p.groups.map_or(16, |groups| groups.count.saturating_mul(4));
+    let streaming = of(Arch::Sm80)
+        .filter(|(_, family)| few_rows && matches!(family, Family::GemmMma(tile) if tile.rows == 16));
+    for (kernel, family) in of(arch).chain(streaming).filter(|(kernel, _)| tuning::allows_kernel(kernel)) {
         match family {
             Family::GemmWgmma(tile) if !packed => search.wgmma(kernel, tile),
             Family::GemmMma(tile) if !packed => search.mma(kernel, tile),
@@ -235,15 +194,13 @@ fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
 
 /// The schedule, and how many tiles it can have.
 fn schedule(p: &Problem, device: &DeviceFacts, choice: &Choice, splits: u32) -> Result<(Schedule, u32)> {
-    let ([rows, columns], steps) = (choice.span(), p.k.div_ceil(choice.step));
+    let ([rows, columns], steps) = (choice.tile, p.k.div_ceil(choice.step));
     let split_steps = steps.div_ceil(splits).max(1);
     let splits = steps.div_ceil(split_steps).max(1);
     let row_tiles = p.groups.map_or(p.m.div_ceil(rows), |groups| p.m / rows + groups.count.min(p.m));
     let column_tiles = p.n.div_ceil(columns);
     let batch_tiles = u128::from(row_tiles) * u128::from(column_tiles);
-    let tiles =
-        cost::index(batch_tiles * u128::from(p.batch * choice.cluster()) * u128::from(splits), "tiles")?
-            / choice.cluster();
+    let tiles = cost::index(batch_tiles * u128::from(p.batch) * u128::from(splits), "tiles")?;
     // The tiles in flight read least when they cover as many rows of A as of weights.
     let square = (device.sm_count * choice.tile[0] * 2 * choice.tile[1]).isqrt().div_ceil(rows);
     let band = row_tiles.div_ceil(row_tiles.div_ceil(tuning::number("band").unwrap_or(square)));
@@ -276,8 +233,7 @@ pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
     let (arch, family, rows) =
         (choice.kernel.arch(), choice.kernel.variant().family, u64::from(p.batch * p.m));
     let persistent = matches!(family, Family::GemmWgmma(_));
-    let blocks =
-        choice.cluster() * if persistent { tiles.min(device.sm_count / choice.cluster()) } else { tiles };
+    let blocks = if persistent { tiles.min(device.sm_count) } else { tiles };
 
     let mut workspace = Workspace::default();
     let mut stage = None;

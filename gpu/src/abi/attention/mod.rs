@@ -4,7 +4,7 @@ mod order;
 mod split;
 mod tiles;
 
-pub use order::Order;
+pub use order::{Order, Run};
 pub use split::Splitting;
 pub use tiles::{MmaTile, WgmmaTile};
 
@@ -12,8 +12,8 @@ use super::{Divisor, TensorMap};
 
 /// Threads in a block of the kernels that plan and merge.
 pub const HELPER_THREADS: u32 = 256;
-/// Shared memory of the planning kernel: six 64-bit counters.
-pub const PREPARE_SHARED_BYTES: u32 = 48;
+/// Shared memory of the planning kernel: ten 64-bit counters.
+pub const PREPARE_SHARED_BYTES: u32 = 80;
 /// A side of the window that hides nothing.
 pub const UNBOUNDED: u32 = i32::MAX as u32;
 
@@ -114,6 +114,8 @@ params! {
     pub struct Schedule {
         /// The list that the planning kernel wrote, or zero.
         pub items: u64,
+        /// A counter of the list's work that has been claimed: a word of its last place, which is always empty.
+        pub tickets: u64,
         pub order: Order,
         /// Query heads that share the rows of a tile.
         pub packing: Divisor,
@@ -143,6 +145,9 @@ params! {
         pub group: Divisor,
         /// Keys in one TMA copy. It divides the tile's keys, and the page size.
         pub piece: Divisor,
+        /// What a range of keys starts at a multiple of, so that no copy crosses the end of a page.
+        pub alignment: Divisor,
+        pub unused: u32,
         pub pairing: u32,
         /// Whether V's map reaches slots past a sequence's end, which may hold NaN.
         pub unused_slots: u32,

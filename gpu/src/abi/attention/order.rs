@@ -23,7 +23,7 @@ params! {
         folded_waves: u32,
         /// Tiles that are not folded.
         count: u32,
-        runs: [Run; 3],
+        pub runs: [Run; 3],
         unused: u32,
     }
 }
@@ -66,8 +66,15 @@ impl Order {
     }
 
     /// The unit and the tile that block `index` of `blocks` takes in wave `wave`, if any are left.
+    /// `run` fetches one of `runs`.
     #[inline(always)]
-    pub const fn place(&self, wave: u32, index: u32, blocks: u32) -> Option<(u32, u32)> {
+    pub fn place(
+        &self,
+        wave: u32,
+        index: u32,
+        blocks: u32,
+        run: impl FnOnce(usize) -> Run,
+    ) -> Option<(u32, u32)> {
         if wave < self.folded_waves {
             let (unit, tile) = self.tiles.split(wave / 2 * blocks + index);
             return Some(if wave.is_multiple_of(2) {
@@ -81,14 +88,7 @@ impl Order {
         if number >= self.count {
             return None;
         }
-        let [first, second, third] = self.runs;
-        let run = if number >= third.start {
-            third
-        } else if number >= second.start {
-            second
-        } else {
-            first
-        };
+        let run = run(if number >= self.runs[2].start { 2 } else { (number >= self.runs[1].start) as usize });
         let (section, within) = run.section.split(number - run.start);
         let (down, across) = run.width.split(within);
         Some((run.first_unit + section * run.width.get() + across, run.top - down))
@@ -103,7 +103,8 @@ mod tests {
     fn loads<const BLOCKS: usize>(order: Order, units: u32, tiles: u32) -> [u32; BLOCKS] {
         let mut taken = [0u8; 8192];
         let loads = core::array::from_fn(|index| {
-            let places = (0..).map_while(|wave| order.place(wave, index as u32, BLOCKS as u32));
+            let places =
+                (0..).map_while(|wave| order.place(wave, index as u32, BLOCKS as u32, |run| order.runs[run]));
             places
                 .inspect(|&(unit, tile)| taken[(unit * tiles + tile) as usize] += 1)
                 .map(|(_, tile)| tile + 1)

@@ -9,9 +9,13 @@ params! {
         /// How many times over the chip may be filled, while parts keep `ample_keys`.
         pub waves: u32,
         pub ample_keys: u32,
+        /// Tiles that keep the chip busy enough. From there to `slots`, an even batch is not split.
+        pub enough_tiles: u32,
         pub least_keys: u32,
         pub least_splits: u32,
         pub most_splits: u32,
+        /// The most that a sequence's parts times its queries may come to.
+        pub most_partials: u32,
     }
 }
 
@@ -26,14 +30,29 @@ fn share(a: u64, b: u32) -> u32 {
 impl Splitting {
     /// Exactly `splits` parts for every sequence.
     pub const fn fixed(splits: u32) -> Self {
-        Self { slots: 0, waves: 1, ample_keys: 1, least_keys: 1, least_splits: splits, most_splits: splits }
+        Self {
+            slots: 0,
+            waves: 1,
+            ample_keys: 1,
+            enough_tiles: 0,
+            least_keys: 1,
+            least_splits: splits,
+            most_splits: splits,
+            most_partials: u32::MAX,
+        }
     }
 
-    /// The keys that a part should have, in a batch with `work` in all.
+    /// The keys that a part should have, in a batch with `work` and `tiles` in all, of which the
+    /// `longest` sees that many keys.
     #[inline(always)]
-    pub fn part_keys(&self, work: u64) -> u32 {
+    pub fn part_keys(&self, work: u64, tiles: u32, longest: u32) -> u32 {
         if self.slots == 0 {
             return self.least_keys;
+        }
+        if (self.enough_tiles..=self.slots).contains(&tiles)
+            && longest as u64 * tiles as u64 <= work + work / 4
+        {
+            return longest.max(self.least_keys);
         }
         share(work, self.slots)
             .min(self.ample_keys)
@@ -45,6 +64,12 @@ impl Splitting {
     #[inline(always)]
     pub fn splits(&self, keys: u32, part_keys: u32) -> u32 {
         ((keys + part_keys / 2) / part_keys.max(1)).min(self.most_splits).max(self.least_splits)
+    }
+
+    /// The rule for a sequence with `q_len` queries. More queries may mean fewer parts.
+    #[inline(always)]
+    pub fn for_queries(self, q_len: u32) -> Self {
+        Self { most_splits: self.most_splits.min(self.most_partials / q_len.max(1)), ..self }
     }
 
     /// The most items that split sequences can have between them, if `slots` is set. A split sequence has
@@ -71,13 +96,18 @@ mod tests {
                 slots,
                 waves,
                 ample_keys: 1024,
+                enough_tiles: 1,
                 least_keys: 64,
                 least_splits: 1,
                 most_splits: 128,
+                most_partials: u32::MAX,
             };
             let (longest, count) = (1 << random(32), 1 + random(40) as usize);
             let batch: [(u64, u64); 40] = core::array::from_fn(|_| (1 + random(5), random(longest)));
-            let part_keys = rule.part_keys(batch[..count].iter().map(|(tiles, keys)| tiles * keys).sum());
+            let (work, tiles, longest) = batch[..count]
+                .iter()
+                .fold((0, 0, 0), |(w, t, l), &(tiles, keys)| (w + tiles * keys, t + tiles, keys.max(l)));
+            let part_keys = rule.part_keys(work, tiles as u32, longest as u32);
             let splits =
                 batch[..count].iter().map(|&(tiles, keys)| (tiles, rule.splits(keys as u32, part_keys)));
             let items: u64 = splits

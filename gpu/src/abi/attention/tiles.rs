@@ -12,7 +12,6 @@ pub struct WgmmaTile {
     pub keys: u32,
     /// Whether Q is kept in registers, which spares shared memory a third of the first product's reads.
     pub q_in_registers: bool,
-    pub turns: bool,
 }
 
 impl WgmmaTile {
@@ -25,15 +24,11 @@ impl WgmmaTile {
     pub const fn new(head_dim: u32, rows: u32, keys: u32, q_in_registers: bool) -> Self {
         assert!(rows == 128 || rows == 192, "two or three warpgroups of 64 rows take turns");
         assert!(keys <= 256, "each lane of the producer finds one piece of at least 8 keys");
-        let tile = Self { head_dim, rows, keys, q_in_registers, turns: true };
-        assert!(tile.stages() >= 4, "one K and one V are read while the next ones load");
-        let barriers = ring_bytes(1 + Self::TASK_SLOTS + tile.q_stages() + tile.stages());
+        let tile = Self { head_dim, rows, keys, q_in_registers };
+        assert!(tile.stages() >= 2, "one K and one V are read while the next ones load");
+        let barriers = ring_bytes(1 + Self::TASK_SLOTS + tile.q_stages() + 2 * tile.stages());
         assert!(tile.barrier_offset() + barriers <= tile.shared_bytes());
         tile
-    }
-
-    pub const fn free_running(self) -> Self {
-        Self { turns: false, ..self }
     }
 
     pub const fn consumers(self) -> u32 {
@@ -63,13 +58,14 @@ impl WgmmaTile {
         self.q_stages() * self.q_bytes()
     }
 
+    /// Stages of K, and as many of V.
     pub const fn stages(self) -> u32 {
         let fit = (HOPPER_SHARED_BYTES - Self::CONTROL_BYTES - self.stage_offset()) / self.stage_bytes();
-        if fit < 8 { fit } else { 8 }
+        if fit < 8 { fit / 2 } else { 4 }
     }
 
     pub const fn task_offset(self) -> u32 {
-        self.stage_offset() + self.stages() * self.stage_bytes()
+        self.stage_offset() + 2 * self.stages() * self.stage_bytes()
     }
 
     pub const fn barrier_offset(self) -> u32 {
@@ -99,7 +95,10 @@ impl MmaTile {
             Self { head_dim, rows: block[0], keys: block[1], warp_rows: warp[0], warp_keys: warp[1], stages };
         let rows_at_once = tile.bounds().threads / 8;
         assert!(rows_at_once.is_multiple_of(8), "a thread's rows must share their swizzle");
-        assert!(tile.rows.is_multiple_of(rows_at_once) && tile.keys.is_multiple_of(rows_at_once));
+        assert!(
+            (tile.rows < rows_at_once || tile.rows.is_multiple_of(rows_at_once))
+                && tile.keys.is_multiple_of(rows_at_once)
+        );
         assert!(tile.key_warps() == 1 || tile.warp_rows == 16, "warps combine one block of rows");
         assert!(
             tile.key_warps() == 1 || tile.bounds().threads / 32 * tile.result_bytes() <= tile.shared_bytes()
@@ -123,6 +122,11 @@ impl MmaTile {
     /// Whether a warp has room for its rows of Q beside its sums.
     pub const fn q_in_registers(self) -> bool {
         self.warp_rows * (3 * self.head_dim / 2 + self.warp_keys) / 32 <= 208
+    }
+
+    /// Whether pages are looked up a block early. Tall tiles have no registers for it, and no need.
+    pub const fn looks_ahead(self) -> bool {
+        self.rows <= 32
     }
 
     /// On its way to registers, Q borrows the stage that is filled last.

@@ -2,6 +2,7 @@
 //! pages of any size cost nothing extra. What does not exist loads as zero.
 
 use crate::abi::attention::{MmaParams, MmaTile};
+use crate::abi::status;
 use crate::abi::swizzle::{self, PANEL_COLUMNS, PANEL_ROW_BYTES};
 use crate::attention::sequence;
 use crate::attention::work::Work;
@@ -56,7 +57,10 @@ pub unsafe fn prefetch_table(p: &MmaParams, batch: u32) {
 #[inline(always)]
 pub unsafe fn queries(shape: MmaTile, p: &MmaParams, work: &Work) {
     let item = &work.item;
-    for pass in 0..shape.rows / rows_at_once(shape) {
+    if thread::thread_idx_x() / 8 >= shape.rows {
+        return;
+    }
+    for pass in 0..shape.rows.div_ceil(rows_at_once(shape)) {
         let row = item.tile * shape.rows + pass * rows_at_once(shape) + thread::thread_idx_x() / 8;
         let (token, head) = work.row(&p.common, row);
         let tile = [shared::base() + shape.q_offset(), shape.rows, pass, thread::thread_idx_x()];
@@ -64,40 +68,90 @@ pub unsafe fn queries(shape: MmaTile, p: &MmaParams, work: &Work) {
     }
 }
 
-/// Starts loading K and V from `keys[0]` on into the stage at `stage`; from `keys[1]` on, zeros.
-///
-/// # Safety
-/// As [`queries`]. The stage is free, and `keys[1]` is within the sequence.
-#[inline(always)]
-pub unsafe fn keys(shape: MmaTile, p: &MmaParams, work: &Work, stage: u32, keys: [u32; 2]) {
-    const MOST_PASSES: usize = 8;
-    let (item, pages, passes) = (&work.item, &p.common.pages, shape.keys / rows_at_once(shape));
-    let thread = thread::thread_idx_here();
-    let key = |pass: u32| keys[0] + pass * rows_at_once(shape) + thread / 8;
-    let copy = #[inline(always)]
-    |pass: u32, k: u64, v: u64, exists: bool| {
-        copy_row(shape, p, [stage, shape.keys, pass, thread], k, exists);
-        copy_row(shape, p, [stage + shape.stage_bytes() / 2, shape.keys, pass, thread], v, exists);
-    };
-    if pages.table == 0 {
-        let (k, v) = (
-            p.k.at(item.batch, item.k_start + key(0), work.head),
-            p.v.at(item.batch, item.k_start + key(0), work.head),
-        );
-        for pass in 0..passes {
-            let down = (pass * rows_at_once(shape)) as u64;
-            copy(pass, k + down * p.k.token_stride, v + down * p.v.token_stride, key(pass) < keys[1]);
+/// The most rows of a block of keys that a thread has.
+const MOST_PASSES: usize = 8;
+
+/// Loads a part's keys, block by block.
+pub struct Keys {
+    /// The next block's first key.
+    next: u32,
+    end: u32,
+    /// The table's entries for this thread's rows of that block.
+    pages: [u32; MOST_PASSES],
+}
+
+impl Keys {
+    /// # Safety
+    /// As [`queries`], and the range is within the sequence.
+    #[inline(always)]
+    pub unsafe fn new(shape: MmaTile, p: &MmaParams, work: &Work, [start, end]: [u32; 2]) -> Self {
+        let mut keys = Self { next: start, end, pages: [0; MOST_PASSES] };
+        if p.common.pages.table != 0 && shape.looks_ahead() {
+            keys.look_up(shape, p, work, thread::thread_idx_x());
         }
-        return;
+        keys
     }
-    let (mut places, mut faults) = ([(0, 0); MOST_PASSES], 0);
-    for pass in 0..passes {
-        places[pass as usize] =
-            sequence::locate(pages, item.batch, key(pass), key(pass) < keys[1], &mut faults);
+
+    #[inline(always)]
+    fn key(&self, shape: MmaTile, pass: u32, thread: u32) -> u32 {
+        self.next + pass * rows_at_once(shape) + thread / 8
     }
-    for pass in 0..passes {
-        let (page, token) = places[pass as usize];
-        copy(pass, p.k.at(page, token, work.head), p.v.at(page, token, work.head), page < pages.count);
+
+    /// # Safety
+    /// As [`Self::new`], with pages.
+    #[inline(always)]
+    unsafe fn look_up(&mut self, shape: MmaTile, p: &MmaParams, work: &Work, thread: u32) {
+        for pass in 0..shape.keys / rows_at_once(shape) {
+            let key = self.key(shape, pass, thread);
+            self.pages[pass as usize] =
+                sequence::table_entry(&p.common.pages, work.item.batch, key, key < self.end);
+        }
     }
-    sequence::report(&p.common.lengths, faults);
+
+    /// Starts loading the next block of K and V, if there is one, into the stage at `stage`.
+    ///
+    /// # Safety
+    /// As [`Self::new`], and the stage is free.
+    #[inline(always)]
+    pub unsafe fn load(&mut self, shape: MmaTile, p: &MmaParams, work: &Work, stage: u32) {
+        if self.next >= self.end {
+            return;
+        }
+        let (item, pages, thread) = (&work.item, &p.common.pages, thread::thread_idx_here());
+        let copy = #[inline(always)]
+        |pass: u32, k: u64, v: u64, exists: bool| {
+            copy_row(shape, p, [stage, shape.keys, pass, thread], k, exists);
+            copy_row(shape, p, [stage + shape.stage_bytes() / 2, shape.keys, pass, thread], v, exists);
+        };
+        if pages.table == 0 {
+            let token = item.k_start + self.key(shape, 0, thread);
+            let (k, v) = (p.k.at(item.batch, token, work.head), p.v.at(item.batch, token, work.head));
+            for pass in 0..shape.keys / rows_at_once(shape) {
+                let down = (pass * rows_at_once(shape)) as u64;
+                copy(
+                    pass,
+                    k + down * p.k.token_stride,
+                    v + down * p.v.token_stride,
+                    self.key(shape, pass, thread) < self.end,
+                );
+            }
+            self.next += shape.keys;
+            return;
+        }
+        if !shape.looks_ahead() {
+            self.look_up(shape, p, work, thread);
+        }
+        let mut bad = false;
+        for pass in 0..shape.keys / rows_at_once(shape) {
+            let (key, page) = (self.key(shape, pass, thread), self.pages[pass as usize]);
+            let token = pages.size.split(key).1;
+            copy(pass, p.k.at(page, token, work.head), p.v.at(page, token, work.head), page < pages.count);
+            bad |= (key < self.end) & (page >= pages.count);
+        }
+        sequence::report(&p.common.lengths, if bad { status::PAGE_ID } else { 0 });
+        self.next += shape.keys;
+        if shape.looks_ahead() {
+            self.look_up(shape, p, work, thread);
+        }
+    }
 }

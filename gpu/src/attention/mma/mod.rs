@@ -26,40 +26,50 @@ struct Rows<T, const D: usize, const M: usize> {
 }
 
 /// The kernel: a block for each work. `D` is the head size, and `M` and `N` a warp's rows and keys, in
-/// blocks of 16. `AHEAD` stages may still be loading when one is needed.
+/// blocks of 16; a warp stores `PART` of the `D`. `AHEAD` stages may still be loading when one is needed.
 ///
 /// # Safety
 /// Launched as planned. Each barrier in the loop follows the wait for the stage about to be read, and the
 /// last reads of the stage about to be refilled.
 #[inline(always)]
-pub unsafe fn run<T: Element, const D: usize, const M: usize, const N: usize, const AHEAD: usize>(
+pub unsafe fn run<
+    T: Element,
+    const D: usize,
+    const M: usize,
+    const N: usize,
+    const PART: usize,
+    const AHEAD: usize,
+>(
     shape: MmaTile,
     p: &MmaParams,
     _: ParamAddress,
 ) {
+    let warp = warp::index();
     thread::griddep_wait();
     thread::griddep_launch_dependents();
     let schedule = &p.common.schedule;
-    let Some(place) = schedule.order.place(0, thread::block_idx_x(), 0) else { return };
+    let run = |run: usize| if run == 0 { schedule.order.runs[0] } else { schedule.order.runs[1] };
+    let Some(place) = schedule.order.place(0, thread::block_idx_x(), 0, run) else { return };
     if schedule.items == 0 {
         load::prefetch_table(p, schedule.splits.quotient(schedule.heads.quotient(place.0)));
     }
-    let Some(work) = Work::find(&p.common, place) else { return };
+    let work = Work::find(&p.common, place);
+    if work.item.q_len == 0 {
+        return;
+    }
     let [start, end] = work.keys(&p.common, shape.rows, 16, |key| key);
     let address = |stage: u32| shared::base() + stage * shape.stage_bytes();
-    let refill = #[inline(always)]
-    |stage: u32, first_key: u32| {
-        if first_key < end {
-            load::keys(shape, p, &work, address(stage), [first_key, end]);
-        }
+    let mut keys = load::Keys::new(shape, p, &work, [start, end]);
+    let mut refill = #[inline(always)]
+    |stage: u32| {
+        keys.load(shape, p, &work, address(stage));
         cp_async::commit_group();
     };
     load::queries(shape, p, &work);
     for stage in 0..math::opaque(shape.stages - 1) {
-        refill(stage, start + stage * shape.keys);
+        refill(stage);
     }
 
-    let warp = warp::index();
     let (row, key_warp) = (warp / shape.key_warps() * shape.warp_rows, warp % shape.key_warps());
     let first_row = work.item.tile * shape.rows + row;
     let has_rows = work.row(&p.common, first_row).0 < work.item.q_len;
@@ -86,7 +96,7 @@ pub unsafe fn run<T: Element, const D: usize, const M: usize, const N: usize, co
     while first_key < end {
         cp_async::wait_group::<AHEAD>();
         thread::sync_threads();
-        refill(free, first_key + (shape.stages - 1) * shape.keys);
+        refill(free);
         if has_rows {
             let own = key_warp * shape.warp_keys;
             let tile =
@@ -99,14 +109,14 @@ pub unsafe fn run<T: Element, const D: usize, const M: usize, const N: usize, co
     cp_async::wait_group::<0>();
 
     if shape.key_warps() > 1 {
-        gather(shape, p, warp, &mut rows.softmax[0], &mut rows.out[0]);
-    }
-    if has_rows && key_warp == 0 {
+        let (softmax, out) = gather::<D, PART>(shape, p, warp, rows.softmax[0], &rows.out[0]);
+        epilogue::store::<T, PART>(&p.common, &work, [first_row, key_warp * 16 * PART as u32], softmax, &out);
+    } else if has_rows {
         for m in 0..M {
             epilogue::store::<T, D>(
                 &p.common,
                 &work,
-                first_row + 16 * m as u32,
+                [first_row + 16 * m as u32, 0],
                 rows.softmax[m],
                 &rows.out[m],
             );
@@ -146,11 +156,11 @@ impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
             self.mask.apply(&p.common, &mut scores[m], first_key, || {
                 (*work, self.first_row + 16 * m as u32, self.end)
             });
-            let rescale;
-            (offsets[m], rescale) = self.softmax[m].raise(&p.common.scoring, &mut scores[m]);
-            if let Some(factors) = rescale {
-                self.out[m].scale_rows(factors);
+            let raised = self.softmax[m].raise(&p.common.scoring, &mut scores[m]);
+            if raised.rescale {
+                self.out[m].scale_rows(raised.factors);
             }
+            offsets[m] = raised.offsets;
         }
         let mut weights = [Operand::<T, N>::ZERO; M];
         for m in 0..M {
@@ -168,47 +178,46 @@ impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
     }
 }
 
-/// Adds the results of the warps that shared the keys of some rows into the first of them.
+/// Adds up the results of the warps that shared the keys of some rows. Each gets `PART` of the columns.
 ///
 /// # Safety
 /// Collective over the block, with no copy in flight. The barriers frame the use of the stages' memory.
 #[inline(always)]
-unsafe fn gather<const D: usize>(
+unsafe fn gather<const D: usize, const PART: usize>(
     shape: MmaTile,
     p: &MmaParams,
     warp: u32,
-    softmax: &mut Softmax,
-    out: &mut Sums<D>,
-) {
+    softmax: Softmax,
+    out: &Sums<D>,
+) -> (Softmax, Sums<PART>) {
     // Each lane has four words of statistics, then its sums four at a time.
-    let slot = |warp: u32, index: usize| {
-        shared::base() + warp * shape.result_bytes() + 512 * index as u32 + 16 * lane_id()
-    };
-    let leads = warp % shape.key_warps() == 0;
+    let slot =
+        |warp: u32, index: u32| shared::base() + warp * shape.result_bytes() + 512 * index + 16 * lane_id();
     let put = |index: usize, [a, b, c, d]: [f32; 4]| {
-        shared::st_v4(slot(warp, index), [a.to_bits(), b.to_bits(), c.to_bits(), d.to_bits()])
+        shared::st_v4(slot(warp, index as u32), [a.to_bits(), b.to_bits(), c.to_bits(), d.to_bits()])
     };
     thread::sync_threads();
-    if !leads {
-        put(0, [softmax.0[0].reference, softmax.0[0].sum, softmax.0[1].reference, softmax.0[1].sum]);
-        for four in 0..2 * D {
-            let (block, i) = (&out.0[four / 2], four % 2 * 4);
-            put(1 + four, [block[i], block[i + 1], block[i + 2], block[i + 3]]);
-        }
+    put(0, [softmax.0[0].reference, softmax.0[0].sum, softmax.0[1].reference, softmax.0[1].sum]);
+    for four in 0..2 * D {
+        let (block, i) = (&out.0[four / 2], four % 2 * 4);
+        put(1 + four, [block[i], block[i + 1], block[i + 2], block[i + 3]]);
     }
     thread::sync_threads();
-    for other in 1..if leads { math::opaque(shape.key_warps()) } else { 0 } {
-        let stats = shared::ld_v4(slot(warp + other, 0));
+
+    let (place, scale) = (warp % shape.key_warps(), p.common.scoring.scale_log2);
+    let (mut all, mut part) = (Softmax::EMPTY, Sums::ZERO);
+    for other in 0..shape.key_warps() {
+        let stats = shared::ld_v4(slot(warp - place + other, 0));
         let row =
             |r: usize| Row { reference: f32::from_bits(stats[2 * r]), sum: f32::from_bits(stats[2 * r + 1]) };
-        let scale = p.common.scoring.scale_log2;
-        let factors = [softmax.0[0].absorb(row(0), scale), softmax.0[1].absorb(row(1), scale)];
-        for four in 0..2 * D {
-            let theirs = shared::ld_v4(slot(warp + other, 1 + four));
+        let factors = [all.0[0].absorb(row(0), scale), all.0[1].absorb(row(1), scale)];
+        for four in 0..2 * PART {
+            let theirs = shared::ld_v4(slot(warp - place + other, 1 + place * 2 * PART as u32 + four as u32));
             for i in 0..4 {
-                let (sum, [keep, take]) = (&mut out.0[four / 2][four % 2 * 4 + i], factors[i / 2]);
+                let (sum, [keep, take]) = (&mut part.0[four / 2][four % 2 * 4 + i], factors[i / 2]);
                 *sum = math::fma(f32::from_bits(theirs[i]), take, *sum * keep);
             }
         }
     }
+    (all, part)
 }

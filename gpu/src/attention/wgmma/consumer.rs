@@ -7,10 +7,10 @@ use super::Block;
 use super::task::Task;
 use crate::attention::epilogue;
 use crate::attention::mask::Mask;
-use crate::attention::softmax::Softmax;
-use crate::ptx::thread;
+use crate::attention::softmax::{Raised, Softmax};
 use crate::ptx::warp::sync_warp;
 use crate::ptx::wgmma::Accumulator;
+use crate::ptx::{math, thread};
 use crate::tile::{Element, Operand, Stage, Sums, warpgroup};
 
 /// A warp's place in the stream of key blocks.
@@ -89,9 +89,10 @@ where
             this.pass_turn();
             warpgroup::wait::<1>();
             // With its wait outside this branch, ptxas would move that above the exponentials.
-            if let Some(factors) = this.weigh(&at, &mut softmax, k) {
+            let raised = this.weigh(&at, &mut softmax, k);
+            if raised.rescale {
                 this.end_output();
-                this.out.scale_rows(if at.opening { [1.0; 2] } else { factors });
+                this.out.scale_rows(if at.opening { [1.0; 2] } else { raised.factors });
             }
             this.end_output();
             v
@@ -100,7 +101,7 @@ where
             this.end_output();
             v
         };
-        this.block.ring.release(v);
+        this.block.values.release(v);
         if at.opening {
             this.close_task(before.task, finished);
         }
@@ -122,9 +123,7 @@ where
     /// Collective over the warpgroup, and alternates with [`Self::pass_turn`].
     #[inline(always)]
     unsafe fn await_turn(&self) {
-        if self.block.shape.turns {
-            thread::bar_sync(1 + self.warp / 4, 256);
-        }
+        thread::bar_sync(1 + self.warp / 4, 256);
     }
 
     /// # Safety
@@ -132,9 +131,7 @@ where
     #[inline(always)]
     unsafe fn pass_turn(&self) {
         let next = self.warp / 4 + 1;
-        if self.block.shape.turns {
-            thread::bar_arrive(if next == self.block.shape.consumers() { 1 } else { 1 + next }, 256);
-        }
+        thread::bar_arrive(if next == self.block.shape.consumers() { 1 } else { 1 + next }, 256);
     }
 
     /// A task, and the first of this warp's rows in it.
@@ -182,7 +179,7 @@ where
     #[inline(always)]
     unsafe fn close_task(&mut self, stage: Stage, softmax: Softmax) {
         let (task, first_row) = self.task(stage);
-        epilogue::store::<T, D>(&self.block.p.common, &task.work, first_row, softmax, &self.out);
+        epilogue::store::<T, D>(&self.block.p.common, &task.work, [first_row, 0], softmax, &self.out);
         sync_warp();
         self.block.tasks.release(stage);
     }
@@ -193,18 +190,15 @@ where
     /// As [`run`].
     #[inline(always)]
     unsafe fn start_scores(&mut self) -> Stage {
-        let stage = self.block.ring.next_full();
+        let stage = self.block.keys.next_full();
         self.await_turn();
-        let k = self.block.kv_tile(stage);
+        let k = self.block.kv_tile(false, stage);
         if self.block.shape.q_in_registers {
             warpgroup::mma_abt(&mut self.scores, &self.q, k, false);
         } else {
-            warpgroup::mma_abt(
-                &mut self.scores,
-                &self.block.q_tile(self.q_stage, self.warp / 4 * 64),
-                k,
-                false,
-            );
+            // A zero that seems to vary keeps Q's many descriptors from being held all through the loop.
+            let row = self.warp / 4 * 64 + (math::opaque(stage.index) & 0x100);
+            warpgroup::mma_abt(&mut self.scores, &self.block.q_tile(self.q_stage, row), k, false);
         }
         stage
     }
@@ -215,8 +209,8 @@ where
     /// As [`run`].
     #[inline(always)]
     unsafe fn start_output(&mut self, at: &Cursor) -> Stage {
-        let stage = self.block.ring.next_full();
-        warpgroup::mma_ab(&mut self.out, &self.weights, self.block.kv_tile(stage), !at.opening);
+        let stage = self.block.values.next_full();
+        warpgroup::mma_ab(&mut self.out, &self.weights, self.block.kv_tile(true, stage), !at.opening);
         stage
     }
 
@@ -228,15 +222,15 @@ where
         warpgroup::settle(&mut self.out);
     }
 
-    /// Turns finished scores into weights, in place, and returns any factors for the output.
+    /// Turns finished scores into weights, in place.
     ///
     /// # Safety
     /// As [`run`], and the product that read `k` has ended.
     #[inline(always)]
-    unsafe fn weigh(&mut self, at: &Cursor, softmax: &mut Softmax, k: Stage) -> Option<[f32; 2]> {
+    unsafe fn weigh(&mut self, at: &Cursor, softmax: &mut Softmax, k: Stage) -> Raised {
         let (block, p) = (&self.block, &self.block.p.common);
         warpgroup::settle(&mut self.scores);
-        block.ring.release(k);
+        block.keys.release(k);
         // Q in registers has been read once a product has used it; else it is needed to the final block.
         block.queries.release_if(
             self.q_stage,
@@ -247,10 +241,10 @@ where
             let (task, first_row) = self.task(at.task);
             (task.work, first_row, task.keys[1])
         });
-        let (offsets, rescale) = softmax.raise(&p.scoring, &mut scores);
-        softmax.exponentiate(&p.scoring, &mut scores, offsets);
+        let raised = softmax.raise(&p.scoring, &mut scores);
+        softmax.exponentiate(&p.scoring, &mut scores, raised.offsets);
         warpgroup::settle(&mut scores);
         self.scores = scores;
-        rescale
+        raised
     }
 }

@@ -1,9 +1,9 @@
-//! Attention on Hopper. Blocks are persistent: two warps find tasks and load them by TMA, and each
+//! Attention on Hopper. Blocks are persistent. Three warps load by TMA, one each for Q, K and V, and each
 //! consumer warpgroup has 64 rows of a tile.
 //!
-//! A block's tiles form one stream of key blocks, each tile's from its last to its first. K and V share a
-//! ring, in the order K0, K1, V0, K2, V1, ..., because each turn multiplies by one block's K and by the V
-//! of the block before. That also holds from one tile to the next, so the tensor cores stay busy there.
+//! A block's tiles form one stream of key blocks, each tile's from its last to its first. Each turn
+//! multiplies by one block's K and by the V of the block before. That also holds from one tile to the
+//! next, so the tensor cores stay busy there.
 
 mod consumer;
 mod producer;
@@ -17,7 +17,7 @@ use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::elect;
 use crate::ptx::wgmma::Accumulator;
 use crate::ptx::{shared, thread};
-use crate::tile::{Element, Ring, SharedTile, Stage, warp};
+use crate::tile::{Element, Ring, SharedTile, Stage, producer_first, warp};
 
 /// What producer and consumers both know. `D` and `N` are the head size and the keys, in blocks of 16.
 struct Block<'a, T, const D: usize, const N: usize> {
@@ -25,7 +25,8 @@ struct Block<'a, T, const D: usize, const N: usize> {
     p: &'a WgmmaParams,
     tasks: Ring,
     queries: Ring,
-    ring: Ring,
+    keys: Ring,
+    values: Ring,
     element: PhantomData<T>,
 }
 
@@ -48,22 +49,31 @@ pub unsafe fn run<T: Element, const D: usize, const N: usize>(
         Ring::new(barriers - ring_bytes(stages), stages, paired)
     };
     let (tail, tasks) = (new_ring(1, false), new_ring(WgmmaTile::TASK_SLOTS, false));
-    let (queries, ring) =
-        (new_ring(shape.q_stages(), false), new_ring(shape.stages(), p.pairing != UNPAIRED));
+    let (queries, paired) = (new_ring(shape.q_stages(), false), p.pairing != UNPAIRED);
+    let (keys, values) = (new_ring(shape.stages(), paired), new_ring(shape.stages(), paired));
     let warp = warp::index();
     if warp == 0 && elect() {
         producer::prefetch_maps(maps);
         tail.init(1);
-        tasks.init(4 * shape.consumers() + 1);
+        tasks.init(4 * shape.consumers() + 2);
         queries.init(4 * shape.consumers());
-        ring.init(4 * shape.consumers());
+        keys.init(4 * shape.consumers());
+        values.init(4 * shape.consumers());
     }
-    ring.publish();
+    keys.publish();
     thread::griddep_wait();
     thread::griddep_launch_dependents();
 
-    let block = Block::<T, D, N> { shape, p, tasks, queries, ring, element: PhantomData };
-    if warp < 4 {
+    let block = Block::<T, D, N> { shape, p, tasks, queries, keys, values, element: PhantomData };
+    if warp >= 4 {
+        producer_first();
+        if shape.consumers() == 2 {
+            thread::setmaxnreg_inc::<232>()
+        } else {
+            thread::setmaxnreg_inc::<160>()
+        }
+        consumer::run(block, warp - 4);
+    } else {
         if shape.consumers() == 2 {
             thread::setmaxnreg_dec::<40>()
         } else {
@@ -71,16 +81,9 @@ pub unsafe fn run<T: Element, const D: usize, const N: usize>(
         }
         if warp == 0 {
             producer::post_tasks(block, maps);
-        } else if warp == 1 {
-            producer::load_keys(block, maps, tail);
+        } else if warp < 3 {
+            producer::load_blocks(block, maps, warp == 2, tail);
         }
-    } else {
-        if shape.consumers() == 2 {
-            thread::setmaxnreg_inc::<232>()
-        } else {
-            thread::setmaxnreg_inc::<160>()
-        }
-        consumer::run(block, warp - 4);
     }
 }
 
@@ -97,9 +100,10 @@ impl<T: Element, const D: usize, const N: usize> Block<'_, T, D, N> {
         SharedTile::within(shared::base() + stage.index * self.shape.q_bytes(), self.shape.rows, row)
     }
 
-    /// A block of K or of V.
+    /// A block of V, or of K.
     #[inline(always)]
-    fn kv_tile(&self, stage: Stage) -> SharedTile<T, N, D> {
-        SharedTile::at(shared::base() + self.shape.stage_offset() + stage.index * self.shape.stage_bytes())
+    fn kv_tile(&self, of_values: bool, stage: Stage) -> SharedTile<T, N, D> {
+        let index = stage.index + if of_values { self.shape.stages() } else { 0 };
+        SharedTile::at(shared::base() + self.shape.stage_offset() + index * self.shape.stage_bytes())
     }
 }

@@ -1,10 +1,11 @@
-//! The two warps that load: one finds tasks and loads their Q, the other loads K and V.
+//! The warps that load: one finds tasks and loads their Q, one loads K and one V.
 
 use core::mem::offset_of;
 
 use super::Block;
 use super::task::Task;
 use crate::abi::attention::{UNPAIRED, WgmmaParams};
+use crate::abi::status;
 use crate::abi::swizzle::PANEL_COLUMNS;
 use crate::attention::sequence;
 use crate::ptx::param::ParamAddress;
@@ -12,28 +13,17 @@ use crate::ptx::warp::{elect, lane_id, shuffle_idx, sync_warp};
 use crate::ptx::{math, shared, thread, tma};
 use crate::tile::{Element, Ring, SharedTile, Stage, warp};
 
-const Q_MAP: u64 = offset_of!(WgmmaParams, q) as u64;
-const K_MAP: u64 = offset_of!(WgmmaParams, k) as u64;
-const V_MAP: u64 = offset_of!(WgmmaParams, v) as u64;
-
-/// Where a block of keys is. It is copied in pieces, and lane `i` knows the place of piece `i`.
-#[derive(Clone, Copy)]
-struct Source {
-    token: u32,
-    /// The sequence or the page. One past the last page loads zeros.
-    outer: u32,
-    head: u32,
-    /// Rows from this one on are past the sequence's end.
-    used_rows: u32,
-}
+const Q_MAP: usize = offset_of!(WgmmaParams, q);
+const K_MAP: usize = offset_of!(WgmmaParams, k);
+const V_MAP: usize = offset_of!(WgmmaParams, v);
 
 /// # Safety
 /// `maps` is the address of [`WgmmaParams`].
 #[inline(always)]
 pub unsafe fn prefetch_maps(maps: ParamAddress) {
-    tma::prefetch_map(maps.0 + Q_MAP);
-    tma::prefetch_map(maps.0 + K_MAP);
-    tma::prefetch_map(maps.0 + V_MAP);
+    tma::prefetch_map(maps.generic(Q_MAP));
+    tma::prefetch_map(maps.generic(K_MAP));
+    tma::prefetch_map(maps.generic(V_MAP));
 }
 
 /// Posts the block's tasks, and loads their Q. Rows past a sequence's end may belong to the next one; their
@@ -47,8 +37,13 @@ pub unsafe fn post_tasks<T: Element, const D: usize, const N: usize>(
     maps: ParamAddress,
 ) {
     for wave in 0.. {
-        let task = Task::find(block.shape, block.p, wave).unwrap_or(Task::END);
+        // The later a task is claimed from a list, the better blocks balance. Where Q has one stage and
+        // stays there, waiting for it would hold up K and V.
+        if block.shape.q_in_registers || block.shape.q_stages() > 1 {
+            block.queries.await_empty();
+        }
         let slot = block.tasks.acquire();
+        let task = Task::find(block.shape, block.p, maps, wave);
         if elect() {
             task.write(block.slot(slot));
             slot.fill();
@@ -66,36 +61,47 @@ pub unsafe fn post_tasks<T: Element, const D: usize, const N: usize>(
                     task.work.head,
                     item.batch,
                 ];
-                tma::load_4d(block.q_tile(stage, 0).panel_row(panel, 0), maps.0 + Q_MAP, at, stage.full);
+                tma::load_4d(block.q_tile(stage, 0).panel_row(panel, 0), maps.generic(Q_MAP), at, stage.full);
             }
         }
     }
 }
 
-/// Loads every task's blocks of K and V, in the consumers' order.
+/// Loads every task's blocks of V, or of K.
 ///
 /// # Safety
-/// Launched as planned; one whole warp calls it. `tail` is a ring of one stage that nobody else uses.
+/// Launched as planned; one whole warp calls it for K and one for V. `tail` is a ring of one stage that
+/// only the second uses.
 #[inline(always)]
-pub unsafe fn load_keys<T: Element, const D: usize, const N: usize>(
+pub unsafe fn load_blocks<T: Element, const D: usize, const N: usize>(
     mut block: Block<T, D, N>,
     maps: ParamAddress,
+    of_values: bool,
     mut tail: Ring,
 ) {
-    let (mut slot, mut passed, mut owed) = (block.tasks.next_full(), 0, None);
+    let (mut ring, map) =
+        if of_values { (block.values, maps.generic(V_MAP)) } else { (block.keys, maps.generic(K_MAP)) };
+    let (mut slot, mut passed) = (block.tasks.next_full(), 0);
     loop {
         let task = Task::read(block.slot(slot));
-        let first_key = task.last_block - passed;
-        let source = block.locate(&task, first_key);
-        if task.exists() {
-            let stage = block.ring.acquire();
-            block.copy(maps.0 + K_MAP, source, block.kv_tile(stage), stage);
-        }
-        if let Some(previous) = owed.replace(source) {
-            block.load_v(maps, previous, &mut tail);
-        }
         if !task.exists() {
             break;
+        }
+        let first_key = task.last_block - passed;
+        let outer = block.locate(&task, first_key);
+        let stage = ring.acquire();
+        // A weight of zero does not cancel NaN, so rows of V past the end are cleared before the
+        // consumers hear of the block.
+        let used_rows = task.work.item.k_len.saturating_sub(first_key);
+        let clear = of_values & (block.p.unused_slots != 0) & (used_rows < block.shape.keys);
+        let tile = block.kv_tile(of_values, stage);
+        block.copy(map, &task, first_key, outer, tile, if clear { tail.current() } else { stage });
+        if clear {
+            tail.next_full();
+            clear_rows(tile, used_rows);
+            if elect() {
+                stage.fill();
+            }
         }
         passed += block.shape.keys;
         if first_key == task.keys[0] {
@@ -104,49 +110,77 @@ pub unsafe fn load_keys<T: Element, const D: usize, const N: usize>(
             (slot, passed) = (block.tasks.next_full(), 0);
         }
     }
-    block.ring.drain();
+    ring.drain();
+}
+
+/// Zeroes a tile from row `first` on, for the tensor cores to read.
+///
+/// # Safety
+/// Collective over the warp, which holds the tile; its copy has landed. Blocks with unused slots are never
+/// paired, so no other block writes here.
+#[inline(always)]
+unsafe fn clear_rows<T: Element, const D: usize, const N: usize>(tile: SharedTile<T, N, D>, first: u32) {
+    for four in first / 4..math::opaque(4 * N as u32) {
+        let row = 4 * four + lane_id() / 8;
+        for panel in 0..SharedTile::<T, N, D>::PANELS {
+            shared::st_v4_if(tile.panel_row(panel, row) + lane_id() % 8 * 16, [0; 4], row >= first);
+        }
+    }
+    tma::fence_proxy_async();
+    sync_warp();
 }
 
 impl<T: Element, const D: usize, const N: usize> Block<'_, T, D, N> {
-    /// # Safety
-    /// As [`load_keys`]. Only pieces that start within the task's keys are looked up.
-    #[inline(always)]
-    unsafe fn locate(&self, task: &Task, first_key: u32) -> Source {
-        let (p, item, row) = (self.p, &task.work.item, lane_id() * self.p.piece.get());
-        let (mut outer, mut token) = (item.batch, item.k_start + first_key + row);
-        if p.common.pages.table != 0 {
-            let (wanted, mut faults) = ((row < self.shape.keys) & (first_key + row < task.keys[1]), 0);
-            (outer, token) =
-                sequence::locate(&p.common.pages, item.batch, first_key + row, wanted, &mut faults);
-            sequence::report(&p.common.lengths, faults);
-        }
-        let used_rows =
-            if p.unused_slots != 0 { item.k_len.saturating_sub(first_key) } else { self.shape.keys };
-        Source { token, outer, head: p.group.quotient(task.work.head), used_rows }
-    }
-
-    /// Copies a block to `tile`, counting its bytes on `stage`. A pair's blocks each copy every other
-    /// piece, into both.
+    /// A block is copied in pieces. This gives lane `i` the sequence or the page of piece `i`. One past the
+    /// last page loads zeros.
     ///
     /// # Safety
-    /// As [`load_keys`], and the tile and the stage are acquired. TMA keeps within the map, and always delivers
-    /// whole boxes, so the stage gets the bytes it expects.
+    /// As [`load_blocks`]. Only pieces that start within the task's keys are looked up.
     #[inline(always)]
-    unsafe fn copy(&self, map: u64, source: Source, tile: SharedTile<T, N, D>, stage: Stage) {
-        let (rows, paired) = (self.p.piece.get(), self.p.pairing != UNPAIRED);
+    unsafe fn locate(&self, task: &Task, first_key: u32) -> u32 {
+        let (p, batch, row) = (&self.p.common, task.work.item.batch, lane_id() * self.p.piece.get());
+        if p.pages.table == 0 {
+            return batch;
+        }
+        let wanted = (row < self.shape.keys) & (first_key + row < task.keys[1]);
+        let page = sequence::table_entry(&p.pages, batch, first_key + row, wanted);
+        sequence::report(&p.lengths, if wanted & (page >= p.pages.count) { status::PAGE_ID } else { 0 });
+        page.min(p.pages.count)
+    }
+
+    /// Copies the block at `first_key` to `tile`, counting its bytes on `stage`. A pair's blocks each copy
+    /// every other piece, into both.
+    ///
+    /// # Safety
+    /// As [`load_blocks`], and the tile and the stage are acquired. TMA keeps within the map, and always
+    /// delivers whole boxes, so the stage gets the bytes it expects.
+    #[inline(always)]
+    unsafe fn copy(
+        &self,
+        map: u64,
+        task: &Task,
+        first_key: u32,
+        outer: u32,
+        tile: SharedTile<T, N, D>,
+        stage: Stage,
+    ) {
+        let (p, rows, paired) = (self.p, self.p.piece.get(), self.p.pairing != UNPAIRED);
+        let head = p.group.quotient(task.work.head);
         if elect() {
             stage.expect(self.shape.stage_bytes());
         }
         let mut piece = if paired { thread::block_idx_x() % 2 } else { 0 };
         while piece * rows < self.shape.keys {
-            let of_piece = |value: u32| warp::uniform(shuffle_idx(value, piece));
-            let (token, outer) = (of_piece(source.token), of_piece(source.outer));
+            let (key, outer) = (first_key + piece * rows, warp::uniform(shuffle_idx(outer, piece)));
+            let token = if p.common.pages.table == 0 {
+                task.work.item.k_start + key
+            } else {
+                p.common.pages.size.split(key).1
+            };
             if elect() {
                 for panel in 0..SharedTile::<T, N, D>::PANELS {
-                    let (to, at) = (
-                        tile.panel_row(panel, piece * rows),
-                        [panel * PANEL_COLUMNS, token, source.head, outer],
-                    );
+                    let (to, at) =
+                        (tile.panel_row(panel, piece * rows), [panel * PANEL_COLUMNS, token, head, outer]);
                     if paired {
                         tma::load_4d_multicast(to, map, at, stage.full)
                     } else {
@@ -155,38 +189,6 @@ impl<T: Element, const D: usize, const N: usize> Block<'_, T, D, N> {
                 }
             }
             piece += 1 + paired as u32;
-        }
-    }
-
-    /// Loads a block of V. A weight of zero does not cancel NaN, so rows past the end are cleared before
-    /// the consumers hear of the block.
-    ///
-    /// # Safety
-    /// As [`load_keys`]. Blocks with unused slots are never paired. The clearing follows the copy by `tail`, and
-    /// precedes the products by the fence.
-    #[inline(always)]
-    unsafe fn load_v(&mut self, maps: ParamAddress, source: Source, tail: &mut Ring) {
-        let stage = self.ring.acquire();
-        let (tile, whole) = (self.kv_tile(stage), source.used_rows >= self.shape.keys);
-        self.copy(maps.0 + V_MAP, source, tile, if whole { stage } else { tail.current() });
-        if whole {
-            return;
-        }
-        tail.next_full();
-        for four in source.used_rows / 4..math::opaque(self.shape.keys / 4) {
-            let row = 4 * four + lane_id() / 8;
-            for panel in 0..SharedTile::<T, N, D>::PANELS {
-                shared::st_v4_if(
-                    tile.panel_row(panel, row) + lane_id() % 8 * 16,
-                    [0; 4],
-                    row >= source.used_rows,
-                );
-            }
-        }
-        tma::fence_proxy_async();
-        sync_warp();
-        if elect() {
-            stage.fill();
         }
     }
 }

@@ -3,9 +3,14 @@
 //! Consumers read a task again whenever they need it. That keeps it out of their registers, and the
 //! search for it off their critical path.
 
-use crate::abi::attention::{Item, PAIR_HEADS, PAIR_TILES, UNPAIRED, WgmmaParams, WgmmaTile};
+use core::mem::offset_of;
+
+use crate::abi::attention::{Item, PAIR_HEADS, PAIR_TILES, Run, UNPAIRED, WgmmaParams, WgmmaTile};
 use crate::attention::work::Work;
-use crate::ptx::{shared, thread};
+use crate::ptx::param::ParamAddress;
+use crate::ptx::warp::lane_id;
+use crate::ptx::{global, shared, thread};
+use crate::tile::warp;
 
 /// A tile and its keys. It has at least one block, which is all hidden if there are no keys.
 #[derive(Clone, Copy)]
@@ -17,9 +22,7 @@ pub struct Task {
 }
 
 impl Task {
-    /// Tells the consumers that there are no more.
-    pub const END: Self = Self { work: Work { item: Item::END, head: 0 }, keys: [0; 2], last_block: 0 };
-
+    /// False for the task that says there are no more.
     #[inline(always)]
     pub fn exists(&self) -> bool {
         self.work.item.q_len != 0
@@ -28,23 +31,26 @@ impl Task {
     /// This block's task in wave `wave`.
     ///
     /// # Safety
-    /// Launched as planned, and any planning kernel has ended.
+    /// Launched as planned, and any planning kernel has ended. Collective over the warp.
     #[inline(always)]
-    pub unsafe fn find(shape: WgmmaTile, p: &WgmmaParams, wave: u32) -> Option<Self> {
+    pub unsafe fn find(shape: WgmmaTile, p: &WgmmaParams, at: ParamAddress, wave: u32) -> Self {
         let (paired, rank) = ((p.pairing != UNPAIRED) as u32, thread::block_idx_x() % 2);
-        let place = p.common.schedule.order.place(
-            wave,
-            thread::block_idx_x() >> paired,
-            thread::grid_dim_x() >> paired,
-        )?;
-        let mut work = Work::find(&p.common, place)?;
+        let (schedule, blocks) = (&p.common.schedule, thread::grid_dim_x() >> paired);
+        // A list's tasks differ in length in no order, so each goes to whichever block asks first.
+        let (wave, index) = if schedule.items != 0 && wave > 0 {
+            (0, blocks + warp::uniform(global::atom_add(schedule.tickets, 1, lane_id() == 0)))
+        } else {
+            (wave, thread::block_idx_x() >> paired)
+        };
+        let runs = offset_of!(WgmmaParams, common.schedule.order.runs);
+        let place = schedule.order.place(wave, index, blocks, |run| at.read(runs + run * size_of::<Run>()));
+        let mut work = Work::find(&p.common, place.unwrap_or((0, 0)));
+        work.item.q_len = warp::uniform(if place.is_some() { work.item.q_len } else { 0 });
         work.head = if p.pairing == PAIR_HEADS { 2 * work.head + rank } else { work.head };
         work.item.tile = if p.pairing == PAIR_TILES { 2 * work.item.tile + rank } else { work.item.tile };
-        // A copy must not cross the end of a page.
-        let align = |key: u32| if p.common.pages.table != 0 { key - p.piece.split(key).1 } else { key };
-        let keys = work.keys(&p.common, shape.rows, shape.keys, align);
+        let keys = work.keys(&p.common, shape.rows, shape.keys, |key| key - p.alignment.split(key).1);
         let last_block = keys[0] + (keys[1] - keys[0]).saturating_sub(1) / shape.keys * shape.keys;
-        Some(Self { work, keys, last_block })
+        Self { work, keys, last_block }
     }
 
     /// # Safety

@@ -10,9 +10,9 @@ use core::mem::offset_of;
 
 use super::epilogue::{self, Gate};
 use super::schedule::{self, Tile, Tiles};
+use crate::abi::Dtype;
 use crate::abi::dual_gemm::{Nvfp4Params, Nvfp4Tile};
 use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
-use crate::abi::{Dtype, EVICT_NORMAL};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{elect, sync_warp};
 use crate::ptx::wgmma::Accumulator;
@@ -36,7 +36,7 @@ fn token_panel<T: Element, const N: usize>(shape: Nvfp4Tile, stage: u32, panel: 
 /// # Safety
 /// Launched as planned. The first warp refills a token stage only through the ring, and a stage is
 /// released when its last product has ended. Weights are read before `griddep_wait`, which is sound
-/// because the launch that this one overlaps only stages tokens.
+/// because the launch that this one overlaps only stages tokens, and itself overlaps nothing.
 #[inline(always)]
 pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
     shape: Nvfp4Tile,
@@ -45,17 +45,13 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
 ) where
     [[f32; 8]; N]: Accumulator,
 {
+    let warp = warp::index();
     schedule::report_bad_offsets(&p.schedule);
     let Some(tile) = Tiles::new(&p.schedule).get(thread::block_idx_x()) else {
         return thread::griddep_wait();
     };
-    let warp = warp::index();
     let mut weights = Weights::new(shape, p, &tile, warp);
-    for _ in 0..math::opaque(shape.weight_stages) {
-        weights.load();
-        cp_async::commit_group();
-    }
-    let map = maps.0 + offset_of!(Nvfp4Params, tokens_map) as u64;
+    let map = maps.generic(offset_of!(Nvfp4Params, tokens_map));
     let mut ring = Ring::new(shared::base() + shape.barrier_offset(), shape.token_stages, false);
     if warp == 0 && elect() {
         tma::prefetch_map(map);
@@ -63,8 +59,6 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
     }
     ring.publish();
     let function = Gate::new(&p.output, tile.group);
-    thread::griddep_wait();
-    thread::griddep_launch_dependents();
 
     let (mut producer, mut next_panel) = (ring, tile.first_step * PANELS);
     let mut load_tokens = #[inline(always)]
@@ -74,20 +68,23 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
             if elect() {
                 let to = token_panel::<T, N>(shape, stage.index, 0).panel_row(0, 0);
                 stage.expect(shape.token_stage_bytes());
-                tma::load_3d(
-                    to,
-                    map,
-                    [0, tile.batch * p.schedule.m + tile.row, next_panel],
-                    stage.full,
-                    EVICT_NORMAL,
-                );
+                tma::load_3d(to, map, [0, tile.batch * p.schedule.m + tile.row, next_panel], stage.full);
             }
             next_panel += shape.panels;
         }
     };
-    // Two stages stay behind the loads, so that the first warp seldom waits for the others.
-    for _ in 0..math::opaque(shape.token_stages - 2) {
-        load_tokens();
+    for stage in 0..math::opaque(shape.weight_stages) {
+        // The first tokens must not queue behind more weights than it takes to begin.
+        if stage == 1 {
+            thread::griddep_wait();
+            thread::griddep_launch_dependents();
+            // Two stages stay behind the loads, so that the first warp seldom waits for the others.
+            for _ in 0..math::opaque(shape.token_stages - 2) {
+                load_tokens();
+            }
+        }
+        weights.load();
+        cp_async::commit_group();
     }
 
     let mut sums = Sums::<N>::ZERO;
@@ -98,26 +95,20 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
         sync_warp();
         let step = weights.read::<T>();
         for panel in 0..PANELS {
-            let mut operand = step.decode::<T>(panel as usize);
-            warpgroup::settle_operand(&mut operand);
             let (previous, opens_stage) = (stage, panel % shape.panels == 0);
             if opens_stage {
                 stage = ring.next_full();
             }
-            warpgroup::mma_abt(
-                &mut sums,
-                &operand,
-                token_panel(shape, stage.index, panel % shape.panels),
-                true,
-            );
+            let tokens = token_panel::<T, N>(shape, stage.index, panel % shape.panels);
+            let mut operand = step.decode::<T>(panel as usize);
+            warpgroup::settle_operand(&mut operand);
+            warpgroup::mma_abt(&mut sums, &operand, tokens, true);
             warpgroup::wait::<1>();
             if opens_stage {
-                if panel > 0 || step_number > 0 {
-                    ring.release(previous);
-                }
+                ring.release_if(previous, panel > 0 || step_number > 0);
                 load_tokens();
             }
-            if panel == 0 {
+            if panel == 1 {
                 sync_warp();
                 weights.load();
                 cp_async::commit_group();
@@ -183,8 +174,8 @@ pub unsafe fn on_mma<T: Element, const N: usize>(shape: Nvfp4Tile, p: &Nvfp4Para
                 load_tokens();
                 reading = after(reading);
             }
-            let (operand, tokens) =
-                (step.decode::<T>(panel as usize), token_panel::<T, N>(shape, reading, panel % shape.panels));
+            let tokens = token_panel::<T, N>(shape, reading, panel % shape.panels);
+            let operand = step.decode::<T>(panel as usize);
             for k in 0..4 {
                 for n in 0..N {
                     warp::mma::<T>(&mut sums.0[n], operand.0[k], tokens.right_block(n, k));

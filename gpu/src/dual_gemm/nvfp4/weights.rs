@@ -36,22 +36,27 @@ impl Loader {
     /// # Safety
     /// As [`RowLoader::step`]. Scales past the end of K, which may be NaN padding, are not read.
     #[inline(always)]
-    unsafe fn step(&mut self, values: u32, scales: u32) {
-        self.values.step(values, 8, 32);
-        let valid = self.scales_left.clamp(0, 4) as u32;
-        if self.scales_aligned {
+    unsafe fn step(&mut self, step: u32, values: u32, scales: u32, whole: bool) {
+        self.values.step(step, values, 8, 32, whole);
+        let valid = (self.scales_left - (step * (STEP / BLOCK)) as i32).clamp(0, 4) as u32;
+        if whole {
+            cp_async::copy_whole::<4>(scales, self.scales);
+        } else if self.scales_aligned {
             cp_async::copy::<4>(scales, self.scales, valid);
         } else {
             shared::st_u32(scales, load::words::<1>(self.scales, valid, 1)[0]);
         }
         self.scales += self.scale_stride as u64;
-        self.scales_left -= (STEP / BLOCK) as i32;
     }
 }
 
 /// The ring of one warp.
 pub struct Weights {
     loaders: [Loader; 2],
+    /// Steps loaded, steps in all, and how many of the first need no checks.
+    loaded: u32,
+    steps: u32,
+    whole_steps: u32,
     first: u32,
     last: u32,
     reading: u32,
@@ -71,7 +76,13 @@ impl Weights {
         let rows = [tile.column + warp * Nvfp4Tile::WARP_COLUMNS, p.schedule.n];
         let k = [tile.first_step * STEP, p.schedule.k.min((tile.first_step + tile.steps) * STEP)];
         let first = shared::base() + shape.weight_offset(warp);
+        let aligned =
+            |matrix: &Nvfp4Matrix| (matrix.values.alignment() == 16) & (matrix.scales.alignment() >= 4);
+        let plain = aligned(&p.gate) & aligned(&p.up) & (rows[0] + Nvfp4Tile::WARP_COLUMNS <= rows[1]);
         Self {
+            loaded: 0,
+            steps: tile.steps,
+            whole_steps: if plain { (k[1] - k[0]) / STEP } else { 0 },
             loaders: [Loader::new(&p.gate, tile, rows, k), Loader::new(&p.up, tile, rows, k)],
             first,
             last: first + (shape.weight_stages - 1) * Nvfp4Tile::WEIGHT_STAGE_BYTES,
@@ -95,16 +106,26 @@ impl Weights {
         stage + Nvfp4Tile::WEIGHT_VALUE_BYTES + 128 * matrix as u32 + 4 * lane_id()
     }
 
-    /// Starts loading the next step; past the last, zeros.
+    /// Starts loading the next step, if there is one.
     ///
     /// # Safety
     /// Launched as planned. A warp barrier lies between this and the [`Self::read`] of the stage it fills.
     #[inline(always)]
     pub unsafe fn load(&mut self) {
-        for matrix in 0..2 {
-            self.loaders[matrix]
-                .step(Self::values_in(self.writing, matrix), Self::scales_in(self.writing, matrix));
+        let mut step = #[inline(always)]
+        |whole: bool| {
+            for matrix in 0..2 {
+                let (values, scales) =
+                    (Self::values_in(self.writing, matrix), Self::scales_in(self.writing, matrix));
+                self.loaders[matrix].step(self.loaded, values, scales, whole);
+            }
+        };
+        if self.loaded < self.whole_steps {
+            step(true);
+        } else if self.loaded < self.steps {
+            step(false);
         }
+        self.loaded += 1;
         self.writing = self.after(self.writing);
     }
 
