@@ -1,13 +1,17 @@
+//! Calls at the limits of what is accepted.
+//!
 //! Planning never panics, however large or empty the tensors are. With overflow checks on, as they are in tests,
-//! this shows that the checks' and the planners' arithmetic holds for every size that they accept.
+//! that tries the arithmetic of the checks and of the planners.
 
 use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ferrofuse::{
-    Arch, Attention, Dequantize, Device, DualGemm, Element, Merge, Nvfp4, Operand, Plan, Quantize, Result,
-    ScaleLayout, SimulatedCard, SimulatorOptions, View, ViewMut, bf16,
+    Arch, Attention, Buffer, Dequantize, Device, DualGemm, Element, Merge, Nvfp4, Operand, Plan, Quantize,
+    Result, ScaleLayout, SimulatedCard, SimulatorOptions, View, ViewMut, bf16,
 };
+
+use crate::on_each_device;
 
 const CALLS: usize = 20_000;
 
@@ -148,4 +152,38 @@ fn dequantize() {
         Ok(Dequantize::new(packed(sizes, draw.layout())?, output::<f32>(&sizes)?))
     };
     never_panics(draw, Dequantize::plan);
+}
+
+#[test]
+fn the_largest_softcap_changes_nothing() -> Result<()> {
+    on_each_device(|device| {
+        let stream = &device.stream()?;
+        let q = Buffer::from_slice(stream, &[bf16::ONE; 8], &[1, 1, 1, 8])?;
+        let kv = Buffer::from_slice(stream, [[bf16::ZERO; 8], [bf16::ONE; 8]].as_flattened(), &[1, 2, 1, 8])?;
+        let mut out = Buffer::zeros(stream, q.shape())?;
+        Attention::new(&q, &kv, &kv, &mut out).scale(0.25).softcap(f32::MAX).run(stream)?;
+        // The scores are 0 and 2.
+        let (found, expected) = (out.to_vec(stream)?[0].to_f32(), 1.0 / (1.0 + (-2.0f32).exp()));
+        assert!((found - expected).abs() < 0.01, "{found}, not {expected}");
+        Ok(())
+    })
+}
+
+#[test]
+fn prefill_in_an_invariant_batch_adds_little_workspace() -> Result<()> {
+    let device = Device::simulator(SimulatorOptions::new().sm_count(132));
+    let workspace = |total: usize, max_q_len| {
+        let (q, pages) = (input::<bf16>(&[total, 64, 128])?, input(&[100_000, 16, 8, 128])?);
+        let call = Attention::new(q, pages, pages, output(q.shape())?)
+            .q_offsets(input(&[257])?)
+            .max_q_len(max_q_len)
+            .kv_lens(input(&[256])?)
+            .page_table(input(&[256, 2048])?)
+            .causal(true)
+            .batch_invariant(true);
+        call.plan(&device).map(|plan| plan.workspace_bytes())
+    };
+    let (decode, mixed) = (workspace(256, 1)?, workspace(8192, 8192)?);
+    assert!(mixed < 2 * decode, "{mixed} bytes, against {decode} for decoding alone");
+    Ok(())
 }
