@@ -1,5 +1,9 @@
 //! An entry point for each row of the variant table.
 
+use crate::abi::attention::{
+    CombineParams, MergeParams, MmaParams as AttentionMmaParams, MmaTile as AttentionMmaTile, PrepareParams,
+    WgmmaParams as AttentionWgmmaParams, WgmmaTile as AttentionWgmmaTile,
+};
 use crate::abi::dual_gemm::*;
 use crate::abi::probes::ProbeParams;
 use crate::abi::quantize::ConvertParams;

@@ -46,14 +46,17 @@ impl Load {
         let alone = self.step_alone.max(MEMORY_LATENCY / self.steps_ahead as f32);
         let wave = |tiles: f32| {
             let sharing = whole(tiles / sms);
-            let on_chip = f64::from(self.steps * alone.max(sharing * self.step_busy));
-            let memory = f64::from(memory_cycles(self.bytes * tiles / self.tiles, device));
+            let on_chip = self.steps * alone.max(sharing * self.step_busy);
+            let memory = memory_cycles(self.bytes * tiles / self.tiles, device);
             // Two limits that are close hinder each other.
-            (on_chip.powi(4) + memory.powi(4)).sqrt().sqrt() as f32 + self.overhead * (0.5 + 0.5 * sharing)
+            let (larger, closeness) =
+                (on_chip.max(memory), on_chip.min(memory) / on_chip.max(memory).max(1.0));
+            larger * (1.0 + 0.2 * closeness * closeness * closeness * closeness)
+                + self.overhead * (0.25 + 0.75 * sharing)
         };
         let slots = sms * self.resident as f32;
         let full = whole(self.tiles / slots) - 1.0;
-        full * wave(slots) + wave(self.tiles - full * slots)
+        wave(self.tiles - full * slots) + if full > 0.0 { full * wave(slots) } else { 0.0 }
     }
 }
 

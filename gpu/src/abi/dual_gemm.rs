@@ -6,8 +6,11 @@ use super::{Bounds, Divisor, HOPPER_SHARED_BYTES, Matrix, TensorMap, ring_bytes}
 
 /// Elements of K in one stage of the 16-bit kernels.
 pub const STEP: u32 = PANEL_COLUMNS;
-/// Threads in a block of the kernels that stage activations and finish a split sum.
-pub const HELPER_THREADS: u32 = 256;
+/// Threads in a block of the kernel that finishes a split sum.
+pub const FINISH_THREADS: u32 = 256;
+/// Threads in a block of the kernel that stages activations, and the units that it takes.
+pub const STAGE_THREADS: u32 = 512;
+pub const STAGE_UNITS: u32 = 64;
 
 params! {
     /// An f32 on the device that multiplies or divides a product.
@@ -76,7 +79,9 @@ params! {
         pub schedule: Schedule,
         /// Whether `c` is set.
         pub store_by_tma: u32,
-        pub unused: u32,
+        /// Rows in a box of `a`: the tile's, or all there are. TMA is three times slower to fill a row with
+        /// zeros than to load it.
+        pub a_rows: u32,
     }
 
     pub struct MmaParams {
@@ -135,6 +140,7 @@ impl WgmmaTile {
             columns.is_multiple_of(16) && columns <= 128,
             "gate and up share a wgmma of at most 256 columns"
         );
+        assert!(rows <= 128 || columns <= 96, "three consumers have 152 registers each");
         Self { rows, columns }
     }
 

@@ -1,9 +1,11 @@
 //! The table of kernels. The entry points, the build and the planners all read it.
 
-use super::dual_gemm::{HELPER_THREADS, MmaTile, Nvfp4Tile, WgmmaTile};
+use super::attention::{
+    HELPER_THREADS, MmaTile as AttentionMmaTile, PREPARE_SHARED_BYTES, WgmmaTile as AttentionWgmmaTile,
+};
+use super::dual_gemm::{FINISH_THREADS, MmaTile, Nvfp4Tile, STAGE_THREADS, WgmmaTile};
 use super::quantize::{CONVERT_SHARED_BYTES, CONVERT_THREADS};
 use super::{Bounds, Dtype, probes};
-use crate::abi;
 
 /// Hands the table to a macro.
 ///
@@ -17,6 +19,9 @@ macro_rules! with_variants {
             tiled {
                 GemmWgmma(WgmmaTile) for Sm90a: WgmmaParams
                 => dual_gemm::wgmma::run::<T, { blocks(TILE.columns) }, { blocks(2 * TILE.columns) }>, {
+                    dual_gemm_wgmma_192x96 = WgmmaTile::new(192, 96);
+                    dual_gemm_wgmma_192x64 = WgmmaTile::new(192, 64);
+                    dual_gemm_wgmma_192x32 = WgmmaTile::new(192, 32);
                     dual_gemm_wgmma_128x128 = WgmmaTile::new(128, 128);
                     dual_gemm_wgmma_128x112 = WgmmaTile::new(128, 112);
                     dual_gemm_wgmma_128x96 = WgmmaTile::new(128, 96);
@@ -31,13 +36,18 @@ macro_rules! with_variants {
                     dual_gemm_wgmma_64x16 = WgmmaTile::new(64, 16);
                 }
                 GemmMma(MmaTile) for Sm80: MmaParams
-                => dual_gemm::mma::run::<T, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_columns) }, { TILE.stages as usize - 2 }>, {
+                => dual_gemm::mma::run::<
+                    T, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_columns) },
+                    { TILE.stages as usize - 2 },
+                >, {
                     dual_gemm_mma_128x64 = MmaTile::new([128, 64], [64, 32], 3);
                     dual_gemm_mma_64x64 = MmaTile::new([64, 64], [64, 16], 4);
                     dual_gemm_mma_16x64 = MmaTile::new([16, 64], [16, 16], 4);
                 }
                 GemmNvfp4(Nvfp4Tile) for Sm90a: Nvfp4Params
-                => dual_gemm::nvfp4::on_wgmma::<T, { blocks(TILE.tokens) }, { TILE.weight_stages as usize - 1 }>, {
+                => dual_gemm::nvfp4::on_wgmma::<
+                    T, { blocks(TILE.tokens) }, { TILE.weight_stages as usize - 1 },
+                >, {
                     dual_gemm_nvfp4_wgmma_16 = Nvfp4Tile::new(16, 16, 4, 5, 4);
                     dual_gemm_nvfp4_wgmma_32 = Nvfp4Tile::new(32, 16, 2, 8, 4);
                     dual_gemm_nvfp4_wgmma_64 = Nvfp4Tile::new(64, 16, 2, 6, 3);
@@ -51,42 +61,52 @@ macro_rules! with_variants {
                     dual_gemm_nvfp4_mma_64 = Nvfp4Tile::new(64, 8, 2, 3, 2);
                     dual_gemm_nvfp4_mma_128 = Nvfp4Tile::new(128, 8, 1, 3, 2);
                 }
-                AttentionWgmma(abi::attention::WgmmaTile) for Sm90a: abi::attention::WgmmaParams
+                AttentionWgmma(AttentionWgmmaTile) for Sm90a: AttentionWgmmaParams
                 => attention::wgmma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.keys) }>, {
-                    attention_wgmma_d64_192x128 = abi::attention::WgmmaTile::new(64, 192, 128, false);
-                    attention_wgmma_d64_128x128 = abi::attention::WgmmaTile::new(64, 128, 128, true);
-                    attention_wgmma_d96_192x96 = abi::attention::WgmmaTile::new(96, 192, 96, false);
-                    attention_wgmma_d96_128x128 = abi::attention::WgmmaTile::new(96, 128, 128, true);
-                    attention_wgmma_d128_128x128 = abi::attention::WgmmaTile::new(128, 128, 128, true);
-                    attention_wgmma_d192_128x96 = abi::attention::WgmmaTile::new(192, 128, 96, false);
-                    attention_wgmma_d256_128x64 = abi::attention::WgmmaTile::new(256, 128, 64, false);
+                    attention_wgmma_d64_192x128 = AttentionWgmmaTile::new(64, 192, 128, false);
+                    attention_wgmma_d64_128x128 = AttentionWgmmaTile::new(64, 128, 128, true);
+                    attention_wgmma_d96_192x96 = AttentionWgmmaTile::new(96, 192, 96, false);
+                    attention_wgmma_d96_128x128 = AttentionWgmmaTile::new(96, 128, 128, true);
+                    attention_wgmma_d128_128x128 = AttentionWgmmaTile::new(128, 128, 128, true);
+                    attention_wgmma_d192_128x96 = AttentionWgmmaTile::new(192, 128, 96, false);
+                    attention_wgmma_d256_128x64 = AttentionWgmmaTile::new(256, 128, 64, false);
                 }
-                AttentionMma(abi::attention::MmaTile) for Both: abi::attention::MmaParams
-                => attention::mma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) }, { blocks(TILE.head_dim / TILE.key_warps()) }, { TILE.stages as usize - 2 }>, {
-                    attention_mma_d64_16x128 = abi::attention::MmaTile::new(64, [16, 128], [16, 32], 3);
-                    attention_mma_d64_64x64 = abi::attention::MmaTile::new(64, [64, 64], [16, 64], 4);
-                    attention_mma_d128_16x64 = abi::attention::MmaTile::new(128, [16, 64], [16, 16], 3);
-                    attention_mma_d128_16x128 = abi::attention::MmaTile::new(128, [16, 128], [16, 16], 3);
-                    attention_mma_d128_64x64 = abi::attention::MmaTile::new(128, [64, 64], [16, 64], 3);
-                    attention_mma_d256_32x32 = abi::attention::MmaTile::new(256, [32, 32], [16, 16], 3);
-                    attention_mma_d256_64x32 = abi::attention::MmaTile::new(256, [64, 32], [16, 32], 3);
+                AttentionMma(AttentionMmaTile) for Both: AttentionMmaParams
+                => attention::mma::run::<
+                    T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) },
+                    { blocks(TILE.head_dim / TILE.key_warps()) }, { TILE.stages as usize - 2 },
+                >, {
+                    attention_mma_d64_16x128 = AttentionMmaTile::new(64, [16, 128], [16, 32], 3);
+                    attention_mma_d64_64x64 = AttentionMmaTile::new(64, [64, 64], [16, 64], 4);
+                    attention_mma_d128_16x64 = AttentionMmaTile::new(128, [16, 64], [16, 16], 3);
+                    attention_mma_d128_16x128 = AttentionMmaTile::new(128, [16, 128], [16, 16], 3);
+                    attention_mma_d128_64x64 = AttentionMmaTile::new(128, [64, 64], [16, 64], 3);
+                    attention_mma_d256_32x32 = AttentionMmaTile::new(256, [32, 32], [16, 16], 3);
+                    attention_mma_d256_64x32 = AttentionMmaTile::new(256, [64, 32], [16, 32], 2);
                 }
-                AttentionMma(abi::attention::MmaTile) for Sm80: abi::attention::MmaParams
-                => attention::mma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) }, { blocks(TILE.head_dim / TILE.key_warps()) }, { TILE.stages as usize - 2 }>, {
-                    attention_mma_d64_128x64 = abi::attention::MmaTile::new(64, [128, 64], [32, 64], 3);
-                    attention_mma_d128_128x64 = abi::attention::MmaTile::new(128, [128, 64], [32, 64], 2);
-                    attention_mma_d256_128x64 = abi::attention::MmaTile::new(256, [128, 64], [16, 64], 2);
+                AttentionMma(AttentionMmaTile) for Sm80: AttentionMmaParams
+                => attention::mma::run::<
+                    T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) },
+                    { blocks(TILE.head_dim / TILE.key_warps()) }, { TILE.stages as usize - 2 },
+                >, {
+                    attention_mma_d64_128x64 = AttentionMmaTile::new(64, [128, 64], [32, 64], 3);
+                    attention_mma_d128_128x48 = AttentionMmaTile::new(128, [128, 48], [32, 48], 2);
+                    attention_mma_d256_128x64 = AttentionMmaTile::new(256, [128, 64], [16, 64], 2);
                 }
             }
             plain {
-                attention_prepare for Both with abi::attention::PREPARE_SHARED_BYTES, abi::attention::HELPER_THREADS, abi::attention::PrepareParams => attention::prepare::run;
-                attention_combine for Both, abi::attention::HELPER_THREADS, abi::attention::CombineParams => attention::combine::run;
-                attention_merge for Both, abi::attention::HELPER_THREADS, abi::attention::MergeParams => attention::merge::run;
-                nvfp4_amax for Both by 5 with CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams => nvfp4::quantize::amax;
-                nvfp4_quantize for Both by 5 with CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams => nvfp4::quantize::quantize;
-                nvfp4_dequantize for Both by 5 with CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams => nvfp4::quantize::dequantize;
-                dual_gemm_stage for Both, HELPER_THREADS, StageParams => dual_gemm::stage::run;
-                dual_gemm_finish for Both, HELPER_THREADS, FinishParams => dual_gemm::finish::run;
+                attention_prepare for Both with PREPARE_SHARED_BYTES, HELPER_THREADS, PrepareParams
+                => attention::prepare::run;
+                attention_combine for Both, HELPER_THREADS, CombineParams => attention::combine::run;
+                attention_merge for Both, HELPER_THREADS, MergeParams => attention::merge::run;
+                nvfp4_amax for Both by 5 with CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams
+                => nvfp4::quantize::amax;
+                nvfp4_quantize for Both by 5 with CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams
+                => nvfp4::quantize::quantize;
+                nvfp4_dequantize for Both by 5 with CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams
+                => nvfp4::quantize::dequantize;
+                dual_gemm_stage for Both, STAGE_THREADS, StageParams => dual_gemm::stage::run;
+                dual_gemm_finish for Both, FINISH_THREADS, FinishParams => dual_gemm::finish::run;
 
                 probe_integer for Both with probes::BYTES, probes::THREADS, ProbeParams => probes::arithmetic::integer;
                 probe_float for Both with probes::BYTES, probes::THREADS, ProbeParams => probes::arithmetic::float;
@@ -143,8 +163,8 @@ pub enum Family {
     GemmWgmma(WgmmaTile),
     GemmMma(MmaTile),
     GemmNvfp4(Nvfp4Tile),
-    AttentionWgmma(abi::attention::WgmmaTile),
-    AttentionMma(abi::attention::MmaTile),
+    AttentionWgmma(AttentionWgmmaTile),
+    AttentionMma(AttentionMmaTile),
     /// A kernel with one form, found by its name.
     Plain {
         shared_bytes: u32,

@@ -2,6 +2,7 @@
 
 use super::sequence;
 use crate::abi::attention::{Common, Item};
+use crate::ptx::shared;
 
 /// One part of one tile, for one head or for the heads packed into its rows.
 #[derive(Clone, Copy)]
@@ -32,6 +33,27 @@ impl Work {
             ..sequence::read(&p.lengths, batch)
         };
         Self { item, head }
+    }
+
+    /// Puts it in shared memory with three words of the caller's, where it costs no registers.
+    ///
+    /// # Safety
+    /// `WORK_BYTES` at `address` are this thread's to write.
+    #[inline(always)]
+    pub unsafe fn write(&self, address: u32, [a, b, c]: [u32; 3]) {
+        let [first, second] = self.item.to_words();
+        shared::st_v4(address, first);
+        shared::st_v4(address + 16, second);
+        shared::st_v4(address + 32, [self.head, a, b, c]);
+    }
+
+    /// # Safety
+    /// A [`Self::write`] to `address` is ordered before this.
+    #[inline(always)]
+    pub unsafe fn read(address: u32) -> (Self, [u32; 3]) {
+        let item = Item::from_words([shared::ld_v4(address), shared::ld_v4(address + 16)]);
+        let [head, a, b, c] = shared::ld_v4(address + 32);
+        (Self { item, head }, [a, b, c])
     }
 
     #[inline(always)]

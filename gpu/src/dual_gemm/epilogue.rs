@@ -85,7 +85,7 @@ pub unsafe fn store<const W: usize>(
 ) {
     let (row, column) = (row + chunk_row(), column + chunk_column());
     let address = global::base(output.c.row(tile.batch, row) + 2 * column as u64);
-    let columns = if row < tile.row_end { n.saturating_sub(column) } else { 0 };
+    let columns = if (tile.row..tile.row_end).contains(&row) { n.saturating_sub(column) } else { 0 };
     for block in 0..W {
         let (address, columns) = (address + 32 * block as u64, columns.saturating_sub(16 * block as u32));
         let mut chunk = transpose_quad(pairs[block]);
@@ -124,7 +124,8 @@ pub unsafe fn store_partial<const W: usize>(
     for lower in 0..2 {
         let (row, column) = (row + quad_row() + 8 * lower as u32, column + quad_column());
         let address = global::base(partial_address(output, schedule, tile, row, column));
-        let columns = if row < tile.row_end { schedule.n.saturating_sub(column) } else { 0 };
+        let columns =
+            if (tile.row..tile.row_end).contains(&row) { schedule.n.saturating_sub(column) } else { 0 };
         for eight in 0..2 * W {
             let (gate, up, i) = (&gate.0[eight / 2], &up.0[eight / 2], eight % 2 * 4 + 2 * lower);
             if (8 * eight as u32) < columns {

@@ -2,7 +2,7 @@
 
 use super::epilogue::Gate;
 use crate::abi::Dtype;
-use crate::abi::dual_gemm::{FinishParams, HELPER_THREADS};
+use crate::abi::dual_gemm::{FINISH_THREADS, FinishParams};
 use crate::ptx::{global, thread};
 use crate::tile::pack;
 
@@ -15,7 +15,7 @@ const IN_FLIGHT: usize = 8;
 /// Launched as planned, after the kernel that wrote every part of every element.
 #[inline(always)]
 pub unsafe fn run(p: &FinishParams) {
-    let element = thread::block_idx_x() * HELPER_THREADS + thread::thread_idx_x();
+    let element = thread::block_idx_x() * FINISH_THREADS + thread::thread_idx_x();
     if element >= p.elements {
         return;
     }

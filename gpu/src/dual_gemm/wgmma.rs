@@ -10,7 +10,7 @@ use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{elect, lane_id, sync_warp};
 use crate::ptx::wgmma::Accumulator;
-use crate::ptx::{shared, thread, tma};
+use crate::ptx::{math, shared, thread, tma};
 use crate::tile::{Element, Ring, SharedTile, Stage, Sums, producer_first, warp, warpgroup};
 
 /// What producer and consumers both know.
@@ -50,8 +50,10 @@ pub unsafe fn run<T: Element, const N: usize, const BOTH: usize>(
     let mut block = Block { shape, p, maps, ring, tiles: Tiles::new(&p.schedule), next_tile };
     if warp >= 4 {
         producer_first();
-        if shape.consumers() > 1 {
-            thread::setmaxnreg_inc::<232>();
+        match shape.consumers() {
+            2 => thread::setmaxnreg_inc::<232>(),
+            3 => thread::setmaxnreg_inc::<152>(),
+            _ => {}
         }
         block.consume::<T, N, BOTH>(warp - 4);
     } else {
@@ -75,6 +77,29 @@ impl Block<'_> {
         let tile = self.tiles.get(self.next_tile);
         self.next_tile += thread::grid_dim_x();
         tile
+    }
+
+    /// The first row that is loaded. The last tile moves up to end with A, and stores only its own rows.
+    #[inline(always)]
+    fn first_row(&self, tile: &Tile) -> u32 {
+        tile.row.min(self.p.schedule.m - self.p.a_rows)
+    }
+
+    /// Zeroes this warp's rows of A in every stage, as far as no load will ever fill them.
+    ///
+    /// # Safety
+    /// Collective over each consumer warpgroup, before its first product.
+    #[inline(always)]
+    unsafe fn clear_unloaded_rows(&self, warp: u32) {
+        for stage in 0..if 16 * warp + 16 > self.p.a_rows { math::opaque(self.shape.stages()) } else { 0 } {
+            for four in 0..4 {
+                let row = 16 * warp + 4 * four + lane_id() / 8;
+                let address = shared::base() + stage * self.shape.stage_bytes() + row * PANEL_ROW_BYTES;
+                shared::st_v4_if(address + lane_id() % 8 * 16, [0; 4], row >= self.p.a_rows);
+            }
+        }
+        tma::fence_proxy_async();
+        thread::bar_sync(1 + warp / 4, 128);
     }
 
     #[inline(always)]
@@ -112,10 +137,10 @@ impl Block<'_> {
             let to = self.address(stage) + first_row * PANEL_ROW_BYTES;
             tma::load_3d(to, self.maps.generic(map), at, stage.full);
         };
-        stage.expect(shape.stage_bytes());
+        stage.expect((self.p.a_rows + 2 * shape.columns) * PANEL_ROW_BYTES);
         copy(shape.rows, offset_of!(WgmmaParams, gate), weights);
         copy(shape.rows + shape.columns, offset_of!(WgmmaParams, up), weights);
-        copy(0, offset_of!(WgmmaParams, a), [k, tile.row, tile.batch]);
+        copy(0, offset_of!(WgmmaParams, a), [k, self.first_row(tile), tile.batch]);
     }
 
     /// # Safety
@@ -127,8 +152,11 @@ impl Block<'_> {
     {
         let (output, schedule) = (&self.p.output, &self.p.schedule);
         let mut sums = Sums::<BOTH>::ZERO;
+        self.clear_unloaded_rows(warp);
         while let Some(tile) = self.tile() {
-            if tile.row + warp / 4 * 64 >= tile.row_end {
+            // A group's last tile is often half empty. Without groups, blocks that keep in step share their
+            // weights in L2, which is worth more.
+            if schedule.offsets != 0 && self.first_row(&tile) + warp / 4 * 64 >= tile.row_end {
                 for _ in 0..tile.steps {
                     let stage = self.ring.next_full();
                     sync_warp();
@@ -139,12 +167,13 @@ impl Block<'_> {
             let function = Gate::new(output, tile.group);
             self.multiply::<T, BOTH>(&mut sums, warp / 4 * 64, tile.steps);
 
-            let (row, gate, up) = (tile.row + 16 * warp, sums.columns::<N>(0), sums.columns::<N>(N));
+            let (row, gate, up) =
+                (self.first_row(&tile) + 16 * warp, sums.columns::<N>(0), sums.columns::<N>(N));
             if schedule.splits.get() > 1 {
                 epilogue::store_partial(output, schedule, &tile, [row, tile.column], &gate, &up);
             } else {
                 let pairs = function.apply_all(output, gate, &up);
-                if self.p.store_by_tma != 0 && row + 16 <= tile.row_end {
+                if self.p.store_by_tma != 0 && row >= tile.row && row + 16 <= tile.row_end {
                     self.store_by_tma(warp, [tile.column, row, tile.batch], pairs);
                 } else {
                     epilogue::store(output, schedule.n, &tile, row, tile.column, pairs);

@@ -45,8 +45,9 @@ impl<T: Copy, const R: usize, const C: usize> SharedTile<T, R, C> {
     /// The address that this lane gives `ldmatrix` for the block at (`r`, `c`), naming its `row` and `half`.
     #[inline(always)]
     fn in_block(self, r: usize, c: usize, row: u32, half: u32) -> u32 {
-        self.panel_row(c as u32 / 4, 16 * r as u32)
-            + swizzle::offset(PANEL_ROW_BYTES, row, c as u32 % 4 * 2 + half)
+        // The swizzle is an exclusive or, so it can be finished last. One offset then serves all columns.
+        let first = self.address + swizzle::offset(PANEL_ROW_BYTES, row, half);
+        (first ^ (c as u32 % 4 * 32)) + c as u32 / 4 * self.panel_bytes + 16 * r as u32 * PANEL_ROW_BYTES
     }
 
     /// The block at (`r`, `c`) as a left operand.

@@ -108,7 +108,7 @@ impl Problem {
         let resident = cost::resident(device, threads, 255, tile.shared_bytes());
         // A warp's work is one long chain, to which a page table adds. More warps take longer to combine.
         let (warps, lookup) =
-            (threads as f32 / 32.0, if matches!(self.keys, Keys::Paged { .. }) { 500.0 } else { 0.0 });
+            (threads as f32 / 32.0, if matches!(self.keys, Keys::Paged { .. }) { 250.0 } else { 0.0 });
         let load = Load::per_step(
             resident,
             busy,
@@ -197,7 +197,7 @@ impl Problem {
                 even
             };
             let combine = if splits > 1 {
-                cost::LAUNCH + cost::memory_cycles(parts * rows * row_bytes, device)
+                cost::LAUNCH + 60.0 * parts + cost::memory_cycles(parts * rows * row_bytes, device)
             } else {
                 0.0
             };

@@ -66,14 +66,14 @@ impl Problem {
                 [columns, rows, 1],
             )
         };
-        let schedule = plan.schedule;
+        let (schedule, a_rows) = (plan.schedule, tile.rows.min(self.m));
         let weights = |input: &Input| {
             map(self.operand(input).values, [self.k, self.n, schedule.batches], [abi::STEP, tile.columns])
         };
         // TMA writes whole groups of 16 bytes.
         let store_by_tma = output.c.suits_tma() && self.n.is_multiple_of(8) && plan.finish.is_none();
         Ok(WgmmaParams {
-            a: map(self.operand(&self.a).values, [self.k, self.m, self.batch], [abi::STEP, tile.rows])?,
+            a: map(self.operand(&self.a).values, [self.k, self.m, self.batch], [abi::STEP, a_rows])?,
             gate: weights(&self.weights[0])?,
             up: weights(&self.weights[1])?,
             c: if store_by_tma {
@@ -84,7 +84,7 @@ impl Problem {
             output,
             schedule,
             store_by_tma: store_by_tma.into(),
-            unused: 0,
+            a_rows,
         })
     }
 
@@ -125,7 +125,7 @@ impl Problem {
             let (m, steps, units) =
                 (Divisor::new(self.m), Divisor::new(schedule.steps), rows * schedule.steps);
             let stage = StageParams { a: self.operand(&self.a), staged: address, m, steps, k: self.k, units };
-            let config = LaunchConfig::new(units.div_ceil(abi::HELPER_THREADS / 32), abi::HELPER_THREADS, 0);
+            let config = LaunchConfig::new(units.div_ceil(abi::STAGE_UNITS), abi::STAGE_THREADS, 0);
             // SAFETY: it reads A, and writes the `units` steps that the plan reserved.
             unsafe { launcher.launch(kernel, &config, bytemuck::bytes_of(&stage))? };
         }
@@ -183,7 +183,7 @@ impl operation::Problem for Problem {
         let Some((kernel, _)) = plan.finish else { return Ok(()) };
         let (m, n, elements) = (Divisor::new(self.m), Divisor::new(self.n), self.batch * self.m * self.n);
         let params = FinishParams { output, m, n, splits: plan.schedule.splits.get(), elements };
-        let config = LaunchConfig::new(elements.div_ceil(abi::HELPER_THREADS), abi::HELPER_THREADS, 0);
+        let config = LaunchConfig::new(elements.div_ceil(abi::FINISH_THREADS), abi::FINISH_THREADS, 0);
         // SAFETY: it reads the partial sums that were just written, and writes C.
         unsafe { launcher.launch(kernel, &config.after_own(kernel), bytemuck::bytes_of(&params)) }
     }

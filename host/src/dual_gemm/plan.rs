@@ -103,7 +103,7 @@ impl Search<'_> {
         }
     }
 
-    /// The rows of a tile that are loaded rather than filled with zeros.
+    /// The rows of a tile that are loaded.
     fn loaded(&self, rows: u32) -> f32 {
         rows.min(self.problem.m) as f32
     }
@@ -112,9 +112,8 @@ impl Search<'_> {
         let (rows, weights) = (tile.rows as f32, 2.0 * tile.columns as f32);
         // Each warpgroup reads its A and all the weights from shared memory, at 128 bytes a cycle.
         let (tensor, shared) = (rows * weights / 32.0, rows / 64.0 * (64.0 + weights));
-        // TMA fills a row with zeros more slowly than it loads one.
-        let loads = 128.0 * (weights + rows + 2.0 * (rows - self.loaded(tile.rows))) / L2_RATE;
-        let busy = tensor.max(0.9 * shared).max(loads) + 0.1 * loads;
+        let loads = 128.0 * (weights + self.loaded(tile.rows)) / L2_RATE;
+        let busy = tensor.max(0.9 * shared).max(loads) + 0.25 * loads;
         let (threads, shared_bytes) = (tile.bounds().threads, tile.shared_bytes());
         let choice =
             Choice { kernel, tile: [tile.rows, tile.columns], threads, shared_bytes, step: abi::STEP };
@@ -179,8 +178,11 @@ fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
     let of = |arch: Arch| Kernel::tiled(arch, compute_type(p.a_dtype));
     // A few rows only stream the weights, and the kernel without TMA starts sooner.
     let few_rows = p.m <= p.groups.map_or(16, |groups| groups.count.saturating_mul(4));
-    let streaming = of(Arch::Sm80)
-        .filter(|(_, family)| few_rows && matches!(family, Family::GemmMma(tile) if tile.rows == 16));
+    let streaming = few_rows
+        .then(|| of(Arch::Sm80))
+        .into_iter()
+        .flatten()
+        .filter(|(_, family)| matches!(family, Family::GemmMma(tile) if tile.rows == 16));
     for (kernel, family) in of(arch).chain(streaming).filter(|(kernel, _)| tuning::allows_kernel(kernel)) {
         match family {
             Family::GemmWgmma(tile) if !packed => search.wgmma(kernel, tile),

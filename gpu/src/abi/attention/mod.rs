@@ -6,7 +6,7 @@ mod tiles;
 
 pub use order::{Order, Run};
 pub use split::Splitting;
-pub use tiles::{MmaTile, WgmmaTile};
+pub use tiles::{MmaTile, WORK_BYTES, WgmmaTile};
 
 use super::{Divisor, TensorMap};
 

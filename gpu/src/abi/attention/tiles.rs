@@ -3,6 +3,9 @@
 use crate::abi::swizzle::tile_bytes;
 use crate::abi::{Bounds, HOPPER_SHARED_BYTES, ring_bytes};
 
+/// A piece of work in shared memory.
+pub const WORK_BYTES: u32 = 48;
+
 /// What a block of the Hopper kernel works on at a time.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WgmmaTile {
@@ -17,7 +20,6 @@ pub struct WgmmaTile {
 impl WgmmaTile {
     /// Consumers hold two tasks at the seam between tiles, and the producer runs ahead.
     pub const TASK_SLOTS: u32 = 4;
-    pub const TASK_BYTES: u32 = 48;
     /// The tasks, then the barriers.
     const CONTROL_BYTES: u32 = 512;
 
@@ -69,7 +71,7 @@ impl WgmmaTile {
     }
 
     pub const fn barrier_offset(self) -> u32 {
-        self.task_offset() + Self::TASK_SLOTS * Self::TASK_BYTES
+        self.task_offset() + Self::TASK_SLOTS * WORK_BYTES
     }
 
     pub const fn shared_bytes(self) -> u32 {
@@ -101,7 +103,7 @@ impl MmaTile {
         );
         assert!(tile.key_warps() == 1 || tile.warp_rows == 16, "warps combine one block of rows");
         assert!(
-            tile.key_warps() == 1 || tile.bounds().threads / 32 * tile.result_bytes() <= tile.shared_bytes()
+            tile.key_warps() == 1 || tile.bounds().threads / 32 * tile.result_bytes() <= tile.work_offset()
         );
         tile
     }
@@ -121,7 +123,7 @@ impl MmaTile {
 
     /// Whether a warp has room for its rows of Q beside its sums.
     pub const fn q_in_registers(self) -> bool {
-        self.warp_rows * (3 * self.head_dim / 2 + self.warp_keys) / 32 <= 208
+        self.warp_rows * (3 * self.head_dim / 2 + self.warp_keys) / 32 <= 176
     }
 
     /// Whether pages are looked up a block early. Tall tiles have no registers for it, and no need.
@@ -140,6 +142,10 @@ impl MmaTile {
     }
 
     pub const fn shared_bytes(self) -> u32 {
+        self.work_offset() + WORK_BYTES
+    }
+
+    pub const fn work_offset(self) -> u32 {
         let (ring, q) =
             (self.stages * self.stage_bytes(), self.q_offset() + tile_bytes(self.rows, self.head_dim));
         if q > ring { q } else { ring }

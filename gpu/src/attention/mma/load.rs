@@ -27,7 +27,7 @@ unsafe fn copy_row(
         let wanted = exists & (panel * PANEL_COLUMNS + 8 * chunk < p.common.output.head_dim);
         cp_async::copy_or_zero(
             to + panel * rows * PANEL_ROW_BYTES,
-            from + (16 * chunk) as u64 + (panel * PANEL_ROW_BYTES) as u64,
+            global::base(from + (16 * chunk) as u64) + (panel * PANEL_ROW_BYTES) as u64,
             wanted,
         );
     }
@@ -125,15 +125,12 @@ impl Keys {
         };
         if pages.table == 0 {
             let token = item.k_start + self.key(shape, 0, thread);
-            let (k, v) = (p.k.at(item.batch, token, work.head), p.v.at(item.batch, token, work.head));
+            let (mut k, mut v) = (p.k.at(item.batch, token, work.head), p.v.at(item.batch, token, work.head));
             for pass in 0..shape.keys / rows_at_once(shape) {
-                let down = (pass * rows_at_once(shape)) as u64;
-                copy(
-                    pass,
-                    k + down * p.k.token_stride,
-                    v + down * p.v.token_stride,
-                    self.key(shape, pass, thread) < self.end,
-                );
+                copy(pass, k, v, self.key(shape, pass, thread) < self.end);
+                let down = rows_at_once(shape) as u64;
+                (k, v) =
+                    (global::base(k + down * p.k.token_stride), global::base(v + down * p.v.token_stride));
             }
             self.next += shape.keys;
             return;

@@ -17,9 +17,6 @@ use crate::tile::{Element, Operand, SharedTile, Sums, warp};
 struct Rows<T, const D: usize, const M: usize> {
     q_tile: SharedTile<T, M, D>,
     q: [Operand<T, D>; M],
-    first_row: u32,
-    /// Where the part's keys end.
-    end: u32,
     mask: Mask,
     softmax: [Softmax; M],
     out: [Sums<D>; M],
@@ -70,14 +67,15 @@ pub unsafe fn run<
         refill(stage);
     }
 
+    if thread::thread_idx_x() == 0 {
+        work.write(shared::base() + shape.work_offset(), [start, end, 0]);
+    }
     let (row, key_warp) = (warp / shape.key_warps() * shape.warp_rows, warp % shape.key_warps());
     let first_row = work.item.tile * shape.rows + row;
     let has_rows = work.row(&p.common, first_row).0 < work.item.q_len;
     let mut rows = Rows::<T, D, M> {
         q_tile: SharedTile::within(shared::base() + shape.q_offset(), shape.rows, row),
         q: [Operand::ZERO; M],
-        first_row,
-        end,
         mask: Mask::new(&p.common, &work, [first_row, first_row + shape.warp_rows - 1], end),
         softmax: [Softmax::EMPTY; M],
         out: [Sums::ZERO; M],
@@ -101,12 +99,14 @@ pub unsafe fn run<
             let own = key_warp * shape.warp_keys;
             let tile =
                 |offset: u32| SharedTile::<T, N, D>::within(address(reading) + offset, shape.keys, own);
-            rows.attend(shape, p, &work, [tile(0), tile(shape.stage_bytes() / 2)], first_key + own);
+            rows.attend(shape, p, [tile(0), tile(shape.stage_bytes() / 2)], first_key + own);
         }
         (reading, free) = (if reading + 1 == shape.stages { 0 } else { reading + 1 }, reading);
         first_key += shape.keys;
     }
     cp_async::wait_group::<0>();
+    thread::sync_threads();
+    let (work, first_row, _) = recall(shape);
 
     if shape.key_warps() > 1 {
         let (softmax, out) = gather::<D, PART>(shape, p, warp, rows.softmax[0], &rows.out[0]);
@@ -124,6 +124,21 @@ pub unsafe fn run<
     }
 }
 
+/// The block's work, the first of this warp's rows, and the end of the keys. The loop seldom needs them, and
+/// has no registers to keep them in.
+///
+/// # Safety
+/// A barrier follows their write in [`run`].
+#[inline(always)]
+unsafe fn recall(shape: MmaTile) -> (Work, u32, u32) {
+    let (work, [_, end, _]) = Work::read(shared::base() + shape.work_offset());
+    (
+        work,
+        work.item.tile * shape.rows + thread::thread_idx_here() / 32 / shape.key_warps() * shape.warp_rows,
+        end,
+    )
+}
+
 impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
     /// Takes in one block of keys.
     ///
@@ -134,7 +149,6 @@ impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
         &mut self,
         shape: MmaTile,
         p: &MmaParams,
-        work: &Work,
         [k, v]: [SharedTile<T, N, D>; 2],
         first_key: u32,
     ) {
@@ -154,7 +168,8 @@ impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
         let mut offsets = [[0.0; 2]; M];
         for m in 0..M {
             self.mask.apply(&p.common, &mut scores[m], first_key, || {
-                (*work, self.first_row + 16 * m as u32, self.end)
+                let (work, first_row, end) = recall(shape);
+                (work, first_row + 16 * m as u32, end)
             });
             let raised = self.softmax[m].raise(&p.common.scoring, &mut scores[m]);
             if raised.rescale {
@@ -181,7 +196,7 @@ impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
 /// Adds up the results of the warps that shared the keys of some rows. Each gets `PART` of the columns.
 ///
 /// # Safety
-/// Collective over the block, with no copy in flight. The barriers frame the use of the stages' memory.
+/// Collective over the block, after a barrier that ended all use of the stages.
 #[inline(always)]
 unsafe fn gather<const D: usize, const PART: usize>(
     shape: MmaTile,
@@ -196,7 +211,6 @@ unsafe fn gather<const D: usize, const PART: usize>(
     let put = |index: usize, [a, b, c, d]: [f32; 4]| {
         shared::st_v4(slot(warp, index as u32), [a.to_bits(), b.to_bits(), c.to_bits(), d.to_bits()])
     };
-    thread::sync_threads();
     put(0, [softmax.0[0].reference, softmax.0[0].sum, softmax.0[1].reference, softmax.0[1].sum]);
     for four in 0..2 * D {
         let (block, i) = (&out.0[four / 2], four % 2 * 4);

@@ -11,7 +11,7 @@ mod task;
 
 use core::marker::PhantomData;
 
-use crate::abi::attention::{UNPAIRED, WgmmaParams, WgmmaTile};
+use crate::abi::attention::{UNPAIRED, WORK_BYTES, WgmmaParams, WgmmaTile};
 use crate::abi::ring_bytes;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::elect;
@@ -91,7 +91,7 @@ impl<T: Element, const D: usize, const N: usize> Block<'_, T, D, N> {
     /// The address of a task.
     #[inline(always)]
     fn slot(&self, stage: Stage) -> u32 {
-        shared::base() + self.shape.task_offset() + stage.index * WgmmaTile::TASK_BYTES
+        shared::base() + self.shape.task_offset() + stage.index * WORK_BYTES
     }
 
     /// The 64 rows of Q from `row` on.

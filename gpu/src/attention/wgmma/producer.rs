@@ -39,7 +39,7 @@ pub unsafe fn post_tasks<T: Element, const D: usize, const N: usize>(
     for wave in 0.. {
         // The later a task is claimed from a list, the better blocks balance. Where Q has one stage and
         // stays there, waiting for it would hold up K and V.
-        if block.shape.q_in_registers || block.shape.q_stages() > 1 {
+        if block.p.common.schedule.items != 0 && (block.shape.q_in_registers || block.shape.q_stages() > 1) {
             block.queries.await_empty();
         }
         let slot = block.tasks.acquire();

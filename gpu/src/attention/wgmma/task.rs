@@ -5,11 +5,11 @@
 
 use core::mem::offset_of;
 
-use crate::abi::attention::{Item, PAIR_HEADS, PAIR_TILES, Run, UNPAIRED, WgmmaParams, WgmmaTile};
+use crate::abi::attention::{PAIR_HEADS, PAIR_TILES, Run, UNPAIRED, WgmmaParams, WgmmaTile};
 use crate::attention::work::Work;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::lane_id;
-use crate::ptx::{global, shared, thread};
+use crate::ptx::{global, thread};
 use crate::tile::warp;
 
 /// A tile and its keys. It has at least one block, which is all hidden if there are no keys.
@@ -57,18 +57,14 @@ impl Task {
     /// The slot at `address` is acquired, and one thread writes it.
     #[inline(always)]
     pub unsafe fn write(&self, address: u32) {
-        let [first, second] = self.work.item.to_words();
-        shared::st_v4(address, first);
-        shared::st_v4(address + 16, second);
-        shared::st_v4(address + 32, [self.work.head, self.keys[0], self.keys[1], self.last_block]);
+        self.work.write(address, [self.keys[0], self.keys[1], self.last_block]);
     }
 
     /// # Safety
     /// The slot at `address` is full, and not yet released.
     #[inline(always)]
     pub unsafe fn read(address: u32) -> Self {
-        let item = Item::from_words([shared::ld_v4(address), shared::ld_v4(address + 16)]);
-        let [head, start, end, last_block] = shared::ld_v4(address + 32);
-        Self { work: Work { item, head }, keys: [start, end], last_block }
+        let (work, [start, end, last_block]) = Work::read(address);
+        Self { work, keys: [start, end], last_block }
     }
 }

@@ -46,8 +46,8 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
     [[f32; 8]; N]: Accumulator,
 {
     let warp = warp::index();
-    schedule::report_bad_offsets(&p.schedule);
     let Some(tile) = Tiles::new(&p.schedule).get(thread::block_idx_x()) else {
+        schedule::report_bad_offsets(&p.schedule);
         return thread::griddep_wait();
     };
     let mut weights = Weights::new(shape, p, &tile, warp);
@@ -58,7 +58,6 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
         ring.init(thread::block_dim_x() / 32);
     }
     ring.publish();
-    let function = Gate::new(&p.output, tile.group);
 
     let (mut producer, mut next_panel) = (ring, tile.first_step * PANELS);
     let mut load_tokens = #[inline(always)]
@@ -87,13 +86,16 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
         cp_async::commit_group();
     }
 
+    schedule::report_bad_offsets(&p.schedule);
+    let function = Gate::new(&p.output, tile.group);
+
     let mut sums = Sums::<N>::ZERO;
     let mut stage = Stage { index: 0, full: 0 };
     warpgroup::settle(&mut sums);
     for step_number in 0..tile.steps {
         cp_async::wait_group::<AHEAD>();
         sync_warp();
-        let step = weights.read::<T>();
+        let mut step = weights.read::<T>();
         for panel in 0..PANELS {
             let (previous, opens_stage) = (stage, panel % shape.panels == 0);
             if opens_stage {
@@ -108,7 +110,7 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
                 ring.release_if(previous, panel > 0 || step_number > 0);
                 load_tokens();
             }
-            if panel == 1 {
+            if panel == 2 {
                 sync_warp();
                 weights.load();
                 cp_async::commit_group();
@@ -163,7 +165,7 @@ pub unsafe fn on_mma<T: Element, const N: usize>(shape: Nvfp4Tile, p: &Nvfp4Para
     for _ in 0..tile.steps {
         cp_async::wait_group::<1>();
         thread::sync_threads();
-        let step = weights.read::<T>();
+        let mut step = weights.read::<T>();
         weights.load();
         for panel in 0..PANELS {
             if panel % shape.panels == 0 {

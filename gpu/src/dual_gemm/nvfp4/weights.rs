@@ -65,7 +65,9 @@ pub struct Weights {
 
 /// This lane's 64 values of one step, for gate and up.
 pub struct Step {
-    codes: [[[u32; 4]; 2]; 2],
+    stage: u32,
+    /// The half of them that is in registers.
+    codes: [[u32; 4]; 2],
     scales: [[u32; 4]; 2],
 }
 
@@ -109,7 +111,7 @@ impl Weights {
     /// Starts loading the next step, if there is one.
     ///
     /// # Safety
-    /// Launched as planned. A warp barrier lies between this and the [`Self::read`] of the stage it fills.
+    /// Launched as planned. A warp barrier lies between this and the last read of the stage it fills.
     #[inline(always)]
     pub unsafe fn load(&mut self) {
         let mut step = #[inline(always)]
@@ -129,18 +131,14 @@ impl Weights {
         self.writing = self.after(self.writing);
     }
 
-    /// Takes the oldest step into registers.
+    /// Starts on the oldest step.
     ///
     /// # Safety
     /// Its copies were waited for, before a warp barrier.
     #[inline(always)]
     pub unsafe fn read<T: Element>(&mut self) -> Step {
-        let mut step = Step { codes: [[[0; 4]; 2]; 2], scales: [[0; 4]; 2] };
+        let mut step = Step { stage: self.reading, codes: [[0; 4]; 2], scales: [[0; 4]; 2] };
         for matrix in 0..2 {
-            for half in 0..2 {
-                let offset = swizzle::offset(PANEL_ROW_BYTES, lane_id() / 4, lane_id() % 4 * 2 + half as u32);
-                step.codes[matrix][half] = shared::ld_v4(Self::values_in(self.reading, matrix) + offset);
-            }
             step.scales[matrix] =
                 decode::scales(T::DTYPE, shared::ld_u32(Self::scales_in(self.reading, matrix)));
         }
@@ -152,12 +150,20 @@ impl Weights {
 impl Step {
     /// The operand for panel `panel` of the step's four: each lane's scale block of that number. Gate
     /// rows are the upper 8 and up rows the lower, so that each pair of sums meets in one lane.
+    ///
+    /// # Safety
+    /// Panels come in order, and the stage is not refilled until the third has been decoded.
     #[inline(always)]
-    pub fn decode<T: Element>(&self, panel: usize) -> Operand<T, 4> {
+    pub unsafe fn decode<T: Element>(&mut self, panel: usize) -> Operand<T, 4> {
         let mut operand = Operand::ZERO;
         for matrix in 0..2 {
+            if panel.is_multiple_of(2) {
+                let offset =
+                    swizzle::offset(PANEL_ROW_BYTES, lane_id() / 4, lane_id() % 4 * 2 + panel as u32 / 2);
+                self.codes[matrix] = shared::ld_v4(Weights::values_in(self.stage, matrix) + offset);
+            }
             for word in 0..2 {
-                let codes = self.codes[matrix][panel / 2][panel % 2 * 2 + word];
+                let codes = self.codes[matrix][panel % 2 * 2 + word];
                 let pairs = decode::values(T::DTYPE, codes, self.scales[matrix][panel]);
                 for i in 0..4 {
                     operand.0[2 * word + i / 2][i % 2 * 2 + matrix] = pairs[i];
