@@ -52,11 +52,13 @@ impl Load {
             let (larger, closeness) =
                 (on_chip.max(memory), on_chip.min(memory) / on_chip.max(memory).max(1.0));
             larger * (1.0 + 0.2 * closeness * closeness * closeness * closeness)
-                + self.overhead * (0.25 + 0.75 * sharing)
         };
         let slots = sms * self.resident as f32;
         let full = whole(self.tiles / slots) - 1.0;
-        wave(self.tiles - full * slots) + if full > 0.0 { full * wave(slots) } else { 0.0 }
+        let last = self.tiles - full * slots;
+        // Blocks that share an SM hide each other's overhead in a long run, and add to it in a short one.
+        let overhead = self.overhead * (full / self.resident as f32 + 0.25 + 0.75 * whole(last / sms));
+        full * wave(slots) + wave(last) + overhead
     }
 }
 

@@ -54,6 +54,7 @@ mod element;
 mod error;
 mod kernel;
 mod kernel_cache;
+mod memo;
 mod memory;
 mod nvfp4;
 mod operation;

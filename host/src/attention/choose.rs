@@ -1,5 +1,7 @@
 //! Chooses a kernel and a number of splits for sequences of one length, by the cost model.
 
+use std::cell::RefCell;
+
 use ferrofuse_gpu::abi::Dtype;
 use ferrofuse_gpu::abi::attention::{MmaTile, UNBOUNDED, WgmmaTile, Window};
 use ferrofuse_gpu::abi::variants::Family;
@@ -7,10 +9,14 @@ use ferrofuse_gpu::abi::variants::Family;
 use super::problem::{Keys, Problem};
 use crate::cost::{self, Cheapest, L2_RATE, Load};
 use crate::device::DeviceFacts;
+use crate::memo::Memo;
 use crate::{Arch, DType, Kernel, Result, tuning};
 
-/// The most parts that the planner cuts a sequence into. The workspace stops growing with the keys there.
+/// The most parts that the planner cuts a sequence into.
 pub(super) const MOST_SPLITS: u32 = 128;
+
+/// Longer caches are planned as if they were this long, so the workspace stops changing there.
+const LONGEST_CACHE: u32 = 1 << 17;
 
 /// A kernel, with what the planner needs to know of it.
 #[derive(Clone, Copy)]
@@ -27,11 +33,27 @@ pub(super) struct Choice {
 }
 
 /// Sequences that are all alike.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Batch {
     pub sequences: u32,
     pub q_len: u32,
     pub k_len: u32,
+}
+
+/// All that the choice depends on.
+#[derive(Clone, Copy, PartialEq)]
+struct Shape {
+    batch: Batch,
+    dtype: DType,
+    q_heads: u32,
+    kv_heads: u32,
+    head_dim: u32,
+    window: Window,
+    paged: bool,
+    suits_tma: bool,
+    /// If forced.
+    splits: Option<u32>,
+    device: DeviceFacts,
 }
 
 pub(super) fn abi_type(dtype: DType) -> Dtype {
@@ -78,6 +100,50 @@ impl Problem {
         self.max_kv_len > 0 && pages_suit && strides.iter().all(|&stride| stride < 1 << 39)
     }
 
+    /// The cheapest kernel for `batch`, with its splits: `splits` if given.
+    pub(super) fn choose(
+        &self,
+        device: &DeviceFacts,
+        batch: Batch,
+        splits: Option<u32>,
+    ) -> Result<(Choice, u32)> {
+        thread_local!(static CHOSEN: RefCell<Memo<Shape, (Choice, u32)>> = const { Memo::new() });
+        let shape = Shape {
+            batch: Batch { k_len: batch.k_len.min(batch.q_len + LONGEST_CACHE), ..batch },
+            dtype: self.dtype,
+            q_heads: self.q_heads,
+            kv_heads: self.kv_heads,
+            head_dim: self.head_dim,
+            window: self.window(),
+            paged: matches!(self.keys, Keys::Paged { .. }),
+            suits_tma: self.suits_tma(),
+            splits,
+            device: *device,
+        };
+        Memo::recall(&CHOSEN, shape, Shape::cheapest)
+    }
+}
+
+impl Shape {
+    fn cheapest(&self) -> Result<(Choice, u32)> {
+        let mut best = Cheapest::new();
+        // The tall tiles without TMA are built for the older cards alone.
+        let arch = if self.suits_tma || self.batch.q_len <= 64 { self.device.arch } else { Arch::Sm80 };
+        for (kernel, family) in
+            variants(self.dtype, self.head_dim, arch).filter(|(kernel, _)| tuning::allows_kernel(kernel))
+        {
+            let choice = match family {
+                Family::AttentionWgmma(tile) if self.suits_tma => self.wgmma(kernel, tile),
+                Family::AttentionMma(tile) => self.mma(kernel, tile),
+                _ => continue,
+            };
+            if choice.load.resident > 0 {
+                self.price(choice, &mut best);
+            }
+        }
+        best.take()
+    }
+
     fn wgmma(&self, kernel: &'static Kernel, tile: WgmmaTile) -> Choice {
         let scores = (tile.rows * tile.keys) as f32;
         // The tensor cores, then the 16 exponentials a cycle. A third warpgroup hides more of the shorter.
@@ -96,7 +162,7 @@ impl Problem {
         }
     }
 
-    fn mma(&self, kernel: &'static Kernel, tile: MmaTile, device: &DeviceFacts) -> Choice {
+    fn mma(&self, kernel: &'static Kernel, tile: MmaTile) -> Choice {
         let (scores, threads) = ((tile.rows * tile.keys) as f32, tile.bounds().threads);
         // Each warp reads its keys from shared memory, for however few rows it has.
         let (tensor, shared) = (
@@ -105,10 +171,9 @@ impl Problem {
         );
         let busy = (tensor.max(shared) + 0.3 * tensor.min(shared) + scores / 20.0 + 100.0)
             .max(tile.stage_bytes() as f32 / L2_RATE);
-        let resident = cost::resident(device, threads, 255, tile.shared_bytes());
+        let resident = cost::resident(&self.device, threads, 255, tile.shared_bytes());
         // A warp's work is one long chain, to which a page table adds. More warps take longer to combine.
-        let (warps, lookup) =
-            (threads as f32 / 32.0, if matches!(self.keys, Keys::Paged { .. }) { 250.0 } else { 0.0 });
+        let (warps, lookup) = (threads as f32 / 32.0, if self.paged { 250.0 } else { 0.0 });
         let load = Load::per_step(
             resident,
             busy,
@@ -120,46 +185,16 @@ impl Problem {
             kernel,
             rows: tile.rows,
             keys: tile.keys,
-            packing: self.group(),
+            packing: self.q_heads / self.kv_heads,
             persistent: false,
             shared_bytes: tile.shared_bytes(),
             load,
         }
     }
 
-    /// The cheapest kernel for `batch`, with its splits: `splits` if given.
-    pub(super) fn choose(
-        &self,
-        device: &DeviceFacts,
-        batch: Batch,
-        splits: Option<u32>,
-    ) -> Result<(Choice, u32)> {
-        let mut best = Cheapest::new();
-        let arch = if self.suits_tma() || batch.q_len <= 64 { device.arch } else { Arch::Sm80 };
-        for (kernel, family) in
-            variants(self.dtype, self.head_dim, arch).filter(|(kernel, _)| tuning::allows_kernel(kernel))
-        {
-            let choice = match family {
-                Family::AttentionWgmma(tile) if self.suits_tma() => self.wgmma(kernel, tile),
-                Family::AttentionMma(tile) => self.mma(kernel, tile, device),
-                _ => continue,
-            };
-            if choice.load.resident > 0 {
-                self.price(device, batch, choice, splits, &mut best);
-            }
-        }
-        best.take()
-    }
-
-    fn price(
-        &self,
-        device: &DeviceFacts,
-        batch: Batch,
-        choice: Choice,
-        forced: Option<u32>,
-        best: &mut Cheapest<(Choice, u32)>,
-    ) {
-        let (window, sequences) = (self.window(), batch.sequences as f32);
+    fn price(&self, choice: Choice, best: &mut Cheapest<(Choice, u32)>) {
+        let (device, batch, forced) = (&self.device, self.batch, self.splits);
+        let (window, sequences) = (self.window, batch.sequences as f32);
         let tiles = (u64::from(batch.q_len) * u64::from(choice.packing)).div_ceil(choice.rows.into()) as f32;
         let all_tiles = tiles * sequences * (self.q_heads / choice.packing) as f32;
         // The blocks of keys that the first, the middle and the last tile see.

@@ -1,6 +1,7 @@
 //! The fused dual GEMM of a gated MLP: the public call.
 
 mod check;
+mod choose;
 mod launch;
 mod plan;
 mod problem;

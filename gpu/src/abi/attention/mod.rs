@@ -63,6 +63,7 @@ params! {
     }
 
     /// Query `i` sees keys from `c - left` to `c + right`, where `c = i + k_len - q_len`.
+    #[derive(PartialEq)]
     pub struct Window {
         pub left: u32,
         pub right: u32,

@@ -165,7 +165,7 @@ impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
                 }
             }
         }
-        let mut offsets = [[0.0; 2]; M];
+        let mut weights = [Operand::<T, N>::ZERO; M];
         for m in 0..M {
             self.mask.apply(&p.common, &mut scores[m], first_key, || {
                 let (work, first_row, end) = recall(shape);
@@ -175,11 +175,7 @@ impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
             if raised.rescale {
                 self.out[m].scale_rows(raised.factors);
             }
-            offsets[m] = raised.offsets;
-        }
-        let mut weights = [Operand::<T, N>::ZERO; M];
-        for m in 0..M {
-            self.softmax[m].exponentiate(&p.common.scoring, &mut scores[m], offsets[m]);
+            self.softmax[m].exponentiate(&p.common.scoring, &mut scores[m], raised.offsets);
             weights[m] = scores[m].rounded();
         }
         for n in 0..N {
