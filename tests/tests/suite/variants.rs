@@ -55,7 +55,8 @@ fn search(target: &Target) -> Result<Arc<Found>> {
 
 fn draw_all(target: &Target) -> Result<Found> {
     let mut found = Found::new();
-    for seed in 0..DRAWS {
+    // On a large chip some tiles suit few shapes.
+    for seed in 0..target.scaled(8 * DRAWS, DRAWS) {
         let most = target.scaled(4_000_000_000, 16_000_000) << (seed % 3 * 2);
         let gemm = GemmCase::draw(seed, most);
         offer(&mut found, target, gemm.work(), true, gemm)?;
