@@ -1,16 +1,16 @@
 //! Bad arguments get a typed error that names them, change nothing, and leave the stream usable.
+//!
+//! These calls have a backend's memory behind them. `host/tests/api/refusals.rs` has the rest of the rules.
 
 use anyhow::{Result, ensure};
 use ferrofuse::ArgumentKind::{self, Device, Layout, Overlap, Shape, Type, Value};
-use ferrofuse::{
-    Attention, Buffer, Dequantize, DualGemm, Element, Error, Merge, Nvfp4, Quantize, ScaleLayout,
-};
+use ferrofuse::{Attention, Buffer, DualGemm, Element, Error, Nvfp4, Quantize};
 use ferrofuse::{SimulatorOptions, Stream, View, ViewMut, bf16, f16};
 use ferrofuse_tests::attention::AttentionCase;
 use ferrofuse_tests::{Case, Loaded, Outcome, Suite, Target, every, is_poison, poison, register};
 
 pub fn register(suite: &mut Suite) {
-    register!(suite.each_path: dual_gemm, nvfp4, attention, merge, short_workspace, out_of_memory);
+    register!(suite.each_path: dual_gemm, quantize, attention, short_workspace);
 }
 
 const POOL: usize = 1 << 16;
@@ -20,8 +20,6 @@ struct Bench {
     stream: Stream,
     halves: Buffer<bf16>,
     bytes: Buffer<u8>,
-    indices: Buffer<i32>,
-    floats: Buffer<f32>,
     failures: Vec<String>,
 }
 
@@ -37,8 +35,7 @@ impl Bench {
     fn new(target: &Target) -> Result<Self> {
         let stream = target.stream()?;
         let (halves, bytes) = (Buffer::zeros(&stream, &[POOL])?, Buffer::zeros(&stream, &[POOL])?);
-        let (indices, floats) = (Buffer::zeros(&stream, &[POOL])?, Buffer::zeros(&stream, &[POOL])?);
-        Ok(Self { stream, halves, bytes, indices, floats, failures: Vec::new() })
+        Ok(Self { stream, halves, bytes, failures: Vec::new() })
     }
 
     fn output<T: Element>(&self) -> Result<Buffer<T>> {
@@ -53,13 +50,9 @@ impl Bench {
     /// Reports every refusal that went wrong, and checks that the stream still runs a call.
     fn finish(self) -> Outcome {
         ensure!(self.failures.is_empty(), "{}", self.failures.join("\n"));
-        still_works(self.stream)
+        let case = AttentionCase::new(&[(1, 5)]);
+        case.verify(&case.inputs(), &Loaded::on(self.stream, &case, &case.inputs())?.run()?)
     }
-}
-
-fn still_works(stream: Stream) -> Outcome {
-    let case = AttentionCase::new(&[(1, 5)]);
-    case.verify(&case.inputs(), &Loaded::on(stream, &case, &case.inputs())?.run()?)
 }
 
 /// What is wrong with `result`, unless it is a refusal of this `kind` that names `name`.
@@ -90,127 +83,44 @@ fn dual_gemm(target: &Target) -> Outcome {
     let elsewhere =
         Buffer::<bf16>::zeros(&ferrofuse::Device::simulator(SimulatorOptions::new()).stream()?, &[4, 32])?;
     let x = |shape: &[usize]| cut(&bench.halves, shape);
-    let (a, w, stacked) = (x(&[4, 32])?, x(&[8, 32])?, x(&[3, 8, 32])?);
+    let packed = |values: &[usize], scales: &[usize]| {
+        anyhow::Ok(Nvfp4::new(cut(&bench.bytes, values)?, cut(&bench.bytes, scales)?))
+    };
+    let (a, w, w4) = (x(&[4, 32])?, x(&[8, 32])?, packed(&[8, 16], &[8, 2])?);
     // SAFETY: the call is refused, so nothing is read through this view.
     let inside_c = unsafe { View::<bf16>::from_raw(out.view().address() + 16, &[4, 32], &[32, 1]) }?;
     refused! { bench:
-        DualGemm::new(a, x(&[8, 16])?, w, cut_mut(&mut out, &[4, 8])?) => "gate", Shape;
-        DualGemm::new(a, x(&[32, 8])?, x(&[32, 8])?, cut_mut(&mut out, &[4, 8])?) => "gate", Shape;
-        DualGemm::new(a, w, x(&[9, 32])?, cut_mut(&mut out, &[4, 8])?) => "up", Shape;
-        DualGemm::new(a, w, w, cut_mut(&mut out, &[4, 9])?) => "c", Shape;
-        DualGemm::new(x(&[2, 4, 32])?, stacked, stacked, cut_mut(&mut out, &[2, 4, 8])?) => "a", Shape;
-        DualGemm::new(a, &other_type, &other_type, cut_mut(&mut out, &[4, 8])?) => "gate", Type;
         DualGemm::new(a, w, &other_type, cut_mut(&mut out, &[4, 8])?) => "up", Type;
         DualGemm::new(x(&[32, 4])?.permute(&[1, 0])?, w, w, cut_mut(&mut out, &[4, 8])?) => "a", Layout;
-        DualGemm::new(a, w, w, out.view_mut().strided(0, &[4, 8], &[4, 1])?) => "c", Overlap;
         DualGemm::new(inside_c, w, w, cut_mut(&mut out, &[4, 8])?) => "c", Overlap;
         DualGemm::new(&elsewhere, w, w, cut_mut(&mut out, &[4, 8])?) => "a", Device;
-        DualGemm::new(View::<bf16>::placeholder(&[4, 32])?, w, w, cut_mut(&mut out, &[4, 8])?) => "a", Device;
-        DualGemm::new(a, w, w, cut_mut(&mut out, &[4, 8])?).alphas(f32::NAN, 1.0) => "alpha1", Value;
-        DualGemm::new(a, w, w, cut_mut(&mut out, &[4, 8])?).alphas(1.0, cut(&bench.floats, &[2])?)
-            => "alpha2", Shape;
-        DualGemm::new(a, w, w, cut_mut(&mut out, &[4, 8])?).group_offsets(cut(&bench.indices, &[2])?)
-            => "gate", Shape;
-        DualGemm::new(a, stacked, stacked, cut_mut(&mut out, &[4, 8])?).group_offsets(cut(&bench.indices, &[3])?)
-            => "group_offsets", Shape;
+        DualGemm::new(a, packed(&[8, 16], &[0])?, w4, cut_mut(&mut out, &[4, 8])?) => "gate.scales", Shape;
+        DualGemm::new(packed(&[4, 16], &[2, 4])?, w4, w4, cut_mut(&mut out, &[4, 8])?) => "a.scales", Shape;
     }
     bench.is_untouched(&out)?;
     bench.finish()
 }
 
-fn nvfp4(target: &Target) -> Outcome {
+fn quantize(target: &Target) -> Outcome {
     let mut bench = Bench::new(target)?;
-    let (mut out, mut codes, mut scales) =
-        (bench.output::<bf16>()?, bench.output::<u8>()?, bench.output::<u8>()?);
-    let packed = |values: &[usize], scales: &[usize]| {
-        anyhow::Ok(Nvfp4::new(cut(&bench.bytes, values)?, cut(&bench.bytes, scales)?))
-    };
-    let (a, w, k_24) =
-        (cut(&bench.halves, &[4, 32])?, packed(&[8, 16], &[8, 2])?, cut(&bench.halves, &[4, 24])?);
-    let mut c =
-        |a: ferrofuse::Operand<'_>, gate: Nvfp4<'_>, up: Nvfp4<'_>| -> Result<ferrofuse::Result<()>> {
-            Ok(DualGemm::new(a, gate, up, cut_mut(&mut out, &[4, 8])?).run(&bench.stream))
-        };
-    let refusals = [
-        (c(k_24.into(), packed(&[8, 12], &[8, 2])?, packed(&[8, 12], &[8, 2])?)?, "gate", Shape),
-        (c(a.into(), packed(&[8, 16], &[8, 1])?, w)?, "gate.scales", Shape),
-        (c(a.into(), w, packed(&[8, 16], &[0])?)?, "up.scales", Shape),
-        (c(a.into(), w.layout(ScaleLayout::Blocked), w)?, "gate.scales", Shape),
-        (c(a.into(), w, w.divided_by(0.0))?, "up.global_scale", Value),
-        (c(packed(&[4, 16], &[2, 4])?.into(), w, w)?, "a.scales", Shape),
-    ];
-    bench
-        .failures
-        .extend(refusals.into_iter().filter_map(|(result, name, kind)| misjudged(result, name, kind)));
+    let (mut codes, mut scales) = (bench.output::<u8>()?, bench.output::<u8>()?);
+    let x = cut(&bench.halves, &[4, 32])?;
     refused! { bench:
-        DualGemm::new(w, a, a, cut_mut(&mut out, &[8, 4])?) => "gate", Type;
-        Dequantize::new(w, cut_mut(&mut out, &[8, 16])?) => "out", Shape;
-        Quantize::with_global_scale(k_24, cut_mut(&mut codes, &[4, 12])?, cut_mut(&mut scales, &[4, 2])?, 1.0)
-            => "x", Shape;
-        Quantize::with_global_scale(a, cut_mut(&mut codes, &[4, 32])?, cut_mut(&mut scales, &[4, 2])?, 1.0)
-            => "values", Shape;
-        Quantize::with_global_scale(a, cut_mut(&mut codes, &[4, 16])?, cut_mut(&mut scales, &[4, 2])?, 0.0)
+        Quantize::with_global_scale(x, cut_mut(&mut codes, &[4, 16])?, cut_mut(&mut scales, &[4, 2])?, 0.0)
             => "global_scale", Value;
     }
-    bench.is_untouched(&out).and(bench.is_untouched(&codes)).and(bench.is_untouched(&scales))?;
+    bench.is_untouched(&codes).and(bench.is_untouched(&scales))?;
     bench.finish()
 }
 
 fn attention(target: &Target) -> Outcome {
     let mut bench = Bench::new(target)?;
-    let (mut out, mut lse) = (bench.output::<bf16>()?, bench.output::<f32>()?);
-    let (x, ints) =
-        (|shape: &[usize]| cut(&bench.halves, shape), |shape: &[usize]| cut(&bench.indices, shape));
-    let (q, kv) = (x(&[2, 3, 4, 64])?, x(&[2, 5, 2, 64])?);
-    let strided = |offset, strides: &[usize]| bench.halves.view().strided(offset, kv.shape(), strides);
-    macro_rules! call {
-        () => {
-            call!(q, kv, kv)
-        };
-        ($q:expr, $k:expr, $v:expr) => {
-            Attention::new($q, $k, $v, cut_mut(&mut out, $q.shape())?)
-        };
-    }
-    refused! { bench:
-        call!(x(&[2, 3, 4, 60])?, kv, kv) => "q", Shape;
-        call!(x(&[1, 1, 1, 264])?, kv, kv) => "q", Shape;
-        call!(x(&[6, 4, 64])?, kv, kv) => "q", Shape;
-        call!(q, x(&[2, 5, 3, 64])?, kv) => "k", Shape;
-        call!(q, x(&[2, 5, 2, 32])?, kv) => "k", Shape;
-        call!(q, x(&[3, 5, 2, 64])?, x(&[3, 5, 2, 64])?) => "k", Shape;
-        call!(q, kv, x(&[2, 6, 2, 64])?) => "v", Shape;
-        call!(q, strided(4, kv.strides())?, kv) => "k", Layout;
-        call!(q, kv, strided(0, &[680, 136, 68, 1])?) => "v", Layout;
-        call!(q, strided(0, &[1280, 256, 128, 2])?, kv) => "k", Layout;
-        Attention::new(q, kv, kv, cut_mut(&mut out, &[2, 4, 4, 64])?) => "out", Shape;
-        Attention::new(q, kv, kv, out.view_mut().strided(0, q.shape(), &[0, 256, 64, 1])?) => "out", Overlap;
-        call!().lse(cut_mut(&mut lse, &[2, 3, 4])?) => "lse", Shape;
-        call!().sinks(cut(&bench.floats, &[2])?) => "sinks", Shape;
-        call!().scale(f32::INFINITY) => "scale", Value;
-        call!().softcap(0.0) => "softcap", Value;
-        call!().splits(0) => "splits", Value;
-        call!().max_kv_len(4) => "max_kv_len", Value;
-        call!().kv_lens(ints(&[3])?) => "kv_lens", Shape;
-        call!().page_table(ints(&[3, 1])?) => "page_table", Shape;
-        call!().q_offsets(ints(&[3])?) => "q", Shape;
-        call!(q, x(&[5, 2, 64])?, x(&[5, 2, 64])?).kv_offsets(ints(&[2])?) => "kv_offsets", Shape;
-        call!(q, x(&[5, 2, 64])?, x(&[5, 2, 64])?).kv_offsets(ints(&[3])?).kv_lens(ints(&[2])?)
-            => "kv_lens", Value;
-    }
-    bench.is_untouched(&out).and(bench.is_untouched(&lse))?;
-    bench.finish()
-}
-
-fn merge(target: &Target) -> Outcome {
-    let mut bench = Bench::new(target)?;
     let mut out = bench.output::<bf16>()?;
-    let part = (cut(&bench.halves, &[3, 2, 64])?, cut(&bench.floats, &[2, 3])?);
+    let (q, kv) = (cut(&bench.halves, &[2, 3, 4, 64])?, cut(&bench.halves, &[2, 5, 2, 64])?);
+    let spaced = bench.halves.view().strided(0, kv.shape(), &[1280, 256, 128, 2])?;
     refused! { bench:
-        Merge::new(part, (cut(&bench.halves, &[4, 2, 64])?, part.1), cut_mut(&mut out, &[3, 2, 64])?)
-            => "second.0", Shape;
-        Merge::new((part.0, cut(&bench.floats, &[3, 2])?), part, cut_mut(&mut out, &[3, 2, 64])?)
-            => "first.1", Shape;
-        Merge::new(part, part, cut_mut(&mut out, &[3, 2, 32])?) => "out", Shape;
+        Attention::new(q, spaced, kv, cut_mut(&mut out, q.shape())?) => "k", Layout;
+        Attention::new(q, kv, kv, out.view_mut().strided(0, q.shape(), &[0, 256, 64, 1])?) => "out", Overlap;
     }
     bench.is_untouched(&out)?;
     bench.finish()
@@ -227,11 +137,4 @@ fn short_workspace(target: &Target) -> Outcome {
     ensure!(is_right, "one byte short of {bytes} gave {result:?}");
     bench.is_untouched(&out)?;
     bench.finish()
-}
-
-fn out_of_memory(target: &Target) -> Outcome {
-    let too_many = 2 * target.device.memory()?.total;
-    let result = Buffer::<u8>::uninit(&target.device, &[too_many]);
-    ensure!(matches!(result, Err(Error::OutOfMemory { bytes, .. }) if bytes == Some(too_many)), "{result:?}");
-    still_works(target.stream()?)
 }
