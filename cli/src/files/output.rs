@@ -39,6 +39,9 @@ impl Output {
         }
         match output.draft() {
             Ok(_) => Ok(output),
+            Err(why) if why.kind() == io::ErrorKind::NotFound => {
+                refuse!("cannot write {}: its folder does not exist", path.display())
+            }
             Err(why) => refuse!("cannot write {}: {}", path.display(), why.kind()),
         }
     }

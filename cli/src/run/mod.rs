@@ -10,6 +10,7 @@ use clap::ValueEnum;
 use ferrofuse::Device;
 use ferrofuse::reference::Pick;
 use reader::{HalfName, Reader};
+use safetensors::Dtype;
 
 use crate::backend::{self, ArchName, Backend};
 use crate::failure::{Failure, Result};
@@ -99,7 +100,10 @@ fn execute(inputs: &dyn Inputs, common: &Common) -> Result<()> {
 
     let job = inputs.job(Reader::Elements)?;
     // A kernel can only tell that some length, offset or page id is bad. The reference says which.
-    job.expected(Pick::Only(&[]))?;
+    // It lists every sequence, and empty tensors can have billions, so it is asked only if there are indices.
+    if tensors.iter().any(|(_, stored)| matches!(stored.dtype, Dtype::I32 | Dtype::U32 | Dtype::I64)) {
+        job.expected(Pick::Only(&[]))?;
+    }
     let results = match &device {
         Some(device) => job.call(Target::Run(&device.stream()?))?.1,
         None => job::reference(&*job)?,

@@ -70,6 +70,16 @@ fn scale_softcap_and_sinks_shape_the_scores() {
 }
 
 #[test]
+fn a_vast_batch_of_empty_sequences_needs_no_memory() {
+    const BATCH: usize = (1 << 31) - 1;
+    let folder =
+        Folder::with(&["q", "k", "v"].map(|name| (name, Tensor::full(BF16, &[BATCH, 0, 1, D], 0.0))));
+    for result in folder.results(ATTENTION) {
+        assert_eq!(result["out"].shape, [BATCH, 0, 1, D]);
+    }
+}
+
+#[test]
 fn bad_options_and_indices_are_refused() {
     let more = [
         ("lens", Tensor::indices(&[1], &[3])),

@@ -112,7 +112,7 @@ fn the_output_replaces_only_an_ordinary_file_that_is_no_input() {
     let run = |out: &str| folder.run(&format!("run {GEMM} --backend reference --out {out}"));
     run("in").ends(2, &["would be lost"]);
     run(".").ends(2, &["not a regular file"]);
-    run("absent/c").ends(2, &["cannot write absent/c"]);
+    run("absent/c").ends(2, &["cannot write absent/c: its folder does not exist"]);
     assert_eq!(folder.load("in").len(), 3);
 
     fs::write(folder.path("real"), "earlier").unwrap();
