@@ -58,6 +58,10 @@ pub struct Raised {
     pub factors: [f32; 2],
 }
 
+impl Raised {
+    pub const NOTHING: Self = Self { offsets: [0.0; 2], rescale: false, factors: [1.0; 2] };
+}
+
 /// A lane's two rows. The four lanes of a row agree on its reference, and each has a part of its sum.
 #[derive(Clone, Copy)]
 pub struct Softmax(pub [Row; 2]);

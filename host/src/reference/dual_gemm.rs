@@ -70,7 +70,7 @@ impl<'a> DualGemm<'a> {
         let [m, n, k] = self.sizes;
         let (batch, groups): (usize, Vec<Range<usize>>) = match self.form {
             Form::Batched(batch) => (batch, (0..batch).map(|index| index * m..(index + 1) * m).collect()),
-            Form::Grouped(offsets) => (1, ranges("the group offsets", offsets, m)?),
+            Form::Grouped(offsets) => (1, ranges("group_offsets", offsets, m)?),
         };
         self.a.require_shape("a", &[batch, m, k])?;
         self.b1.require_shape("b1", &[groups.len(), n, k])?;

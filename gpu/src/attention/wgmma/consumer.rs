@@ -83,27 +83,24 @@ where
             (at.first_key, at.opening) = (at.first_key - shape.keys, false);
         }
         warpgroup::settle(&mut this.out);
-        let v = if at.live {
+        let (v, raised) = if at.live {
             let k = this.start_scores();
             let v = this.start_output(&before);
             this.pass_turn();
             warpgroup::wait::<1>();
-            // With its wait outside this branch, ptxas would move that above the exponentials.
-            let raised = this.weigh(&at, &mut softmax, k);
-            if raised.rescale {
-                this.end_output();
-                this.out.scale_rows(if at.opening { [1.0; 2] } else { raised.factors });
-            }
-            this.end_output();
-            v
+            (v, this.weigh(&at, &mut softmax, k))
         } else {
-            let v = this.start_output(&before);
-            this.end_output();
-            v
+            (this.start_output(&before), Raised::NOTHING)
         };
+        // In the same basic block as the exponentials, ptxas would move this wait above them. It must not
+        // go under `rescale`, which differs between the warps of a warpgroup.
+        warpgroup::wait::<0>();
+        warpgroup::settle(&mut this.out);
         this.block.values.release(v);
         if at.opening {
             this.close_task(before.task, finished);
+        } else if raised.rescale {
+            this.out.scale_rows(raised.factors);
         }
         if !at.live {
             break;
@@ -212,14 +209,6 @@ where
         let stage = self.block.values.next_full();
         warpgroup::mma_ab(&mut self.out, &self.weights, self.block.kv_tile(true, stage), !at.opening);
         stage
-    }
-
-    /// # Safety
-    /// Collective over the warpgroup.
-    #[inline(always)]
-    unsafe fn end_output(&mut self) {
-        warpgroup::wait::<0>();
-        warpgroup::settle(&mut self.out);
     }
 
     /// Turns finished scores into weights, in place.
