@@ -7,6 +7,7 @@ use super::cluster::Cluster;
 use super::copy::Copied;
 use super::finding::{At, Checked};
 use super::shadow::{Access, Kind};
+use crate::Fault;
 use crate::lanes::{Lanes, Mask, lanes};
 use crate::program::Queue;
 
@@ -113,6 +114,19 @@ impl Cluster<'_> {
     }
 
     pub fn wait_group(&mut self, at: At, queue: Queue, pending: u32) -> Checked {
+        if let Queue::Wgmma = queue {
+            let number = self.warps[at.warp].wgmma_waits.len();
+            if self
+                .warpgroup(at.warp)
+                .any(|warp| self.warps[warp].wgmma_waits.get(number).is_some_and(|&pc| pc != at.pc))
+            {
+                return Err(at.fault(
+                    Fault::Divergence,
+                    "another warp of the warpgroup waited at a different instruction",
+                ));
+            }
+            self.warps[at.warp].wgmma_waits.push(at.pc);
+        }
         self.warps[at.warp].queue(queue).wait(at.mask, pending);
         self.finish_work(at.warp, queue, |queue, work| queue.covers(work, Mask::MAX))?;
 

@@ -48,6 +48,8 @@ pub struct Warp {
     queues: [WorkQueue; 3],
     /// The mbarrier tests that have failed since one of their barriers moved on. A test that fails twice puts its lanes to sleep.
     pub failed_tests: Vec<(Pc, usize)>,
+    /// Where it has waited for `wgmma` so far, which must be where the rest of its warpgroup did.
+    pub wgmma_waits: Vec<Pc>,
     pub cluster_arrivals: u32,
     pub cluster_waits: u32,
     /// Registers per thread, as `setmaxnreg` counts them.
@@ -66,6 +68,7 @@ impl Warp {
             paths: Vec::new(),
             queues: Default::default(),
             failed_tests: Vec::new(),
+            wgmma_waits: Vec::new(),
             cluster_arrivals: 0,
             cluster_waits: 0,
             register_count: 0,
@@ -78,6 +81,7 @@ impl Warp {
         self.local.reset();
         self.clock.clear();
         self.failed_tests.clear();
+        self.wgmma_waits.clear();
         self.paths = vec![Path { pc: 0, mask: live, wait: None }];
         (self.live, self.queues, self.cluster_arrivals) = (live, Default::default(), 0);
         (self.cluster_waits, self.register_count) = (0, register_count);

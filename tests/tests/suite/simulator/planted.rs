@@ -165,6 +165,14 @@ fn faults() -> Vec<Planted> {
             )
         },
         edited(
+            "wait_by_one_warp",
+            Gemm,
+            r"(wgmma\.wait_group\S+ 0;)",
+            "{ .reg .pred odd; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 96; setp.eq.u32 odd, t, 32; @odd $1 } $1",
+            Divergence,
+            &["wgmma.wait_group"],
+        ),
+        edited(
             "too_many_bytes_expected",
             Gemm,
             r"(mbarrier\.arrive\.expect_tx\S+ _, \[[^\]]+\]), [^;]+;",
