@@ -52,10 +52,13 @@ need_rust_sources() {
     [ ! -f "$(in_root rustc --print sysroot)/$library/core/src/lib.rs" ] || return 0
     version=$(in_root rustc --version | cut -d' ' -f2)
     if [ ! -f "$TOOLS/rust-src-$version/$library/core/src/lib.rs" ]; then
-        if have rustup && in_root timeout 300 rustup component add rust-src >/dev/null 2>&1; then return; fi
-        from_conda_forge "rust-src-$version" --no-deps "rust-src=$version" ||
-            fail "rust-src $version is missing, and neither rustup nor micromamba, mamba or conda could install it." \
-                "Run 'rustup component add rust-src', or set FERROFUSE_RUST_SRC to its 'library' folder."
+        # conda-forge comes first, because it leaves the user's toolchain as it is.
+        if have micromamba || have mamba || have conda; then
+            from_conda_forge "rust-src-$version" --no-deps "rust-src=$version"
+        else
+            have rustup && in_root timeout 300 rustup component add rust-src >/dev/null 2>&1 && return
+        fi || fail "rust-src $version is missing, and could not be installed from conda-forge or by rustup." \
+            "Run 'rustup component add rust-src', or set FERROFUSE_RUST_SRC to its 'library' folder."
     fi
     export FERROFUSE_RUST_SRC=$TOOLS/rust-src-$version/$library
 }
