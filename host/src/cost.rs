@@ -1,5 +1,7 @@
 //! The cost model that the planners share. Times are in SM cycles, and only their order matters.
 
+use ferrofuse_gpu::abi::MOST_CLUSTER_BLOCKS;
+
 use crate::device::DeviceFacts;
 use crate::{Error, Result};
 
@@ -11,6 +13,8 @@ const MEMORY_LATENCY: f32 = 1400.0;
 pub(crate) const L2_RATE: f32 = 62.0;
 /// What one more small launch adds.
 pub(crate) const LAUNCH: f32 = 4500.0;
+/// What a cluster takes to add up its blocks' parts, if they are small.
+pub(crate) const EXCHANGE: f32 = 1000.0;
 
 /// What a kernel takes to fetch its tensor maps and fill its pipeline.
 pub(crate) const TMA_START: f32 = 5000.0;
@@ -30,6 +34,8 @@ pub(crate) struct Load {
     pub steps_ahead: u32,
     /// Cycles that a tile takes outside its loop.
     pub overhead: f32,
+    /// Cycles that the launch takes outside its tiles.
+    pub once: f32,
     /// What the launch moves from and to memory.
     pub bytes: f32,
 }
@@ -37,7 +43,17 @@ pub(crate) struct Load {
 impl Load {
     /// What a kernel alone decides. The problem adds tiles, steps and bytes.
     pub fn per_step(resident: u32, step_busy: f32, step_alone: f32, steps_ahead: u32, overhead: f32) -> Self {
-        Self { tiles: 0.0, steps: 0.0, resident, step_busy, step_alone, steps_ahead, overhead, bytes: 0.0 }
+        Self {
+            tiles: 0.0,
+            steps: 0.0,
+            resident,
+            step_busy,
+            step_alone,
+            steps_ahead,
+            overhead,
+            once: 0.0,
+            bytes: 0.0,
+        }
     }
 
     /// Full waves, then a partial one. Each is bound by its SMs or by memory.
@@ -58,7 +74,7 @@ impl Load {
         let last = self.tiles - full * slots;
         // Blocks that share an SM hide each other's overhead in a long run, and add to it in a short one.
         let overhead = self.overhead * (full / self.resident as f32 + 0.25 + 0.75 * whole(last / sms));
-        full * wave(slots) + wave(last) + overhead
+        full * wave(slots) + wave(last) + overhead + self.once
     }
 }
 
@@ -77,6 +93,13 @@ pub(crate) fn resident(device: &DeviceFacts, threads: u32, registers: u32, share
         return 0;
     }
     (device.shared_bytes_per_sm / (shared_bytes + 1024)).min(65_536 / (threads * registers)).max(1)
+}
+
+/// The most blocks that a cluster can have, if `clusters` of them are to run at once with `resident` blocks on an
+/// SM. A cluster lies within one group of SMs, so those of more than two blocks leave some SMs unused.
+pub(crate) fn cluster_blocks(device: &DeviceFacts, resident: u32, clusters: f32) -> u32 {
+    let fitting = |sms: u32| ((sms * resident) as f32 / clusters) as u32;
+    fitting(device.sm_count * 7 / 8).max(fitting(device.sm_count).min(2)).clamp(1, MOST_CLUSTER_BLOCKS)
 }
 
 /// Keeps the cheapest of the choices that it is offered; of equals, the first.

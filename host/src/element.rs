@@ -2,6 +2,7 @@
 
 use std::fmt;
 
+use ferrofuse_gpu::abi::Dtype;
 use half::{bf16, f16};
 
 /// An element type, as a value.
@@ -39,6 +40,11 @@ impl DType {
             Self::F16 | Self::Bf16 => 2,
             Self::F32 | Self::I32 | Self::U32 => 4,
         }
+    }
+
+    /// The kernels' type for an operand or a result. NVFP4 is decoded to bf16.
+    pub(crate) fn computed_as(self) -> Dtype {
+        if self == Self::F16 { Dtype::F16 } else { Dtype::Bf16 }
     }
 }
 

@@ -298,6 +298,8 @@ pub enum Op {
     Print([u64; 3]),
     Load(Transfer),
     Store(Transfer),
+    /// `st.async`, and the mbarrier that counts its bytes.
+    AsyncStore(Box<(Transfer, Address)>),
     Atomic(Box<Atomic>),
     Exchange(Exchange),
     WarpSync(Slot),
@@ -311,6 +313,8 @@ pub enum Op {
     Mbarrier(Address, Mbarrier),
     AsyncCopy(Box<AsyncCopy>),
     BulkCopy(Box<BulkCopy>),
+    /// `cp.async.bulk.prefetch`, with its number of bytes.
+    BulkPrefetch(Address, Slot),
     Commit(Queue),
     /// Waits until at most this many groups are pending.
     WaitGroup(Queue, u32),

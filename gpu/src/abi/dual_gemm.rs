@@ -2,15 +2,15 @@
 
 use super::nvfp4::Nvfp4Matrix;
 use super::swizzle::{PANEL_COLUMNS, PANEL_ROW_BYTES};
-use super::{Bounds, Divisor, HOPPER_SHARED_BYTES, Matrix, TensorMap, ring_bytes};
+use super::{Bounds, Divisor, HOPPER_SHARED_BYTES, Matrix, TensorMap, inbox_bytes, ring_bytes};
 
 /// Elements of K in one stage of the 16-bit kernels.
 pub const STEP: u32 = PANEL_COLUMNS;
 /// Threads in a block of the kernel that finishes a split sum.
 pub const FINISH_THREADS: u32 = 256;
-/// Threads in a block of the kernel that stages activations, and the units that it takes.
+/// The most threads in a block of the kernel that stages activations, and the steps of a row that each warp takes.
 pub const STAGE_THREADS: u32 = 512;
-pub const STAGE_UNITS: u32 = 64;
+pub const STAGE_STEPS: u32 = 4;
 
 params! {
     /// An f32 on the device that multiplies or divides a product.
@@ -100,6 +100,9 @@ params! {
         pub up: Nvfp4Matrix,
         pub output: Output,
         pub schedule: Schedule,
+        /// The steps that lie within K, if values are 16-byte aligned and scales 4-byte aligned; else 0.
+        pub whole_steps: u32,
+        pub unused: u32,
     }
 
     /// Copies A into the order in which the NVFP4 kernel decodes weights, padding K with zeros.
@@ -109,10 +112,13 @@ params! {
         /// `[batches * m, steps * 256]`, contiguous; bf16 if A is NVFP4.
         pub staged: u64,
         pub m: Divisor,
-        pub steps: Divisor,
+        /// Warps for each row.
+        pub row_warps: Divisor,
         pub k: u32,
-        /// `batches * m * steps`.
-        pub units: u32,
+        pub steps: u32,
+        /// `batches * m`.
+        pub rows: u32,
+        pub unused: u32,
     }
 
     /// Adds up the parts of a split sum and applies the gate.
@@ -131,6 +137,8 @@ params! {
 pub struct WgmmaTile {
     pub rows: u32,
     pub columns: u32,
+    /// Whether two consumers take whole tiles in turn, so that one's epilogue runs under the other's products.
+    pub in_turns: bool,
 }
 
 impl WgmmaTile {
@@ -141,7 +149,18 @@ impl WgmmaTile {
             "gate and up share a wgmma of at most 256 columns"
         );
         assert!(rows <= 128 || columns <= 96, "three consumers have 152 registers each");
-        Self { rows, columns }
+        Self { rows, columns, in_turns: false }
+    }
+
+    /// For an A that has at least a tile's rows.
+    pub const fn in_turns(self) -> Self {
+        assert!(self.rows == 128 && self.columns <= 96, "a consumer holds all of a tile's sums");
+        Self { in_turns: true, ..self }
+    }
+
+    /// A consumer's products of 64 rows in each step.
+    pub const fn products(self) -> u32 {
+        if self.in_turns { self.rows / 64 } else { 1 }
     }
 
     pub const fn consumers(self) -> u32 {
@@ -225,6 +244,8 @@ pub struct Nvfp4Tile {
     pub panels: u32,
     pub token_stages: u32,
     pub weight_stages: u32,
+    /// Further warps, which load tokens.
+    pub producers: u32,
 }
 
 impl Nvfp4Tile {
@@ -242,11 +263,23 @@ impl Nvfp4Tile {
     ) -> Self {
         assert!(4u32.is_multiple_of(panels), "a step of weights spans four panels");
         assert!(token_stages >= 3 && weight_stages >= 2, "loads run ahead of the stages still being read");
-        Self { tokens, max_warps, panels, token_stages, weight_stages }
+        assert!(16 * tokens + 96 <= weight_stages * Self::WEIGHT_STAGE_BYTES, "C leaves through the ring");
+        Self { tokens, max_warps, panels, token_stages, weight_stages, producers: 0 }
+    }
+
+    /// For Hopper. The parts of a split sum arrive in the stages of tokens, a warpgroup's 16 tokens to a piece.
+    pub const fn with_producer(self) -> Self {
+        assert!(inbox_bytes(self.max_warps / 4 * self.tokens / 16, 4096) <= self.barrier_offset());
+        Self { producers: 4, ..self }
+    }
+
+    /// The threads of a block in which `warps` compute.
+    pub const fn threads(self, warps: u32) -> u32 {
+        32 * (warps + self.producers)
     }
 
     pub const fn bounds(self) -> Bounds {
-        Bounds { threads: 32 * self.max_warps, blocks: 1 }
+        Bounds { threads: self.threads(self.max_warps), blocks: 1 }
     }
 
     pub const fn token_stage_bytes(self) -> u32 {
@@ -255,6 +288,11 @@ impl Nvfp4Tile {
 
     pub const fn barrier_offset(self) -> u32 {
         self.token_stages * self.token_stage_bytes()
+    }
+
+    /// Where a warp's columns of C wait for their store: in its ring, clear of its neighbours' banks.
+    pub const fn output_offset(self, warp: u32) -> u32 {
+        self.weight_offset(warp) + warp % 4 * 32
     }
 
     /// Where the weights of warp `warp` start.

@@ -80,6 +80,22 @@ pub const fn ring_bytes(stages: u32) -> u32 {
     16 * stages
 }
 
+/// The most blocks in a cluster that every Hopper card can run.
+pub const MOST_CLUSTER_BLOCKS: u32 = 8;
+
+/// An inbox starts with its barrier.
+pub const INBOX_HEADER_BYTES: u32 = 128;
+
+/// Shared memory in which a block of a cluster receives the parts of its share of `pieces`.
+pub const fn inbox_bytes(pieces: u32, piece_bytes: u32) -> u32 {
+    let (mut most, mut blocks) = (0, 2);
+    while blocks <= MOST_CLUSTER_BLOCKS {
+        let parts = pieces.next_multiple_of(blocks);
+        (most, blocks) = (if parts > most { parts } else { most }, blocks + 1);
+    }
+    INBOX_HEADER_BYTES + most * piece_bytes
+}
+
 /// A kernel's launch bounds, from which ptxas derives its register budget.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bounds {

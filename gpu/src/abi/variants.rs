@@ -18,13 +18,16 @@ macro_rules! with_variants {
         $consumer! {
             tiled {
                 GemmWgmma(WgmmaTile) for Sm90a: WgmmaParams
-                => dual_gemm::wgmma::run::<T, { blocks(TILE.columns) }, { blocks(2 * TILE.columns) }>, {
+                => dual_gemm::wgmma::run::<
+                    T, { TILE.products() as usize }, { blocks(TILE.columns) }, { blocks(2 * TILE.columns) },
+                >, {
                     dual_gemm_wgmma_192x96 = WgmmaTile::new(192, 96);
                     dual_gemm_wgmma_192x64 = WgmmaTile::new(192, 64);
                     dual_gemm_wgmma_192x32 = WgmmaTile::new(192, 32);
                     dual_gemm_wgmma_128x128 = WgmmaTile::new(128, 128);
                     dual_gemm_wgmma_128x112 = WgmmaTile::new(128, 112);
                     dual_gemm_wgmma_128x96 = WgmmaTile::new(128, 96);
+                    dual_gemm_wgmma_128x96_turns = WgmmaTile::new(128, 96).in_turns();
                     dual_gemm_wgmma_128x80 = WgmmaTile::new(128, 80);
                     dual_gemm_wgmma_128x64 = WgmmaTile::new(128, 64);
                     dual_gemm_wgmma_128x48 = WgmmaTile::new(128, 48);
@@ -48,12 +51,12 @@ macro_rules! with_variants {
                 => dual_gemm::nvfp4::on_wgmma::<
                     T, { blocks(TILE.tokens) }, { TILE.weight_stages as usize - 1 },
                 >, {
-                    dual_gemm_nvfp4_wgmma_16 = Nvfp4Tile::new(16, 16, 4, 5, 4);
-                    dual_gemm_nvfp4_wgmma_32 = Nvfp4Tile::new(32, 16, 2, 8, 4);
-                    dual_gemm_nvfp4_wgmma_64 = Nvfp4Tile::new(64, 16, 2, 6, 3);
-                    dual_gemm_nvfp4_wgmma_128 = Nvfp4Tile::new(128, 12, 1, 8, 3);
-                    dual_gemm_nvfp4_wgmma_192 = Nvfp4Tile::new(192, 8, 1, 7, 3);
-                    dual_gemm_nvfp4_wgmma_256 = Nvfp4Tile::new(256, 8, 1, 5, 3);
+                    dual_gemm_nvfp4_wgmma_16 = Nvfp4Tile::new(16, 16, 4, 5, 3).with_producer();
+                    dual_gemm_nvfp4_wgmma_32 = Nvfp4Tile::new(32, 16, 4, 4, 3).with_producer();
+                    dual_gemm_nvfp4_wgmma_64 = Nvfp4Tile::new(64, 16, 2, 6, 2).with_producer();
+                    dual_gemm_nvfp4_wgmma_128 = Nvfp4Tile::new(128, 12, 2, 4, 2).with_producer();
+                    dual_gemm_nvfp4_wgmma_192 = Nvfp4Tile::new(192, 8, 1, 7, 3).with_producer();
+                    dual_gemm_nvfp4_wgmma_256 = Nvfp4Tile::new(256, 8, 1, 5, 3).with_producer();
                 }
                 GemmNvfp4(Nvfp4Tile) for Sm80: Nvfp4Params
                 => dual_gemm::nvfp4::on_mma::<T, { blocks(TILE.tokens) }>, {
@@ -65,6 +68,7 @@ macro_rules! with_variants {
                 => attention::wgmma::run::<T, { blocks(TILE.head_dim) }, { blocks(TILE.keys) }>, {
                     attention_wgmma_d64_192x128 = AttentionWgmmaTile::new(64, 192, 128, false);
                     attention_wgmma_d64_128x128 = AttentionWgmmaTile::new(64, 128, 128, true);
+                    attention_wgmma_d64_64x128 = AttentionWgmmaTile::new(64, 64, 128, true);
                     attention_wgmma_d96_192x96 = AttentionWgmmaTile::new(96, 192, 96, false);
                     attention_wgmma_d96_128x128 = AttentionWgmmaTile::new(96, 128, 128, true);
                     attention_wgmma_d128_128x128 = AttentionWgmmaTile::new(128, 128, 128, true);
@@ -74,7 +78,7 @@ macro_rules! with_variants {
                 AttentionMma(AttentionMmaTile) for Both: AttentionMmaParams
                 => attention::mma::run::<
                     T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) },
-                    { blocks(TILE.head_dim / TILE.key_warps()) }, { TILE.stages as usize - 2 },
+                    { TILE.stages as usize - 2 },
                 >, {
                     attention_mma_d64_16x128 = AttentionMmaTile::new(64, [16, 128], [16, 32], 3);
                     attention_mma_d64_64x64 = AttentionMmaTile::new(64, [64, 64], [16, 64], 4);
@@ -87,7 +91,7 @@ macro_rules! with_variants {
                 AttentionMma(AttentionMmaTile) for Sm80: AttentionMmaParams
                 => attention::mma::run::<
                     T, { blocks(TILE.head_dim) }, { blocks(TILE.warp_rows) }, { blocks(TILE.warp_keys) },
-                    { blocks(TILE.head_dim / TILE.key_warps()) }, { TILE.stages as usize - 2 },
+                    { TILE.stages as usize - 2 },
                 >, {
                     attention_mma_d64_128x64 = AttentionMmaTile::new(64, [128, 64], [32, 64], 3);
                     attention_mma_d128_128x48 = AttentionMmaTile::new(128, [128, 48], [32, 48], 2);
@@ -105,7 +109,7 @@ macro_rules! with_variants {
                 => nvfp4::quantize::quantize;
                 nvfp4_dequantize for Both by 5 with CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams
                 => nvfp4::quantize::dequantize;
-                dual_gemm_stage for Both, STAGE_THREADS, StageParams => dual_gemm::stage::run;
+                dual_gemm_stage for Both by 2, STAGE_THREADS, StageParams => dual_gemm::stage::run;
                 dual_gemm_finish for Both, FINISH_THREADS, FinishParams => dual_gemm::finish::run;
 
                 probe_integer for Both with probes::BYTES, probes::THREADS, ProbeParams => probes::arithmetic::integer;

@@ -1,53 +1,23 @@
 //! Combines the parts of split sequences, in a fixed order.
 
-use super::softmax::Row;
-use super::{epilogue, sequence};
+use super::part::{Part, Place};
+use super::sequence;
 use crate::abi::Dtype;
 use crate::abi::attention::{CombineParams, HELPER_THREADS, Item};
 use crate::ptx::warp::shuffle_xor;
-use crate::ptx::{global, math, thread};
-use crate::tile::pack;
+use crate::ptx::{global, thread};
 
 /// Parts that a thread loads at once.
-const IN_FLIGHT: usize = 4;
+const IN_FLIGHT: u32 = 4;
 
-/// Four columns of a row, over some of its keys.
-#[derive(Clone, Copy)]
-struct Part {
-    row: Row,
-    sums: [f32; 4],
-}
-
-impl Part {
-    const EMPTY: Self = Self { row: Row::EMPTY, sums: [0.0; 4] };
-
-    #[inline(always)]
-    fn from_bits([reference, sum]: [u32; 2], [a, b, c, d]: [u32; 4]) -> Self {
-        let float = f32::from_bits;
-        Self {
-            row: Row { reference: float(reference), sum: float(sum) },
-            sums: [float(a), float(b), float(c), float(d)],
-        }
-    }
-
-    #[inline(always)]
-    fn absorb(&mut self, other: Self, scale_log2: f32) {
-        let [keep, take] = self.row.absorb(other.row, scale_log2);
-        for i in 0..4 {
-            self.sums[i] = math::fma(other.sums[i], take, self.sums[i] * keep);
-        }
-    }
-
-    /// The part that lane `lane_id() ^ lanes` holds.
-    ///
-    /// # Safety
-    /// Collective over the warp.
-    #[inline(always)]
-    unsafe fn of_lane(self, lanes: u32) -> Self {
-        let get = |value: f32| shuffle_xor(value.to_bits(), lanes);
-        let [a, b, c, d] = self.sums;
-        Self::from_bits([get(self.row.reference), get(self.row.sum)], [get(a), get(b), get(c), get(d)])
-    }
+/// The part that lane `lane_id() ^ lanes` holds.
+///
+/// # Safety
+/// Collective over the warp.
+#[inline(always)]
+unsafe fn of_lane(part: Part, lanes: u32) -> Part {
+    let (([reference, sum], [a, b, c, d]), get) = (part.to_bits(), |bits: u32| shuffle_xor(bits, lanes));
+    Part::from_bits([get(reference), get(sum)], [get(a), get(b), get(c), get(d)])
 }
 
 /// The kernel. A few adjacent lanes share each four columns of a row, and divide its parts among them.
@@ -71,34 +41,26 @@ pub unsafe fn run(p: &CombineParams) {
         let number = first_chunk + (thread::thread_idx_x() >> p.lane_bits);
         let (row, chunk) = p.chunks.split(number.min(chunks - 1));
         let (token, head) = p.heads.split(row);
-        let mut all = Part::EMPTY;
+        let (place, mut all) = (Place { token, head, chunk }, Part::EMPTY);
         let mut first_split = 0;
         while first_split < splits {
-            let mut parts = [Part::EMPTY; IN_FLIGHT];
-            for i in 0..IN_FLIGHT {
-                let split = first_split + i as u32 * lanes + lane;
-                let row = epilogue::partial_row(output, &item, split.min(splits - 1), token, head);
-                let sums = output.partial_sums + 4 * (row * output.head_dim as u64 + 4 * chunk as u64);
-                let part =
-                    Part::from_bits(global::ld_v2(output.partial_stats + 8 * row), global::ld_v4(sums));
-                parts[i] = if split < splits { part } else { Part::EMPTY };
-            }
-            for i in 0..IN_FLIGHT {
-                all.absorb(parts[i], scale);
-            }
-            first_split += IN_FLIGHT as u32 * lanes;
+            all = Part::sum::<{ 1 + IN_FLIGHT as usize }>(1 + IN_FLIGHT, scale, |i| {
+                if i == 0 {
+                    return all;
+                }
+                let split = first_split + (i - 1) * lanes + lane;
+                let [statistics, sums] = place.partial(output, &item, split.min(splits - 1));
+                let part = Part::from_bits(global::ld_v2(statistics), global::ld_v4(sums));
+                if split < splits { part } else { Part::EMPTY }
+            });
+            first_split += IN_FLIGHT * lanes;
         }
         for bit in 0..p.lane_bits {
-            all.absorb(all.of_lane(1 << bit), scale);
+            let other = of_lane(all, 1 << bit);
+            all = Part::sum::<2>(2, scale, |i| if i == 0 { all } else { other });
         }
         if lane == 0 && number < chunks {
-            let factor = epilogue::finish_row(output, &p.scoring, &item, (token, head), all.row, chunk == 0);
-            let pair =
-                |i: usize| pack(Dtype::from_code(p.dtype), all.sums[i] * factor, all.sums[i + 1] * factor);
-            global::st_v2(
-                output.out.at(batch, item.q_start + token, head) + 8 * chunk as u64,
-                [pair(0), pair(2)],
-            );
+            all.finish(output, &p.scoring, Dtype::from_code(p.dtype), &item, place);
         }
         first_chunk += p.blocks.get() * per_block;
     }

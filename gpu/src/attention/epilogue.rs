@@ -35,7 +35,7 @@ pub unsafe fn finish_row(
     factor
 }
 
-/// Stores the rows and columns of `sums` from (`first_row`, `first_column`) on, as far as they exist.
+/// Stores the rows of `sums` from `first_row` on, as far as they exist.
 ///
 /// # Safety
 /// Launched as planned. Collective over the warp, whose rows these are.
@@ -43,14 +43,14 @@ pub unsafe fn finish_row(
 pub unsafe fn store<T: Element, const D: usize>(
     p: &Common,
     work: &Work,
-    [first_row, first_column]: [u32; 2],
+    first_row: u32,
     softmax: Softmax,
     sums: &Sums<D>,
 ) {
     let (output, item) = (&p.output, &work.item);
     let whole = |row: Row| Row { sum: warp::sum::<4>(row.sum), ..row };
     let rows = [whole(softmax.0[0]), whole(softmax.0[1])];
-    let (row, column) = (first_row + quad_row(), first_column + quad_column());
+    let (row, column) = (first_row + quad_row(), quad_column());
     let place = |r: usize| work.row(p, row + 8 * r as u32);
     let leads = column == 0;
     if work.splits() > 1 {
@@ -59,7 +59,7 @@ pub unsafe fn store<T: Element, const D: usize>(
             let number = partial_row(output, item, work.split(), token, head);
             let address =
                 global::base(output.partial_sums + 4 * (number * output.head_dim as u64 + column as u64));
-            let columns = if token < item.q_len { output.head_dim.saturating_sub(first_column) } else { 0 };
+            let columns = if token < item.q_len { output.head_dim } else { 0 };
             for eight in 0..2 * D {
                 let (block, i) = (&sums.0[eight / 2], eight % 2 * 4 + 2 * r);
                 if (8 * eight as u32) < columns {
@@ -80,7 +80,7 @@ pub unsafe fn store<T: Element, const D: usize>(
     let mut normalised = *sums;
     normalised.scale_rows([finish(0), finish(1)]);
     let pairs = normalised.packed(T::DTYPE);
-    let ((token, head), column) = (work.row(p, first_row + chunk_row()), first_column + chunk_column());
+    let ((token, head), column) = (work.row(p, first_row + chunk_row()), chunk_column());
     let address = global::base(output.out.at(item.batch, item.q_start + token, head) + 2 * column as u64);
     let columns = if token < item.q_len { output.head_dim.saturating_sub(column) } else { 0 };
     for block in 0..D {

@@ -9,6 +9,8 @@ mod epilogue;
 mod mask;
 pub mod merge;
 pub mod mma;
+mod part;
+mod prefetch;
 pub mod prepare;
 mod sequence;
 mod softmax;

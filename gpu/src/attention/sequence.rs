@@ -23,6 +23,11 @@ unsafe fn span(offsets: u64, batch: u32, total: u32, bound: u32) -> Option<(u32,
 /// Launched as planned, and the sequence exists.
 #[inline(always)]
 pub unsafe fn read(lengths: &Lengths, batch: u32) -> Item {
+    let (q_len, k_len) = (lengths.max_q, lengths.max_k);
+    let longest = Item { batch, q_len, k_len, split_of_splits: 1 << 16, ..Item::END };
+    if lengths.q_offsets | lengths.k_offsets | lengths.k_lens == 0 {
+        return longest;
+    }
     let (mut queries, mut keys, mut key_fault) =
         (Some((0, lengths.max_q)), Some((0, lengths.max_k)), status::KEY_LENGTH);
     if lengths.q_offsets != 0 {
@@ -39,7 +44,7 @@ pub unsafe fn read(lengths: &Lengths, batch: u32) -> Item {
         | if keys.is_none() { key_fault } else { 0 };
     report(lengths, faults);
     let ((q_start, q_len), (k_start, k_len)) = (queries.unwrap_or((0, 0)), keys.unwrap_or((0, 0)));
-    Item { batch, q_start, q_len, k_start, k_len, tile: 0, split_of_splits: 1 << 16, first_partial: 0 }
+    Item { q_start, q_len, k_start, k_len, ..longest }
 }
 
 /// Sets `faults`, if there are any, in the caller's status word, if there is one.

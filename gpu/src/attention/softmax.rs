@@ -14,7 +14,7 @@ const MODERATE: f32 = 1024.0;
 /// `2^((score - reference) * scale_log2)`, and 1 where the two are equal, infinities included.
 #[inline(always)]
 pub fn weight(score: f32, reference: f32, scale_log2: f32) -> f32 {
-    if score == reference { 1.0 } else { ex2((score - reference) * scale_log2) }
+    ex2(if score == reference { 0.0 } else { (score - reference) * scale_log2 })
 }
 
 /// The state of one row: its weights so far are relative to `reference`, and add up to `sum`.

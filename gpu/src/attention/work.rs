@@ -89,8 +89,13 @@ impl Work {
         if self.splits() <= 1 {
             return [start, end];
         }
-        let part = (end - start).div_ceil(self.splits()).next_multiple_of(granule);
-        let edge = |split: u32| (start + split * part).min(end);
-        [edge(self.split()), edge(self.split() + 1)]
+        share([start, end], self.split(), (end - start).div_ceil(self.splits()).next_multiple_of(granule))
     }
+}
+
+/// Part `index` of a range that is cut into parts of `length`.
+#[inline(always)]
+pub fn share([start, end]: [u32; 2], index: u32, length: u32) -> [u32; 2] {
+    let edge = |index: u32| (start + index * length).min(end);
+    [edge(index), edge(index + 1)]
 }

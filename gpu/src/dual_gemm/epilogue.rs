@@ -88,16 +88,25 @@ pub unsafe fn store<const W: usize>(
     let columns = if (tile.row..tile.row_end).contains(&row) { n.saturating_sub(column) } else { 0 };
     for block in 0..W {
         let (address, columns) = (address + 32 * block as u64, columns.saturating_sub(16 * block as u32));
-        let mut chunk = transpose_quad(pairs[block]);
+        let chunk = transpose_quad(pairs[block]);
         if columns >= 8 && output.c.alignment() == 16 {
             global::st_v4(address, chunk);
-            continue;
+        } else {
+            store_elements(address, columns, chunk);
         }
-        for i in 0..columns.min(8) {
-            global::st_u16(address + 2 * i as u64, chunk[0]);
-            let [a, b, c, d] = chunk;
-            chunk = [a >> 16 | b << 16, b >> 16 | c << 16, c >> 16 | d << 16, d >> 16];
-        }
+    }
+}
+
+/// Stores eight elements of a row of C one by one, as far as `columns` exist.
+///
+/// # Safety
+/// Those are this thread's to write.
+#[inline(always)]
+pub unsafe fn store_elements(address: u64, columns: u32, mut chunk: [u32; 4]) {
+    for i in 0..columns.min(8) {
+        global::st_u16(address + 2 * i as u64, chunk[0]);
+        let [a, b, c, d] = chunk;
+        chunk = [a >> 16 | b << 16, b >> 16 | c << 16, c >> 16 | d << 16, d >> 16];
     }
 }
 

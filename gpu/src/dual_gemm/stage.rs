@@ -5,7 +5,7 @@
 //! matrix to match spares repacking the large one.
 
 use crate::abi::Dtype;
-use crate::abi::dual_gemm::{STAGE_THREADS, STAGE_UNITS, StageParams};
+use crate::abi::dual_gemm::{STAGE_STEPS, StageParams};
 use crate::abi::nvfp4::{BLOCK, STEP};
 use crate::nvfp4::decode;
 use crate::ptx::math::prmt;
@@ -13,52 +13,85 @@ use crate::ptx::warp::lane_id;
 use crate::ptx::{global, thread};
 use crate::tile::{load, warp};
 
-/// Values `k..k + 8` of a row as they are stored; for NVFP4, their codes and their scale.
+const STEPS: usize = STAGE_STEPS as usize;
+
+/// Where a lane's eight values start in its step `i`, and whether they exist. Those that do not are read from the
+/// row's start, so that no load waits behind a branch for the one before it.
+#[inline(always)]
+fn place(p: &StageParams, first: u32, i: usize) -> (u32, bool) {
+    let k = first + STEP * i as u32;
+    (if k < p.k { k } else { 0 }, k < p.k)
+}
+
+/// Eight values from `first` on in each of a warp's steps, as pairs of values `i` and `i + 4`. Past the row's end
+/// they are zero.
 ///
 /// # Safety
-/// Launched as planned; the row exists, and `k` is a multiple of 8 below its length, a multiple of 16.
+/// Launched as planned; the row exists, `first` is a multiple of 8, and the row's length a positive one of 16.
 #[inline(always)]
-unsafe fn fetch(p: &StageParams, batch: u32, row: u32, k: u32) -> [u32; 4] {
-    let (start, alignment) = (p.a.values.row(batch, row), p.a.values.alignment());
-    if p.a.scales.address != 0 {
-        let from = start + k as u64 / 2;
-        let [codes] = if alignment >= 4 { [global::ld_u32(from)] } else { load::words(from, 4, 1) };
-        return [codes, global::ld_u8(p.a.scale_row(batch, row) + p.a.scale_offset(k / BLOCK)), 0, 0];
+unsafe fn from_16_bits(p: &StageParams, [batch, row, first]: [u32; 3]) -> [[u32; 4]; STEPS] {
+    let from = |i: usize| p.a.values.row(batch, row) + 2 * place(p, first, i).0 as u64;
+    let mut pairs = [[0; 4]; STEPS];
+    if p.a.values.alignment() == 16 {
+        (0..STEPS).for_each(|i| pairs[i] = global::ld_v4(from(i)));
+    } else {
+        core::hint::cold_path();
+        (0..STEPS).for_each(|i| pairs[i] = load::words(from(i), 16, 2));
     }
-    let from = start + 2 * k as u64;
-    if alignment == 16 { global::ld_v4(from) } else { load::words(from, 16, 2) }
+    for i in 0..STEPS {
+        let [a, b, c, d] = if place(p, first, i).1 { pairs[i] } else { [0; 4] };
+        pairs[i] = [prmt(a, c, 0x5410), prmt(a, c, 0x7632), prmt(b, d, 0x5410), prmt(b, d, 0x7632)];
+    }
+    pairs
 }
 
-/// What [`fetch`] gave, as pairs of values `i` and `i + 4`.
+/// [`from_16_bits`] for NVFP4, decoded to bf16.
+///
+/// # Safety
+/// As [`from_16_bits`].
 #[inline(always)]
-fn pairs(p: &StageParams, [a, b, c, d]: [u32; 4]) -> [u32; 4] {
-    if p.a.scales.address != 0 {
-        return decode::values(Dtype::Bf16, a, decode::scales(Dtype::Bf16, b)[0]);
+unsafe fn from_nvfp4(p: &StageParams, [batch, row, first]: [u32; 3]) -> [[u32; 4]; STEPS] {
+    let (values, scales) =
+        (global::base(p.a.values.row(batch, row)), global::base(p.a.scale_row(batch, row)));
+    let from = |i: usize| values + place(p, first, i).0 as u64 / 2;
+    let (mut codes, mut bytes, mut pairs) = ([0; STEPS], 0, [[0; 4]; STEPS]);
+    if p.a.values.alignment() >= 4 {
+        (0..STEPS).for_each(|i| codes[i] = global::ld_u32(from(i)));
+    } else {
+        core::hint::cold_path();
+        (0..STEPS).for_each(|i| [codes[i]] = load::words(from(i), 4, 1));
     }
-    [prmt(a, c, 0x5410), prmt(a, c, 0x7632), prmt(b, d, 0x5410), prmt(b, d, 0x7632)]
+    for i in 0..STEPS {
+        let (k, exists) = place(p, first, i);
+        bytes |=
+            (global::ld_u8(scales + p.a.scale_offset(k / BLOCK)) & if exists { 0xff } else { 0 }) << (8 * i);
+    }
+    let scales = decode::scales(Dtype::Bf16, bytes);
+    for i in 0..STEPS {
+        pairs[i] = decode::values(Dtype::Bf16, codes[i], scales[i]);
+    }
+    pairs
 }
 
-/// The kernel. A unit is a step of a row, and each warp takes several: few blocks leave the other SMs
-/// free for the kernel that follows to start on.
+/// The kernel. Each warp takes several steps of a row: few blocks leave the other SMs free for the kernel that
+/// follows to start on.
 ///
 /// # Safety
 /// Launched as planned.
 #[inline(always)]
 pub unsafe fn run(p: &StageParams) {
-    const EACH: usize = (STAGE_UNITS / (STAGE_THREADS / 32)) as usize;
     thread::griddep_launch_dependents();
-    let first = thread::block_idx_x() * STAGE_UNITS + warp::index() * EACH as u32;
-    let mut fetched = [[0; 4]; EACH];
-    for i in 0..EACH {
-        let (any_row, step) = p.steps.split(first + i as u32);
-        let (batch, row) = p.m.split(any_row);
-        let k = step * STEP + lane_id() % 4 * 64 + lane_id() / 4 * 8;
-        if first + (i as u32) < p.units && k < p.k {
-            fetched[i] = fetch(p, batch, row, k);
-        }
+    let number = thread::block_idx_x() * (thread::block_dim_x() / 32) + warp::index();
+    let (any_row, within) = p.row_warps.split(number);
+    if any_row >= p.rows {
+        return;
     }
-    for i in 0..EACH {
-        let address = p.staged + (first + i as u32) as u64 * 2 * STEP as u64 + 16 * lane_id() as u64;
-        global::st_v4_if(address, warp::transpose_quad(pairs(p, fetched[i])), first + (i as u32) < p.units);
+    let ((batch, row), first) = (p.m.split(any_row), within * STAGE_STEPS);
+    let at = [batch, row, first * STEP + lane_id() % 4 * 64 + lane_id() / 4 * 8];
+    let pairs = if p.a.scales.address == 0 { from_16_bits(p, at) } else { from_nvfp4(p, at) };
+    let to = p.staged + (any_row * p.steps + first) as u64 * 2 * STEP as u64 + 16 * lane_id() as u64;
+    for i in 0..STEPS {
+        let address = global::base(to) + 2 * STEP as u64 * i as u64;
+        global::st_v4_if(address, warp::transpose_quad(pairs[i]), first + (i as u32) < p.steps);
     }
 }

@@ -1,5 +1,6 @@
 //! The 16-bit dual GEMM on Hopper. Blocks are persistent. One warp loads by TMA, and each consumer
 //! warpgroup multiplies 64 rows of A by gate and up together, which lie one after the other in a stage.
+//! Consumers either divide a tile's rows, or take whole tiles in turn.
 
 use core::mem::offset_of;
 
@@ -23,12 +24,15 @@ struct Block<'a> {
     next_tile: u32,
 }
 
-/// The kernel. `N` is the tile's columns in blocks of 16, and `BOTH` is twice that.
+/// The named barriers at which consumers wait for their turn, after those at which each clears its rows.
+const TURNS: u32 = 4;
+
+/// The kernel. A consumer has `M` times 64 rows. `N` is the tile's columns in blocks of 16, and `BOTH` is twice that.
 ///
 /// # Safety
 /// Launched as planned. Both roles walk the same tiles and steps, so they agree on the ring's stages.
 #[inline(always)]
-pub unsafe fn run<T: Element, const N: usize, const BOTH: usize>(
+pub unsafe fn run<T: Element, const M: usize, const N: usize, const BOTH: usize>(
     shape: WgmmaTile,
     p: &WgmmaParams,
     maps: ParamAddress,
@@ -41,7 +45,7 @@ pub unsafe fn run<T: Element, const N: usize, const BOTH: usize>(
         tma::prefetch_map(maps.generic(offset_of!(WgmmaParams, a)));
         tma::prefetch_map(maps.generic(offset_of!(WgmmaParams, gate)));
         tma::prefetch_map(maps.generic(offset_of!(WgmmaParams, up)));
-        ring.init(4 * shape.consumers());
+        ring.init(4 * shape.consumers() / shape.products());
     }
     ring.publish();
     thread::griddep_launch_dependents();
@@ -55,7 +59,7 @@ pub unsafe fn run<T: Element, const N: usize, const BOTH: usize>(
             3 => thread::setmaxnreg_inc::<152>(),
             _ => {}
         }
-        block.consume::<T, N, BOTH>(warp - 4);
+        block.consume::<T, M, N, BOTH>(warp - 4);
     } else {
         if shape.consumers() > 1 {
             thread::setmaxnreg_dec::<40>();
@@ -146,17 +150,28 @@ impl Block<'_> {
     /// # Safety
     /// Launched as planned; every consumer warp calls it, with its number among them.
     #[inline(always)]
-    unsafe fn consume<T: Element, const N: usize, const BOTH: usize>(&mut self, warp: u32)
+    unsafe fn consume<T: Element, const M: usize, const N: usize, const BOTH: usize>(&mut self, warp: u32)
     where
         [[f32; 8]; BOTH]: Accumulator,
     {
-        let (output, schedule) = (&self.p.output, &self.p.schedule);
-        let mut sums = Sums::<BOTH>::ZERO;
-        self.clear_unloaded_rows(warp);
+        let (in_turns, consumer, schedule) = (self.shape.in_turns, warp / 4, &self.p.schedule);
+        let (row, mut turn) = (if in_turns { 0 } else { 64 * consumer }, 0);
+        let mut sums = [Sums::<BOTH>::ZERO; M];
+        if !in_turns {
+            self.clear_unloaded_rows(warp);
+        } else if consumer == 1 {
+            thread::bar_arrive(TURNS, 256);
+        }
         while let Some(tile) = self.tile() {
-            // A group's last tile is often half empty. Without groups, blocks that keep in step share their
-            // weights in L2, which is worth more.
-            if schedule.offsets != 0 && self.first_row(&tile) + warp / 4 * 64 >= tile.row_end {
+            if in_turns {
+                turn ^= 1;
+                if turn == consumer {
+                    self.ring.pass_over(tile.steps);
+                    continue;
+                }
+            } else if schedule.offsets != 0 && self.first_row(&tile) + row >= tile.row_end {
+                // A group's last tile is often half empty. Without groups, blocks that keep in step share their
+                // weights in L2, which is worth more.
                 for _ in 0..tile.steps {
                     let stage = self.ring.next_full();
                     sync_warp();
@@ -164,53 +179,90 @@ impl Block<'_> {
                 }
                 continue;
             }
-            let function = Gate::new(output, tile.group);
-            self.multiply::<T, BOTH>(&mut sums, warp / 4 * 64, tile.steps);
-
-            let (row, gate, up) =
-                (self.first_row(&tile) + 16 * warp, sums.columns::<N>(0), sums.columns::<N>(N));
-            if schedule.splits.get() > 1 {
-                epilogue::store_partial(output, schedule, &tile, [row, tile.column], &gate, &up);
-            } else {
-                let pairs = function.apply_all(output, gate, &up);
-                if self.p.store_by_tma != 0 && row >= tile.row && row + 16 <= tile.row_end {
-                    self.store_by_tma(warp, [tile.column, row, tile.batch], pairs);
-                } else {
-                    epilogue::store(output, schedule.n, &tile, row, tile.column, pairs);
-                }
+            let function = Gate::new(&self.p.output, tile.group);
+            self.multiply::<T, M, BOTH>(&mut sums, consumer, row, tile.steps);
+            for m in 0..M {
+                let row = self.first_row(&tile) + row + 64 * m as u32 + 16 * (warp % 4);
+                self.store::<N>(&tile, function, [warp, row], sums[m].columns(0), &sums[m].columns(N));
             }
-            sync_warp();
+        }
+        if in_turns && turn == consumer {
+            thread::bar_sync(TURNS + consumer, 256);
         }
         tma::wait_group_read();
     }
 
-    /// The sum over `steps` stages, for the 64 rows from `row`. One product is always in flight.
+    /// The sum over `steps` stages, for the rows from `row` on. One step's products are always in flight.
     ///
     /// # Safety
-    /// Collective over the warpgroup, and `steps` is positive. A stage is released after its product ends.
+    /// Collective over the warpgroup, and `steps` is positive. A stage is released after its products end. A turn
+    /// starts when every earlier stage has been full, so a consumer that passed over some cannot mistake a phase.
     #[inline(always)]
-    unsafe fn multiply<T: Element, const BOTH: usize>(&mut self, sums: &mut Sums<BOTH>, row: u32, steps: u32)
-    where
+    unsafe fn multiply<T: Element, const M: usize, const BOTH: usize>(
+        &mut self,
+        sums: &mut [Sums<BOTH>; M],
+        consumer: u32,
+        row: u32,
+        steps: u32,
+    ) where
         [[f32; 8]; BOTH]: Accumulator,
     {
         let mut start = #[inline(always)]
         |block: &mut Self, add: bool| {
             let stage = block.ring.next_full();
-            let a = SharedTile::<T, 4, 4>::at(block.address(stage) + row * PANEL_ROW_BYTES);
             let weights = SharedTile::at(block.address(stage) + block.shape.rows * PANEL_ROW_BYTES);
-            warpgroup::mma_abt(sums, &a, weights, add);
+            for m in 0..M {
+                let a =
+                    SharedTile::<T, 4, 4>::at(block.address(stage) + (row + 64 * m as u32) * PANEL_ROW_BYTES);
+                warpgroup::mma_abt(&mut sums[m], &a, weights, add);
+            }
             stage
         };
+        if self.shape.in_turns {
+            thread::bar_sync(TURNS + consumer, 256);
+        }
         let mut previous = start(self, false);
         for _ in 1..steps {
             let stage = start(self, true);
-            warpgroup::wait::<1>();
+            warpgroup::wait::<M>();
             self.ring.release(previous);
             previous = stage;
         }
+        if self.shape.in_turns {
+            thread::bar_arrive(TURNS + (consumer ^ 1), 256);
+        }
         warpgroup::wait::<0>();
         self.ring.release(previous);
-        warpgroup::settle(sums);
+        for m in 0..M {
+            warpgroup::settle(&mut sums[m]);
+        }
+    }
+
+    /// Stores a warp's 16 rows from `row` on, as C or as a part of a split sum.
+    ///
+    /// # Safety
+    /// Launched as planned. Collective over the warp, whose rows of the tile these are.
+    #[inline(always)]
+    unsafe fn store<const N: usize>(
+        &self,
+        tile: &Tile,
+        function: Gate,
+        [warp, row]: [u32; 2],
+        gate: Sums<N>,
+        up: &Sums<N>,
+    ) {
+        let (output, schedule) = (&self.p.output, &self.p.schedule);
+        if schedule.splits.get() > 1 {
+            epilogue::store_partial(output, schedule, tile, [row, tile.column], &gate, up);
+        } else {
+            let pairs = function.apply_all(output, gate, up);
+            if self.p.store_by_tma != 0 && row >= tile.row && row + 16 <= tile.row_end {
+                self.store_by_tma(warp, [tile.column, row, tile.batch], pairs);
+            } else {
+                epilogue::store(output, schedule.n, tile, row, tile.column, pairs);
+            }
+        }
+        sync_warp();
     }
 
     /// Sends a warp's 16 rows of C through its own part of shared memory. The store overlaps the next tile.

@@ -62,11 +62,17 @@ pub unsafe fn memory(p: &ProbeParams) {
     out.four(shared::ld_v4(place + 32));
     out.four(shared::ld_v4(place + 48));
     out.bits(shared::atom_add(place + 16, d));
-    out.bits(shared::ld_u32(place + 16));
+    shared::red_max(place + 20, c);
+    shared::st_u16(place + 24 + (a & 2), b);
+    out.four(shared::ld_v4(place + 16));
+    shared::st_v2(place, [d, a]);
+    let [first, second] = shared::ld_v2(place);
+    out.long(first as u64 | (second as u64) << 32);
+    out.bits(global::atom_add(scratch + 8, a, b % 2 == 0));
 }
 
 /// Tensor copies and mbarriers in a cluster of two. Each block loads one box for itself and one for both,
-/// records all three as they lie in shared memory, and stores the first.
+/// records all three as they lie in shared memory, and stores the first. Its threads also send the other a vector.
 ///
 /// # Safety
 /// Launched as a probe, in a cluster. A block exits only when its peer's copy and arrival have come.
@@ -79,7 +85,8 @@ pub unsafe fn tensor_copies(p: &ProbeParams) {
     let [[x, y], [to_x, to_y]] = p.corners;
     if leads {
         mbarrier::init(full, 1);
-        mbarrier::init(done, 2);
+        mbarrier::init(done, 3);
+        mbarrier::arrive_expect_tx(done, 16 * THREADS);
     }
     mbarrier::fence_init();
     thread::sync_threads();
@@ -87,8 +94,12 @@ pub unsafe fn tensor_copies(p: &ProbeParams) {
     thread::cluster_wait();
     if leads {
         mbarrier::arrive_expect_tx(full, 3 * p.box_bytes);
-        tma::load_4d(boxes, maps + 128, [x, y, rank, 1], full);
-        tma::load_3d_multicast(boxes + (1 + rank) * SLOT, maps, [x, y, rank], full);
+        if rank == 0 {
+            tma::load_3d(boxes, maps, [x, y, 1], full);
+        } else {
+            tma::load_4d(boxes, maps + 128, [x, y, 0, 1], full);
+        }
+        tma::load_4d_multicast(boxes + (1 + rank) * SLOT, maps + 128, [x, y, rank, 0], full);
     }
     while !mbarrier::try_wait_parity(full, 0) {}
     for slot in 0..3 {
@@ -104,5 +115,8 @@ pub unsafe fn tensor_copies(p: &ProbeParams) {
         mbarrier::arrive_in_block(done, 0, true);
         mbarrier::arrive_in_block(done, 1, true);
     }
-    while !mbarrier::try_wait_parity(done, 0) {}
+    let inbox = done + 8 + 16 * thread::thread_idx_x();
+    shared::st_async_v4(shared::in_block(inbox, rank ^ 1), inputs(p), shared::in_block(done, rank ^ 1));
+    while !mbarrier::try_wait_parity_in_cluster(done, 0) {}
+    out.four(shared::ld_v4(inbox));
 }

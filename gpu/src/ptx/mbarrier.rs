@@ -64,3 +64,18 @@ pub unsafe fn try_wait_parity(barrier: u32, parity: u32) -> bool {
     );
     done != 0
 }
+
+/// [`try_wait_parity`] for a phase that also hands over what other blocks' threads stored.
+///
+/// # Safety
+/// The barrier is initialised.
+#[inline(always)]
+pub unsafe fn try_wait_parity_in_cluster(barrier: u32, parity: u32) -> bool {
+    let done: u32;
+    asm!(
+        "{{ .reg .pred p; mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [{1}], {2};",
+        "selp.u32 {0}, 1, 0, p; }}",
+        out(reg32) done, in(reg32) barrier, in(reg32) parity, options(nostack),
+    );
+    done != 0
+}

@@ -34,6 +34,36 @@ pub unsafe fn st_u32(address: u32, value: u32) {
     asm!("st.shared.u32 [{}], {};", in(reg32) address, in(reg32) value, options(nostack));
 }
 
+/// `st.shared.u16`: the low half of `value`.
+///
+/// # Safety
+/// As [`st_u32`], for 2 bytes.
+#[inline(always)]
+pub unsafe fn st_u16(address: u32, value: u32) {
+    asm!("st.shared.u16 [{}], {};", in(reg32) address, in(reg32) value, options(nostack));
+}
+
+/// `ld.shared.v2.u32`.
+///
+/// # Safety
+/// As [`ld_u32`], for 8 bytes.
+#[inline(always)]
+pub unsafe fn ld_v2(address: u32) -> [u32; 2] {
+    let mut v = [0; 2];
+    asm!("ld.shared.v2.u32 {{{}, {}}}, [{}];",
+        out(reg32) v[0], out(reg32) v[1], in(reg32) address, options(nostack, readonly));
+    v
+}
+
+/// `st.shared.v2.u32`.
+///
+/// # Safety
+/// As [`st_u32`], for 8 bytes.
+#[inline(always)]
+pub unsafe fn st_v2(address: u32, v: [u32; 2]) {
+    asm!("st.shared.v2.u32 [{}], {{{}, {}}};", in(reg32) address, in(reg32) v[0], in(reg32) v[1], options(nostack));
+}
+
 /// `st.shared.v4.u32`.
 ///
 /// # Safety
@@ -54,6 +84,30 @@ pub unsafe fn st_v4_if(address: u32, v: [u32; 4], stores: bool) {
     asm!("{{ .reg .pred p; setp.ne.u32 p, {5}, 0; @p st.shared.v4.u32 [{0}], {{{1}, {2}, {3}, {4}}}; }}",
         in(reg32) address, in(reg32) v[0], in(reg32) v[1], in(reg32) v[2], in(reg32) v[3],
         in(reg32) stores as u32, options(nostack));
+}
+
+/// `mapa`: the same place in block `rank` of the cluster. Hopper only.
+#[inline(always)]
+pub fn in_block(address: u32, rank: u32) -> u32 {
+    let remote: u32;
+    // SAFETY: it only converts an address.
+    unsafe {
+        asm!("mapa.shared::cluster.u32 {}, {}, {};",
+            out(reg32) remote, in(reg32) address, in(reg32) rank, options(pure, nomem, nostack))
+    };
+    remote
+}
+
+/// `st.async.v4.b32` into another block of the cluster; its bytes count on `barrier`. Hopper only.
+///
+/// # Safety
+/// Both addresses are from [`in_block`], in one block that is running. The 16 bytes are aligned, in bounds,
+/// and untouched by others until the barrier's phase, which expects them, completes.
+#[inline(always)]
+pub unsafe fn st_async_v4(address: u32, v: [u32; 4], barrier: u32) {
+    asm!("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [{}], {{{}, {}, {}, {}}}, [{}];",
+        in(reg32) address, in(reg32) v[0], in(reg32) v[1], in(reg32) v[2], in(reg32) v[3],
+        in(reg32) barrier, options(nostack));
 }
 
 /// `atom.shared.add.u32`: returns the old value.

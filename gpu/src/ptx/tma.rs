@@ -14,6 +14,15 @@ pub unsafe fn prefetch_map(map: u64) {
     asm!("prefetch.tensormap [{}];", in(reg64) map, options(nostack));
 }
 
+/// `cp.async.bulk.prefetch.L2`.
+///
+/// # Safety
+/// The bytes are readable, and their address and number are multiples of 16.
+#[inline(always)]
+pub unsafe fn prefetch(address: u64, bytes: u32) {
+    asm!("cp.async.bulk.prefetch.L2.global [{}], {};", in(reg64) address, in(reg32) bytes, options(nostack));
+}
+
 /// `cp.async.bulk.tensor.3d` into shared memory; its bytes count on `barrier`.
 ///
 /// # Safety
@@ -26,20 +35,6 @@ pub unsafe fn load_3d(to: u32, map: u64, at: [u32; 3], barrier: u32) {
          [{}], [{}, {{{}, {}, {}}}], [{}];",
         in(reg32) to, in(reg64) map, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2],
         in(reg32) barrier, options(nostack),
-    );
-}
-
-/// [`load_3d`] into both blocks of a cluster of two.
-///
-/// # Safety
-/// As [`load_3d`], in both blocks.
-#[inline(always)]
-pub unsafe fn load_3d_multicast(to: u32, map: u64, at: [u32; 3], barrier: u32) {
-    asm!(
-        "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster \
-         [{}], [{}, {{{}, {}, {}}}], [{}], {};",
-        in(reg32) to, in(reg64) map, in(reg32) at[0], in(reg32) at[1], in(reg32) at[2],
-        in(reg32) barrier, in(reg16) 0b11u16, options(nostack),
     );
 }
 

@@ -110,7 +110,7 @@ pub unsafe fn commit_group() {
 /// # Safety
 /// Collective over the warpgroup.
 #[inline(always)]
-pub unsafe fn wait_group<const PENDING: u32>() {
+pub unsafe fn wait_group<const PENDING: usize>() {
     asm!("wgmma.wait_group.sync.aligned {};", const PENDING, options(nostack));
 }
 

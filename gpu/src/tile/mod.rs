@@ -4,6 +4,7 @@
 //! instruction, so a product of tiles that do not fit does not compile.
 
 mod element;
+mod exchange;
 pub mod load;
 mod register;
 mod ring;
@@ -12,6 +13,7 @@ pub mod warp;
 pub mod warpgroup;
 
 pub use element::{Bf16, Element, F16, pack, unpack};
+pub use exchange::Exchange;
 pub use register::{Operand, Sums, quad_column, quad_row};
 pub use ring::{Ring, Stage, producer_first};
 pub use shared::SharedTile;

@@ -85,6 +85,13 @@ impl<const W: usize> Sums<W> {
         Operand(self.packed(T::DTYPE), PhantomData)
     }
 
+    /// The bits of this lane's sums from `4 * index` on.
+    #[inline(always)]
+    pub fn vector(&self, index: usize) -> [u32; 4] {
+        let (block, i) = (&self.0[index / 2], index % 2 * 4);
+        [block[i].to_bits(), block[i + 1].to_bits(), block[i + 2].to_bits(), block[i + 3].to_bits()]
+    }
+
     /// The `V` blocks from block `first` on.
     #[inline(always)]
     pub fn columns<const V: usize>(&self, first: usize) -> Sums<V> {

@@ -83,14 +83,21 @@ impl Ring {
         Stage { index: self.index, full: self.barriers + 16 * self.index }
     }
 
-    /// The current stage; moves on to the next.
+    /// The current stage; moves on to the next without a wait.
     #[inline(always)]
-    fn advance(&mut self) -> Stage {
+    pub fn pass(&mut self) -> Stage {
         let stage = self.current();
         let wraps = self.index + 1 == self.stages;
         self.index = if wraps { 0 } else { self.index + 1 };
         self.phase ^= wraps as u32;
         stage
+    }
+
+    /// Moves on by `count` stages, which are another consumer's.
+    #[inline(always)]
+    pub fn pass_over(&mut self, count: u32) {
+        let index = self.index + count;
+        (self.index, self.phase) = (index % self.stages, self.phase ^ (index / self.stages % 2));
     }
 
     /// Producer: waits until the next stage is empty. On the first lap each is.
@@ -101,7 +108,7 @@ impl Ring {
     #[inline(always)]
     pub unsafe fn acquire(&mut self) -> Stage {
         self.await_empty();
-        self.advance()
+        self.pass()
     }
 
     /// Producer: waits until [`Self::acquire`] would not.
@@ -132,7 +139,7 @@ impl Ring {
     #[inline(always)]
     pub unsafe fn next_full(&mut self) -> Stage {
         wait(self.barriers + 16 * self.index, self.phase);
-        self.advance()
+        self.pass()
     }
 
     /// Consumer: gives a stage back.

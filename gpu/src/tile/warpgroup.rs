@@ -71,7 +71,7 @@ pub unsafe fn mma_ab<T: Element, const N: usize, const K: usize>(
 /// # Safety
 /// Collective over the warpgroup.
 #[inline(always)]
-pub unsafe fn wait<const PENDING: u32>() {
+pub unsafe fn wait<const PENDING: usize>() {
     wgmma::wait_group::<PENDING>();
 }
 

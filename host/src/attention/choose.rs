@@ -2,7 +2,6 @@
 
 use std::cell::RefCell;
 
-use ferrofuse_gpu::abi::Dtype;
 use ferrofuse_gpu::abi::attention::{MmaTile, UNBOUNDED, WgmmaTile, Window};
 use ferrofuse_gpu::abi::variants::Family;
 
@@ -27,6 +26,8 @@ pub(super) struct Choice {
     /// Query heads that share the rows of a tile.
     pub packing: u32,
     pub persistent: bool,
+    /// Whether the parts of a split are the blocks of a cluster, which combine them without another launch.
+    pub clustered: bool,
     pub shared_bytes: u32,
     /// A step is a block of keys.
     pub load: Load,
@@ -56,10 +57,6 @@ struct Shape {
     device: DeviceFacts,
 }
 
-pub(super) fn abi_type(dtype: DType) -> Dtype {
-    if dtype == DType::F16 { Dtype::F16 } else { Dtype::Bf16 }
-}
-
 /// The variants for a head size: those of each family that pad it least.
 pub(super) fn variants(
     dtype: DType,
@@ -72,10 +69,10 @@ pub(super) fn variants(
         _ => None,
     };
     let mut least = [u32::MAX; 2];
-    for (family, size) in Kernel::tiled(arch, abi_type(dtype)).filter_map(|(_, family)| size(family)) {
+    for (family, size) in Kernel::tiled(arch, dtype.computed_as()).filter_map(|(_, family)| size(family)) {
         least[family] = least[family].min(if size >= head_dim { size } else { u32::MAX });
     }
-    Kernel::tiled(arch, abi_type(dtype))
+    Kernel::tiled(arch, dtype.computed_as())
         .filter(move |&(_, family)| size(family).is_some_and(|(family, size)| size == least[family]))
 }
 
@@ -150,13 +147,20 @@ impl Shape {
         let (tensor, softmax) = (scores * tile.head_dim as f32 / 1024.0, scores / 16.0);
         let exposed = if tile.consumers() > 2 { 0.45 } else { 0.9 } * (softmax / tensor).powi(2);
         let busy = tensor + exposed * softmax + 80.0;
-        let load = Load::per_step(1, busy, busy, tile.stages(), (tile.rows * tile.head_dim) as f32 / 10.0);
+        let (resident, overhead) = (tile.bounds().blocks, (tile.rows * tile.head_dim) as f32 / 10.0);
+        // Blocks that share an SM take no turns. Consumers that do, end one after another.
+        let load = if resident > 1 {
+            Load::per_step(resident, 1.04 * busy, 1.5 * busy, tile.stages(), overhead)
+        } else {
+            Load { once: 0.4 * busy, ..Load::per_step(1, busy, busy, tile.stages(), overhead) }
+        };
         Choice {
             kernel,
             rows: tile.rows,
             keys: tile.keys,
             packing: 1,
             persistent: true,
+            clustered: false,
             shared_bytes: tile.shared_bytes(),
             load,
         }
@@ -187,6 +191,7 @@ impl Shape {
             keys: tile.keys,
             packing: self.q_heads / self.kv_heads,
             persistent: false,
+            clustered: kernel.arch() == Arch::Sm90a && tile.clusters(),
             shared_bytes: tile.shared_bytes(),
             load,
         }
@@ -213,8 +218,12 @@ impl Shape {
         let slots = (device.sm_count * choice.load.resident) as f32;
         let filling =
             |waves: f32| ((waves * slots / all_tiles) as u32).min(longest as u32).clamp(1, MOST_SPLITS);
+        let together = cost::cluster_blocks(device, choice.load.resident, all_tiles);
+        let by_waves = [0.0, 0.25, 0.5, 1.0, 2.0, 3.0].map(filling);
         let mut previous = 0;
-        for splits in [0.0, 0.25, 0.5, 1.0, 2.0, 3.0].map(|waves| forced.unwrap_or(filling(waves))) {
+        for splits in
+            by_waves.into_iter().chain([together.min(longest as u32)]).map(|it| forced.unwrap_or(it))
+        {
             if std::mem::replace(&mut previous, splits) == splits {
                 continue;
             }
@@ -224,14 +233,18 @@ impl Shape {
             // Tiles of mixed lengths even out the last wave, but none ends before the longest.
             let even = load.cycles(device);
             let cycles = if first < longest {
-                let spread = Load { tiles: slots, bytes: bytes * slots / load.tiles, ..load }.cycles(device)
-                    * load.tiles
-                    / slots;
-                (0.75 * spread + 0.25 * even).max(longest / parts * load.step_alone + load.overhead)
+                let wave = Load { tiles: slots, bytes: bytes * slots / load.tiles, once: 0.0, ..load };
+                let spread = wave.cycles(device) * load.tiles / slots + load.once;
+                (0.75 * spread + 0.25 * even)
+                    .max(longest / parts * load.step_alone + load.overhead + load.once)
             } else {
                 even
             };
-            let combine = if splits > 1 {
+            let fits = (2..=together).contains(&splits) && tuning::allows("cluster", 1);
+            let choice = Choice { clustered: choice.clustered && fits, ..choice };
+            let combine = if choice.clustered {
+                cost::EXCHANGE
+            } else if splits > 1 {
                 cost::LAUNCH + 60.0 * parts + cost::memory_cycles(parts * rows * row_bytes, device)
             } else {
                 0.0

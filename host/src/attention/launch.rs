@@ -7,7 +7,6 @@ use ferrofuse_gpu::abi::Divisor;
 use ferrofuse_gpu::abi::attention::{self as abi, Class, Common, HELPER_THREADS, Lengths, Output, Scoring};
 use ferrofuse_gpu::abi::swizzle::PANEL_COLUMNS;
 
-use super::choose::abi_type;
 use super::plan::{self, Pass, Plan, SHORT_QUERIES};
 use super::problem::{Heads, Keys, MergeProblem, Problem};
 use crate::backend::{LaunchConfig, Launcher};
@@ -85,7 +84,7 @@ impl Problem {
         }
     }
 
-    fn common(&self, pass: &Pass, output: Output, workspace: u64) -> Common {
+    fn common(&self, plan: &Plan, pass: &Pass, workspace: u64) -> Common {
         let pages = match self.keys {
             Keys::Paged { pages, .. } => abi::Pages {
                 table: pages.table,
@@ -99,7 +98,8 @@ impl Problem {
             (pass.class.map_or(0, |class| workspace + class.items), workspace + pass.schedule.tickets);
         let schedule = abi::Schedule { items, tickets, ..pass.schedule };
         Common {
-            output,
+            prefetch: plan.prefetch.unwrap_or(abi::Prefetch::zeroed()),
+            output: self.output(plan, workspace),
             lengths: self.lengths(),
             pages,
             schedule,
@@ -156,7 +156,7 @@ impl Problem {
     }
 
     /// The parameters of the kernel that combines parts, and its blocks.
-    fn combine_params(&self, plan: &Plan, output: Output, workspace: u64) -> (abi::CombineParams, u32) {
+    fn combine_params(&self, plan: &Plan, workspace: u64) -> (abi::CombineParams, u32) {
         /// Blocks that fill any card; beyond that, threads loop.
         const ENOUGH_BLOCKS: u32 = 1024;
         let chunks = plan.split_queries * self.q_heads * (self.head_dim / 4);
@@ -173,7 +173,7 @@ impl Problem {
         };
         let blocks = chunks.div_ceil(HELPER_THREADS >> lanes.ilog2()).min(ENOUGH_BLOCKS.div_ceil(self.batch));
         let params = abi::CombineParams {
-            output,
+            output: self.output(plan, workspace),
             scoring: self.scoring(),
             sequences: plan.prepare.map_or(0, |_| workspace + plan.sequences),
             q_len: self.max_q_len,
@@ -182,7 +182,7 @@ impl Problem {
             chunks: Divisor::new(self.head_dim / 4),
             heads: Divisor::new(self.q_heads),
             lane_bits: lanes.ilog2(),
-            dtype: abi_type(self.dtype) as u32,
+            dtype: self.dtype.computed_as() as u32,
             unused: 0,
         };
         (params, blocks * self.batch)
@@ -213,12 +213,11 @@ impl operation::Problem for Problem {
     }
 
     unsafe fn launch(&self, plan: &Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
-        let output = self.output(plan, workspace);
         // Encoding a map can fail, so it comes before any launch.
         let mut encoded = [None, None];
         for (params, pass) in encoded.iter_mut().zip(&plan.passes) {
             if let Some(pass) = pass.as_ref().filter(|pass| pass.choice.persistent) {
-                *params = Some(self.wgmma_params(pass, self.common(pass, output, workspace), launcher)?);
+                *params = Some(self.wgmma_params(pass, self.common(plan, pass, workspace), launcher)?);
             }
         }
         let mut first = true;
@@ -236,17 +235,18 @@ impl operation::Problem for Problem {
             let Some(pass @ Pass { choice, .. }) = pass else { continue };
             let mut config =
                 LaunchConfig::new(pass.blocks, choice.kernel.variant().bounds.threads, choice.shared_bytes);
-            config.cluster += u32::from(pass.pairing != abi::UNPAIRED);
+            config.cluster = pass.cluster;
             if let Some(params) = encoded {
                 launch(choice.kernel, config, bytemuck::bytes_of(params))?;
             } else {
                 let [q, k, v] = [self.q, self.k, self.v].map(|heads| heads.to_abi(2));
-                let params = abi::MmaParams { q, k, v, common: self.common(pass, output, workspace) };
+                let (common, cluster) = (self.common(plan, pass, workspace), Divisor::new(pass.cluster));
+                let params = abi::MmaParams { q, k, v, common, cluster, unused: 0 };
                 launch(choice.kernel, config, bytemuck::bytes_of(&params))?;
             }
         }
         let Some(kernel) = plan.combine else { return Ok(()) };
-        let (params, blocks) = self.combine_params(plan, output, workspace);
+        let (params, blocks) = self.combine_params(plan, workspace);
         launch(kernel, LaunchConfig::new(blocks, HELPER_THREADS, 0), bytemuck::bytes_of(&params))
     }
 }
@@ -276,7 +276,7 @@ impl operation::Problem for MergeProblem {
             rows,
             head_dim: self.head_dim,
             lane_bits,
-            dtype: abi_type(self.dtype) as u32,
+            dtype: self.dtype.computed_as() as u32,
         };
         let config = LaunchConfig::new(rows.div_ceil(HELPER_THREADS >> lane_bits), HELPER_THREADS, 0);
         // SAFETY: the parameters describe the caller's views, and the kernel keeps within `rows` of them.

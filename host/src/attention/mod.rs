@@ -5,6 +5,7 @@ mod choose;
 mod launch;
 mod merge;
 mod plan;
+mod prefetch;
 mod problem;
 
 pub use merge::Merge;

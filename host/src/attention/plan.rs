@@ -4,7 +4,7 @@
 //! When lengths that matter are on the device, a *listed* plan has a first kernel write the work down.
 
 use ferrofuse_gpu::abi::Divisor;
-use ferrofuse_gpu::abi::attention::{self as abi, Class, Item, Order, Schedule, Splitting};
+use ferrofuse_gpu::abi::attention::{self as abi, Class, Item, Order, Prefetch, Schedule, Splitting};
 
 use super::choose::{self, Batch, Choice, MOST_SPLITS};
 use super::problem::{Keys, Problem};
@@ -31,13 +31,16 @@ pub(super) struct Pass {
     pub schedule: Schedule,
     pub class: Option<Class>,
     pub pairing: u32,
+    /// Blocks in all, and in a cluster.
     pub blocks: u32,
+    pub cluster: u32,
 }
 
 pub(crate) struct Plan {
     pub(super) prepare: Option<&'static Kernel>,
     /// In a listed plan, for short sequences and for long ones. An even plan has only the second.
     pub(super) passes: [Option<Pass>; 2],
+    pub(super) prefetch: Option<Prefetch>,
     pub(super) combine: Option<&'static Kernel>,
     /// The most parts that a sequence has, and the most queries that a split one has.
     pub(super) splits: u32,
@@ -109,15 +112,24 @@ impl Problem {
         let (packing, heads, splits) =
             (Divisor::new(choice.packing), Divisor::new(heads), Divisor::new(splits));
         let schedule = Schedule { items: 0, tickets: 0, order, packing, heads, splits, unused: 0 };
-        Ok(Pass { choice, schedule, class: None, pairing, blocks: blocks * cluster })
+        let together = if choice.persistent { cluster * choice.load.resident } else { 1 };
+        Ok(Pass { choice, schedule, class: None, pairing, blocks: blocks * together, cluster })
     }
 
     fn even_pass(&self, device: &DeviceFacts, choice: Choice, splits: u32) -> Result<Pass> {
+        if choice.clustered {
+            let whole = self.even_pass(device, Choice { clustered: false, ..choice }, 1)?;
+            return Ok(Pass { choice, blocks: whole.blocks * splits, cluster: splits, ..whole });
+        }
         let tiles = (self.max_q_len * choice.packing).div_ceil(choice.rows);
         let units = u128::from(self.batch) * u128::from(self.q_heads / choice.packing) * u128::from(splits);
         // A pair shares its loads of K and V, which pays once the chip is full.
         let full = units * u128::from(tiles) > device.sm_count.into() && device.sm_count >= 2;
-        let may_pair = choice.persistent && full && !self.has_unused_slots() && tuning::allows("pair", 1);
+        let may_pair = choice.persistent
+            && choice.load.resident == 1
+            && full
+            && !self.has_unused_slots()
+            && tuning::allows("pair", 1);
         let unmasked = self.window_left.is_none() && self.window_right.is_none();
         match () {
             _ if may_pair && self.group().is_multiple_of(2) => {
@@ -151,6 +163,7 @@ impl Problem {
             },
         };
         let (choice, _) = self.choose(device, typical, self.batch_invariant.then_some(1))?;
+        let choice = Choice { clustered: false, ..choice };
         let heads = self.q_heads / choice.packing;
         let mut splitting = match self.forced_splits() {
             Some(splits) => Splitting::fixed(splits),
@@ -238,6 +251,7 @@ pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
     if let Some(even) = passes[1] {
         (splits, split_queries) = (even.schedule.splits.get(), p.max_q_len);
         partials = if splits > 1 { u64::from(p.total_queries()) * u64::from(splits) } else { 0 };
+        splits = if even.choice.clustered { even.cluster } else { splits };
     }
     let needed = [p.q_offsets.is_some() || p.max_q_len <= SHORT_QUERIES, p.max_q_len > SHORT_QUERIES];
     for long in [false, true].into_iter().filter(|&long| listed && needed[usize::from(long)]) {
@@ -259,6 +273,7 @@ pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
     Ok(Plan {
         prepare: listed.then(|| named_kernel!("attention_prepare", device.arch)),
         passes,
+        prefetch: passes[1].filter(|_| !listed).and_then(|even| p.prefetch(device, &even, splits)),
         combine: (partials > 0).then(|| named_kernel!("attention_combine", device.arch)),
         splits,
         split_queries,

@@ -28,6 +28,13 @@ pub(super) struct Choice {
     pub step: u32,
 }
 
+impl Choice {
+    /// Whether the parts of K are the blocks of a cluster, which add them up without another launch.
+    pub fn clustered(&self) -> bool {
+        matches!(self.kernel.variant().family, Family::GemmNvfp4(_)) && self.kernel.arch() == Arch::Sm90a
+    }
+}
+
 /// All that the choice depends on.
 #[derive(Clone, Copy, PartialEq)]
 struct Shape {
@@ -44,11 +51,6 @@ struct Shape {
     device: DeviceFacts,
 }
 
-/// The type that the tensor cores multiply.
-pub(super) fn compute_type(a: DType) -> Dtype {
-    if a == DType::F16 { Dtype::F16 } else { Dtype::Bf16 }
-}
-
 /// The kernel for a problem, and its splits.
 pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
     thread_local!(static CHOSEN: RefCell<Memo<Shape, (Choice, u32)>> = const { Memo::new() });
@@ -57,7 +59,7 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)>
         || [p.a, p.weights[0], p.weights[1]].iter().all(|input| input.values.to_abi(p.a_dtype).suits_tma());
     // With no K there is nothing for TMA to describe, and the other path stores the zeros.
     let arch = if p.k > 0 && (packed || suits_tma()) { device.arch } else { Arch::Sm80 };
-    let (groups, dtype) = (p.groups.map(|groups| groups.count), compute_type(p.a_dtype));
+    let (groups, dtype) = (p.groups.map(|groups| groups.count), p.a_dtype.computed_as());
     Memo::recall(
         &CHOSEN,
         Shape { m: p.m, n: p.n, k: p.k, batch: p.batch, groups, dtype, packed, arch, device: *device },
@@ -108,14 +110,22 @@ impl Search<'_> {
         let tiles = row_tiles as f32 * p.n.div_ceil(columns) as f32;
         let (steps, slots) = (p.k.div_ceil(choice.step), (device.sm_count * load.resident) as f32);
         let most = if p.groups.is_some() { 1 } else { (p.k / LEAST_SPLIT_K).clamp(1, MOST_SPLITS) };
-        let filling = tuning::number("splits").unwrap_or((slots / tiles) as u32).clamp(1, most);
+        let fitting = if choice.clustered() {
+            cost::cluster_blocks(device, load.resident, tiles)
+        } else {
+            (slots / tiles) as u32
+        };
+        let filling = tuning::number("splits").unwrap_or(fitting).clamp(1, most);
         for splits in
             [1, filling].into_iter().skip(usize::from(filling == 1 || tuning::number("splits").is_some()))
         {
             let partials =
                 if splits > 1 { 8.0 * (splits * p.n) as f32 * (p.batch * p.m) as f32 } else { 0.0 };
-            let finish =
-                if splits > 1 { cost::LAUNCH + 2.0 * cost::memory_cycles(partials, device) } else { 0.0 };
+            let finish = match splits {
+                1 => 0.0,
+                _ if choice.clustered() => cost::EXCHANGE + (rows * columns) as f32 / 2.5,
+                _ => cost::LAUNCH + 2.0 * cost::memory_cycles(partials, device),
+            };
             let load = Load {
                 tiles: tiles * splits as f32,
                 steps: steps.div_ceil(splits) as f32,
@@ -143,7 +153,15 @@ impl Search<'_> {
         let (threads, shared_bytes) = (tile.bounds().threads, tile.shared_bytes());
         let choice =
             Choice { kernel, tile: [tile.rows, tile.columns], threads, shared_bytes, step: abi::STEP };
-        self.offer(choice, Load::per_step(1, busy, 300.0, tile.stages() - 1, rows * weights / 16.0 + 400.0));
+        let epilogue = rows * weights / 16.0 + 400.0;
+        let load = Load::per_step(1, busy, 300.0, tile.stages() - 1, epilogue);
+        if !tile.in_turns {
+            self.offer(choice, load);
+        } else if self.shape.m >= tile.rows && self.shape.groups.is_none() {
+            // One consumer's epilogue takes nearly twice as long. It shows after the last tile, and where K is short.
+            let exposed = (1.8 * epilogue - busy * self.shape.k.div_ceil(abi::STEP) as f32).max(0.0) / 2.0;
+            self.offer(choice, Load { overhead: exposed, once: 1.3 * epilogue, ..load });
+        }
     }
 
     fn mma(&mut self, kernel: &'static Kernel, tile: MmaTile) {
@@ -162,12 +180,9 @@ impl Search<'_> {
         /// Cycles that four warps take to load and decode a step.
         const DECODE: f32 = 560.0;
         let tensor = tile.tokens as f32 * if kernel.arch() == Arch::Sm90a { 8.0 } else { 16.0 };
-        for warps in (4..=tile.max_warps)
-            .step_by(4)
-            .filter(|&warps| tuning::allows("warps", warps.min(tile.max_warps)))
-        {
+        for warps in (4..=tile.max_warps).step_by(4).filter(|&warps| tuning::allows("warps", warps)) {
             let (threads, shared_bytes, columns) =
-                (32 * warps, tile.shared_bytes(warps), warps * Nvfp4Tile::WARP_COLUMNS);
+                (tile.threads(warps), tile.shared_bytes(warps), warps * Nvfp4Tile::WARP_COLUMNS);
             let l2 =
                 (512.0 * self.loaded(tile.tokens) + (warps * Nvfp4Tile::WEIGHT_STAGE_BYTES) as f32) / L2_RATE;
             let busy = ((warps / 4) as f32
@@ -176,8 +191,12 @@ impl Search<'_> {
                 + 0.1 * l2;
             let choice =
                 Choice { kernel, tile: [tile.tokens, columns], threads, shared_bytes, step: nvfp4::STEP };
-            let resident =
-                cost::resident(&self.shape.device, threads, (2048 / tile.max_warps).min(255), shared_bytes);
+            let resident = cost::resident(
+                &self.shape.device,
+                threads,
+                (65_536 / tile.bounds().threads).min(255),
+                shared_bytes,
+            );
             let overhead = 2500.0 + (tile.tokens * columns) as f32 / 4.0;
             self.offer(
                 choice,

@@ -7,7 +7,7 @@ use ferrofuse_gpu::abi::dual_gemm::{
 use ferrofuse_gpu::abi::nvfp4::{self, Nvfp4Matrix};
 use ferrofuse_gpu::abi::swizzle::PANEL_COLUMNS;
 use ferrofuse_gpu::abi::variants::Family;
-use ferrofuse_gpu::abi::{Divisor, Dtype, Matrix, TensorMap};
+use ferrofuse_gpu::abi::{Divisor, Matrix, TensorMap};
 
 use super::plan::{self, Plan};
 use super::problem::{Alpha, Input, Problem};
@@ -38,7 +38,7 @@ impl Problem {
             partials: plan
                 .finish
                 .map_or(Matrix::zeroed(), |(_, at)| Matrix { address: workspace + at.address, ..at }),
-            dtype: if self.c_dtype == DType::F16 { Dtype::F16 } else { Dtype::Bf16 } as u32,
+            dtype: self.c_dtype.computed_as() as u32,
             unused: 0,
         }
     }
@@ -102,15 +102,19 @@ impl Problem {
         launcher: &Launcher<'_>,
     ) -> Result<()> {
         let (schedule, choice, rows) = (plan.schedule, &plan.choice, self.batch * self.m);
-        let address = workspace + plan.stage.map_or(0, |(_, offset)| offset);
+        let address = workspace + plan.stage.map_or(0, |stage| stage.offset);
         let row_stride = u64::from(schedule.steps) * u64::from(2 * nvfp4::STEP);
+        let [gate, up] = self.weights.each_ref().map(|input| self.operand(input));
+        let aligned = |it: &Nvfp4Matrix| it.values.alignment() == 16 && it.scales.alignment() >= 4;
         let mut params = Nvfp4Params {
             tokens_map: TensorMap::zeroed(),
             tokens: Matrix { address, row_stride, batch_stride: u64::from(self.m) * row_stride },
-            gate: self.operand(&self.weights[0]),
-            up: self.operand(&self.weights[1]),
+            gate,
+            up,
             output,
             schedule,
+            whole_steps: if aligned(&gate) && aligned(&up) { self.k / nvfp4::STEP } else { 0 },
+            unused: 0,
         };
         if choice.kernel.overlaps() {
             let sizes = [PANEL_COLUMNS, rows, schedule.steps * (nvfp4::STEP / PANEL_COLUMNS)];
@@ -121,13 +125,20 @@ impl Problem {
                 [PANEL_COLUMNS, choice.tile[0], panels],
             )?;
         }
-        if let Some((kernel, _)) = plan.stage {
-            let (m, steps, units) =
-                (Divisor::new(self.m), Divisor::new(schedule.steps), rows * schedule.steps);
-            let stage = StageParams { a: self.operand(&self.a), staged: address, m, steps, k: self.k, units };
-            let config = LaunchConfig::new(units.div_ceil(abi::STAGE_UNITS), abi::STAGE_THREADS, 0);
-            // SAFETY: it reads A, and writes the `units` steps that the plan reserved.
-            unsafe { launcher.launch(kernel, &config, bytemuck::bytes_of(&stage))? };
+        if let Some(staging) = plan.stage {
+            let stage = StageParams {
+                a: self.operand(&self.a),
+                staged: address,
+                m: Divisor::new(self.m),
+                row_warps: Divisor::new(schedule.steps.div_ceil(abi::STAGE_STEPS)),
+                k: self.k,
+                steps: schedule.steps,
+                rows,
+                unused: 0,
+            };
+            let config = LaunchConfig::new(staging.blocks, staging.threads, 0);
+            // SAFETY: it reads A, and writes the steps that the plan reserved.
+            unsafe { launcher.launch(staging.kernel, &config, bytemuck::bytes_of(&stage))? };
         }
         // SAFETY: the schedule keeps it within the weights, the staged rows and the output.
         unsafe {
@@ -147,7 +158,7 @@ impl operation::Problem for Problem {
         let main = Some(plan.choice.kernel);
         crate::Plan {
             kernels: [
-                plan.stage.map(|(kernel, _)| kernel),
+                plan.stage.map(|stage| stage.kernel),
                 main,
                 plan.finish.map(|(kernel, _)| kernel),
                 None,
@@ -161,7 +172,9 @@ impl operation::Problem for Problem {
 
     unsafe fn launch(&self, plan: &Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
         let (choice, output) = (&plan.choice, self.output(plan, workspace));
-        let config = LaunchConfig::new(plan.blocks, choice.threads, choice.shared_bytes);
+        let cluster = if choice.clustered() { plan.schedule.splits.get() } else { 1 };
+        let config =
+            LaunchConfig { cluster, ..LaunchConfig::new(plan.blocks, choice.threads, choice.shared_bytes) };
         match choice.kernel.variant().family {
             Family::GemmWgmma(tile) => {
                 let params = self.wgmma_params(plan, tile, output, launcher)?;

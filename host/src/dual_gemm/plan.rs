@@ -1,22 +1,31 @@
 //! Turns the chosen kernel into launches, a schedule and a workspace.
 
-use ferrofuse_gpu::abi::dual_gemm::Schedule;
+use ferrofuse_gpu::abi::dual_gemm::{STAGE_STEPS, STAGE_THREADS, Schedule};
 use ferrofuse_gpu::abi::variants::Family;
 use ferrofuse_gpu::abi::{Divisor, Matrix, nvfp4};
 
-use super::choose::{Choice, choose, compute_type};
+use super::choose::{Choice, choose};
 use super::problem::Problem;
 use crate::cost::{self, Workspace};
 use crate::device::DeviceFacts;
 use crate::kernel::named_kernel;
 use crate::{Arch, DType, Kernel, Result, tuning};
 
+/// The launch that stages A.
+#[derive(Clone, Copy)]
+pub(super) struct Staging {
+    pub kernel: &'static Kernel,
+    /// Its result's place in the workspace.
+    pub offset: u64,
+    pub blocks: u32,
+    pub threads: u32,
+}
+
 pub(crate) struct Plan {
     pub(super) choice: Choice,
     pub(super) schedule: Schedule,
     pub(super) blocks: u32,
-    /// The kernel that stages A, with its result's offset in the workspace.
-    pub(super) stage: Option<(&'static Kernel, u64)>,
+    pub(super) stage: Option<Staging>,
     /// The kernel that finishes a split sum, with the partial sums at their offset in the workspace.
     pub(super) finish: Option<(&'static Kernel, Matrix)>,
     pub(super) workspace: u64,
@@ -26,7 +35,7 @@ pub(crate) struct Plan {
 pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Result<Vec<&'static Kernel>> {
     let (arch, packed) = (device.arch, weights == DType::Nvfp4);
     let mut kernels = vec![named_kernel!("dual_gemm_finish", arch)];
-    let of = |arch: Arch| Kernel::tiled(arch, compute_type(a));
+    let of = |arch: Arch| Kernel::tiled(arch, a.computed_as());
     let pick = |(kernel, family): (&'static Kernel, Family)| match family {
         Family::GemmWgmma(_) | Family::GemmMma(_) if !packed => Some(kernel),
         Family::GemmNvfp4(_) if packed => Some(kernel),
@@ -89,13 +98,19 @@ pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
     let mut stage = None;
     if matches!(family, Family::GemmNvfp4(_)) && p.k > 0 {
         let units = cost::index(u128::from(rows) * u128::from(schedule.steps), "runs of 256 activations")?;
-        stage = Some((
-            named_kernel!("dual_gemm_stage", arch),
-            workspace.reserve(u64::from(units) * u64::from(2 * nvfp4::STEP)),
-        ));
+        // Blocks of nearly the full size, as many on each SM.
+        let (warps, full) = (rows as u32 * schedule.steps.div_ceil(STAGE_STEPS), STAGE_THREADS / 32);
+        let rounds = warps.div_ceil(full * device.sm_count);
+        let each = if rounds > 1 { warps.div_ceil(rounds * device.sm_count) } else { full };
+        stage = Some(Staging {
+            kernel: named_kernel!("dual_gemm_stage", arch),
+            offset: workspace.reserve(u64::from(units) * u64::from(2 * nvfp4::STEP)),
+            blocks: warps.div_ceil(each),
+            threads: 32 * each,
+        });
     }
     let mut finish = None;
-    if schedule.splits.get() > 1 {
+    if schedule.splits.get() > 1 && !choice.clustered() {
         cost::index(u128::from(rows) * u128::from(p.n), "elements to split")?;
         let row_stride = 8 * u64::from(p.n.next_multiple_of(2));
         let address = workspace.reserve(u64::from(schedule.splits.get()) * rows * row_stride);

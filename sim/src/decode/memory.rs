@@ -30,6 +30,7 @@ pub fn policy(reader: &mut Reader<'_>) -> Decoded<Op> {
 pub fn transfer(reader: &mut Reader<'_>) -> Decoded<Op> {
     reader.ignore_ordering();
     ignore_caching(reader)?;
+    let counted = reader.has("async") && reader.has("mbarrier::complete_tx::bytes");
     let count = reader.choice(&[("v2", 2), ("v4", 4)]).unwrap_or(1);
     let (space, ty) = (reader.space(), reader.ty()?);
     let (size, signed) = (ty.bits() as usize / 8, matches!(ty, Type::Int(Int { signed: true, .. })));
@@ -41,6 +42,9 @@ pub fn transfer(reader: &mut Reader<'_>) -> Decoded<Op> {
     };
     if transfer.values.len() != count || !(1..=16).contains(&(size * count)) {
         return Err("the vector has the wrong length".into());
+    }
+    if store && counted {
+        return Ok(Op::AsyncStore(Box::new((transfer, reader.address(space)?))));
     }
     Ok(if store { Op::Store(transfer) } else { Op::Load(transfer) })
 }
@@ -159,7 +163,12 @@ fn bulk_copy(reader: &mut Reader<'_>) -> Decoded<Op> {
         return Ok(op);
     }
     if reader.has("prefetch") {
-        return Ok(reader.hint());
+        if reader.has("tensor") {
+            return Ok(reader.hint());
+        }
+        ignore_caching(reader)?;
+        reader.ignore(&["L2", "global"]);
+        return Ok(Op::BulkPrefetch(reader.address(Space::Global)?, reader.word()?));
     }
     ignore_caching(reader)?;
     reader.ignore(&["tile"]);

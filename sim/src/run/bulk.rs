@@ -9,7 +9,7 @@ use super::finding::{At, Checked};
 use super::queue::Effect;
 use super::shadow::{Access, Kind};
 use crate::lanes::lanes;
-use crate::program::{BulkCopy, Extent, Queue, RANK_SHIFT, Space};
+use crate::program::{Address, BulkCopy, Extent, Queue, RANK_SHIFT, Slot, Space};
 use crate::tensor_map::Tiling;
 use crate::{Fault, Swizzle};
 
@@ -128,6 +128,17 @@ impl Cluster<'_> {
         Ok(())
     }
 
+    /// A prefetch changes nothing, but its bytes must be aligned and lie within an allocation.
+    pub fn bulk_prefetch(&self, at: At, address: Address, bytes: Slot) -> Checked {
+        let (addresses, sizes) =
+            (self.addresses(at, address)?, self.warps[at.warp].registers.control(at, bytes, "the size")?);
+        lanes(at.mask).try_for_each(|lane| {
+            at.lane(lane).aligned("the global address", addresses[lane], 16)?;
+            at.lane(lane).aligned("the size", sizes[lane].into(), 16)?;
+            self.allocation(at.lane(lane), addresses[lane], sizes[lane] as usize).map(drop)
+        })
+    }
+
     /// The global side of a copy, and its length in shared memory.
     fn origin(&mut self, at: At, copy: &BulkCopy) -> Checked<(Origin, usize)> {
         let address = self.addresses(at, copy.global)?[at.first()];
@@ -173,7 +184,14 @@ impl Cluster<'_> {
         Ok((Origin::Box(map, corner), elements * map.element_bytes as usize))
     }
 
-    fn start_load(&mut self, at: At, block: usize, barrier: u64, region: Region) -> Checked {
+    /// Starts a write that is over when the current phase of `barrier` is. Returns the barrier's index.
+    pub fn counted_write(
+        &mut self,
+        at: At,
+        block: usize,
+        bytes: Range<usize>,
+        barrier: u64,
+    ) -> Checked<(usize, Access)> {
         let index = self.mbarrier_at(at, Space::ClusterShared, barrier)?;
         if self.mbarriers[index].block != block {
             return Err(
@@ -184,7 +202,12 @@ impl Cluster<'_> {
         let access = Access { agent, time, ..self.access(at, Kind::Write) };
         self.touch_mbarrier(at, index, Access { kind: Kind::Atomic, ..access })?;
         self.visit(at, block, access)?;
-        self.touch(at, block, region.shared.clone(), access, None)?;
+        self.touch(at, block, bytes, access, None)?;
+        Ok((index, access))
+    }
+
+    fn start_load(&mut self, at: At, block: usize, barrier: u64, region: Region) -> Checked {
+        let (index, access) = self.counted_write(at, block, region.shared.clone(), barrier)?;
         let load = BulkLoad { at, region, access, clock: self.warps[at.warp].clock.clone() };
         self.in_flight.push_back((index, InFlight::Load(Box::new(load))));
         Ok(())

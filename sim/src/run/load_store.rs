@@ -10,7 +10,7 @@ use super::registers::Taint;
 use super::shadow::Kind;
 use crate::Fault;
 use crate::lanes::{Lanes, Mask, lanes, mask_of};
-use crate::program::{Atomic, Pair, SINK, Space, Transfer, window};
+use crate::program::{Address, Atomic, Pair, Pc, SINK, Space, Transfer, window};
 
 /// The bytes that a warp moves in one instruction: up to 16 for each lane in turn, with no gaps.
 pub struct Payload {
@@ -168,8 +168,9 @@ impl Cluster<'_> {
         Ok(())
     }
 
-    pub fn store(&mut self, at: At, transfer: &Transfer) -> Checked {
-        let (addresses, mut payload) = (self.addresses(at, transfer.address)?, Payload::new());
+    /// What a store writes, and the load of an unwritten value that it depends on, if there is one.
+    fn payload(&mut self, at: At, transfer: &Transfer) -> Checked<(Payload, Option<Pc>)> {
+        let mut payload = Payload::new();
         let (part, total) = (transfer.size.min(4), transfer.size * transfer.values.len());
         let slots = transfer.values.iter().flat_map(|pair| &pair[..transfer.size.div_ceil(4)]);
         let mut origin = None;
@@ -191,6 +192,13 @@ impl Cluster<'_> {
                 origin = origin.or(taint.origin);
             }
         }
+        Ok((payload, origin))
+    }
+
+    pub fn store(&mut self, at: At, transfer: &Transfer) -> Checked {
+        let (addresses, (payload, origin)) =
+            (self.addresses(at, transfer.address)?, self.payload(at, transfer)?);
+        let total = transfer.size * transfer.values.len();
         self.scatter(at, transfer.address.space, &addresses, total, &payload).map_err(
             |finding| match origin {
                 Some(origin) if finding.fault == Fault::Uninitialized => {
@@ -199,6 +207,21 @@ impl Cluster<'_> {
                 _ => finding,
             },
         )
+    }
+
+    /// `st.async`. It lands at once, but only the end of its barrier's phase orders it before anything.
+    pub fn store_async(&mut self, at: At, transfer: &Transfer, barrier: Address) -> Checked {
+        let (addresses, barriers) = (self.addresses(at, transfer.address)?, self.addresses(at, barrier)?);
+        let ((payload, _), total) = (self.payload(at, transfer)?, transfer.size * transfer.values.len());
+        for lane in lanes(at.mask) {
+            let (at, part) = (at.lane(lane), lane * total..(lane + 1) * total);
+            let (block, offset) =
+                self.locate_shared(at, transfer.address.space, addresses[lane], total, total)?;
+            let (index, _) = self.counted_write(at, block, offset..offset + total, barriers[lane])?;
+            self.blocks[block].shared.write(offset, &payload.data[part.clone()], &payload.unwritten[part]);
+            self.signal(at, index, 0, -(total as i64))?;
+        }
+        Ok(())
     }
 
     pub fn atomic(&mut self, at: At, atomic: &Atomic) -> Checked {

@@ -19,7 +19,9 @@ pub enum Flow {
 fn has_effect(op: &Op) -> bool {
     match op {
         Op::Mbarrier(_, action) => !matches!(action, Mbarrier::Test { .. }),
-        _ => matches!(op, Op::Store(_) | Op::Atomic(_) | Op::Barrier(_) | Op::BulkCopy(_)),
+        _ => {
+            matches!(op, Op::Store(_) | Op::AsyncStore(_) | Op::Atomic(_) | Op::Barrier(_) | Op::BulkCopy(_))
+        }
     }
 }
 
@@ -115,6 +117,7 @@ impl Cluster<'_> {
             Op::Print(places) => self.print(at, *places)?,
             Op::Load(transfer) => self.load(at, transfer)?,
             Op::Store(transfer) => self.store(at, transfer)?,
+            Op::AsyncStore(store) => self.store_async(at, &store.0, store.1)?,
             Op::Atomic(atomic) => self.atomic(at, atomic)?,
             Op::Exchange(exchange) => warp.registers.exchange(at, exchange, instruction.members)?,
             Op::WarpSync(members) => return self.warp_sync(at, *members),
@@ -129,6 +132,7 @@ impl Cluster<'_> {
             }
             Op::Mbarrier(address, action) => return self.mbarrier(at, *address, action),
             Op::AsyncCopy(copy) => self.async_copy(at, copy)?,
+            Op::BulkPrefetch(address, bytes) => self.bulk_prefetch(at, *address, *bytes)?,
             Op::BulkCopy(copy) => self.bulk_copy(at, copy)?,
             Op::Commit(queue) => warp.queue(*queue).commit(at.mask),
             Op::WaitGroup(queue, pending) => self.wait_group(at, *queue, *pending)?,

@@ -2,6 +2,7 @@
 
 mod attention;
 mod bad_index;
+mod clusters;
 mod determinism;
 mod dual_gemm;
 mod quantize;
@@ -24,6 +25,7 @@ fn main() -> ExitCode {
         simulator::register(suite);
         attention::register(suite);
         dual_gemm::register(suite);
+        clusters::register(suite);
         quantize::register(suite);
         streams::register(suite);
         variants::register(suite);

@@ -129,9 +129,9 @@ fn attention(target: &Target) -> Outcome {
 fn short_workspace(target: &Target) -> Outcome {
     let bench = Bench::new(target)?;
     let (mut out, kv) = (bench.output::<bf16>()?, cut(&bench.halves, &[1, 1000, 1, 64])?);
-    let mut call = Attention::new(kv.slice(1, ..1)?, kv, kv, cut_mut(&mut out, &[1, 1, 1, 64])?).splits(4);
+    let mut call = Attention::new(kv.slice(1, ..1)?, kv, kv, cut_mut(&mut out, &[1, 1, 1, 64])?).splits(9);
     let bytes = call.plan(&target.device)?.workspace_bytes();
-    ensure!(bytes > 0, "four splits need a workspace");
+    ensure!(bytes > 0, "more parts than a cluster has blocks need a workspace");
     let result = call.run_with(&bench.stream, &mut Buffer::zeros(&bench.stream, &[bytes - 1])?);
     let is_right = matches!(result, Err(Error::WorkspaceTooSmall { needed, .. }) if needed == bytes);
     ensure!(is_right, "one byte short of {bytes} gave {result:?}");

@@ -6,7 +6,7 @@ mod tiles;
 
 pub use order::{Order, Run};
 pub use split::Splitting;
-pub use tiles::{MmaTile, WORK_BYTES, WgmmaTile};
+pub use tiles::{MmaTile, Turns, WORK_BYTES, WgmmaTile};
 
 use super::{Divisor, TensorMap};
 
@@ -126,8 +126,22 @@ params! {
         pub unused: u32,
     }
 
+    /// What the first blocks ask L2 for as they start: the same number of slices of Q, K and V.
+    pub struct Prefetch {
+        pub addresses: [u64; 3],
+        /// Bytes from one slice to the next.
+        pub strides: [u64; 3],
+        /// A block's share of a slice.
+        pub bytes: [u32; 3],
+        /// Blocks for each slice, and in all.
+        pub sharing: Divisor,
+        pub blocks: u32,
+        pub unused: u32,
+    }
+
     /// What both attention kernels need.
     pub struct Common {
+        pub prefetch: Prefetch,
         pub output: Output,
         pub lengths: Lengths,
         pub pages: Pages,
@@ -159,6 +173,9 @@ params! {
         pub k: Heads,
         pub v: Heads,
         pub common: Common,
+        /// Blocks in a cluster. They divide the keys of one work, which is then not split otherwise.
+        pub cluster: Divisor,
+        pub unused: u32,
     }
 
     /// The list of one of the two kernels that a batch is divided between.

@@ -65,6 +65,12 @@ impl Order {
         Self { units, tiles: Divisor::new(tiles), folded_waves: 2 * laps, count, runs, unused: 0 }
     }
 
+    /// Whether each unit has one tile, so that the first wave's block `index` takes unit `index`.
+    #[inline(always)]
+    pub fn is_plain(&self) -> bool {
+        self.tiles.get() == 1
+    }
+
     /// The unit and the tile that block `index` of `blocks` takes in wave `wave`, if any are left.
     /// `run` fetches one of `runs`.
     #[inline(always)]

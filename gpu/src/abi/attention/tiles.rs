@@ -1,7 +1,7 @@
 //! Tiles and shared-memory layouts of the attention kernels.
 
 use crate::abi::swizzle::tile_bytes;
-use crate::abi::{Bounds, HOPPER_SHARED_BYTES, ring_bytes};
+use crate::abi::{Bounds, HOPPER_SHARED_BYTES, inbox_bytes, ring_bytes};
 
 /// A piece of work in shared memory.
 pub const WORK_BYTES: u32 = 48;
@@ -17,6 +17,14 @@ pub struct WgmmaTile {
     pub q_in_registers: bool,
 }
 
+/// Consumers take turns at the longer half of their work, so that one's falls under another's other half.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Turns {
+    None,
+    Products,
+    Softmax,
+}
+
 impl WgmmaTile {
     /// Consumers hold two tasks at the seam between tiles, and the producer runs ahead.
     pub const TASK_SLOTS: u32 = 4;
@@ -24,7 +32,7 @@ impl WgmmaTile {
     const CONTROL_BYTES: u32 = 512;
 
     pub const fn new(head_dim: u32, rows: u32, keys: u32, q_in_registers: bool) -> Self {
-        assert!(rows == 128 || rows == 192, "two or three warpgroups of 64 rows take turns");
+        assert!(matches!(rows, 64 | 128 | 192), "one to three warpgroups have 64 rows each");
         assert!(keys <= 256, "each lane of the producer finds one piece of at least 8 keys");
         let tile = Self { head_dim, rows, keys, q_in_registers };
         assert!(tile.stages() >= 2, "one K and one V are read while the next ones load");
@@ -37,8 +45,23 @@ impl WgmmaTile {
         self.rows / 64
     }
 
+    /// A block with one consumer shares its SM with another.
     pub const fn bounds(self) -> Bounds {
-        Bounds { threads: 128 * (self.consumers() + 1), blocks: 1 }
+        Bounds { threads: 128 * (self.consumers() + 1), blocks: if self.consumers() == 1 { 2 } else { 1 } }
+    }
+
+    /// What the consumers take turns at.
+    pub const fn turns(self) -> Turns {
+        match self.consumers() {
+            1 => Turns::None,
+            2 if self.head_dim <= 64 => Turns::Softmax,
+            _ => Turns::Products,
+        }
+    }
+
+    /// Shared memory for tiles. The driver keeps 1 KiB for each further block.
+    const fn room(self) -> u32 {
+        (HOPPER_SHARED_BYTES + 1024) / self.bounds().blocks - 1024 - Self::CONTROL_BYTES
     }
 
     pub const fn q_bytes(self) -> u32 {
@@ -52,7 +75,7 @@ impl WgmmaTile {
 
     /// The next tile's Q loads early if this one's has left for registers, or if there is room for two.
     pub const fn q_stages(self) -> u32 {
-        let room = 2 * self.q_bytes() + 4 * self.stage_bytes() + Self::CONTROL_BYTES <= HOPPER_SHARED_BYTES;
+        let room = 2 * self.q_bytes() + 4 * self.stage_bytes() <= self.room();
         if room && !self.q_in_registers { 2 } else { 1 }
     }
 
@@ -62,7 +85,7 @@ impl WgmmaTile {
 
     /// Stages of K, and as many of V.
     pub const fn stages(self) -> u32 {
-        let fit = (HOPPER_SHARED_BYTES - Self::CONTROL_BYTES - self.stage_offset()) / self.stage_bytes();
+        let fit = (self.room() - self.stage_offset()) / self.stage_bytes();
         if fit < 8 { fit / 2 } else { 4 }
     }
 
@@ -102,9 +125,7 @@ impl MmaTile {
                 && tile.keys.is_multiple_of(rows_at_once)
         );
         assert!(tile.key_warps() == 1 || tile.warp_rows == 16, "warps combine one block of rows");
-        assert!(
-            tile.key_warps() == 1 || tile.bounds().threads / 32 * tile.result_bytes() <= tile.work_offset()
-        );
+        assert!(tile.key_warps() == 1 || tile.inbox_offset() <= tile.work_offset());
         tile
     }
 
@@ -112,8 +133,12 @@ impl MmaTile {
         self.keys / self.warp_keys
     }
 
+    pub const fn warps(self) -> u32 {
+        self.rows / self.warp_rows * self.key_warps()
+    }
+
     pub const fn bounds(self) -> Bounds {
-        Bounds { threads: 32 * self.rows / self.warp_rows * self.key_warps(), blocks: 1 }
+        Bounds { threads: 32 * self.warps(), blocks: 1 }
     }
 
     /// A stage holds a block of K, then one of V.
@@ -136,9 +161,20 @@ impl MmaTile {
         (self.stages - self.q_in_registers() as u32) * self.stage_bytes()
     }
 
-    /// A warp's sums and row statistics, when it hands them to another.
-    pub const fn result_bytes(self) -> u32 {
-        16 * self.head_dim * 4 + 32 * 16
+    /// A row's sums and each of its four lanes' copy of its statistics, when a warp hands them on.
+    pub const fn result_row_bytes(self) -> u32 {
+        4 * self.head_dim + 32
+    }
+
+    /// Other blocks' results arrive behind the warps'.
+    pub const fn inbox_offset(self) -> u32 {
+        self.key_warps() * self.rows * self.result_row_bytes()
+    }
+
+    /// Whether the blocks of a Hopper cluster can divide the keys too.
+    pub const fn clusters(self) -> bool {
+        let inbox = inbox_bytes(self.rows * self.head_dim / 128, 1024);
+        self.key_warps() > 1 && self.inbox_offset() + inbox <= self.work_offset()
     }
 
     pub const fn shared_bytes(self) -> u32 {

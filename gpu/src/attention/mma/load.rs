@@ -41,11 +41,11 @@ fn rows_at_once(shape: MmaTile) -> u32 {
 /// Asks for the start of a sequence's page table, which would otherwise wait for its length.
 ///
 /// # Safety
-/// Launched as planned, and the sequence exists.
+/// Launched as planned with pages, and the sequence exists.
 #[inline(always)]
 pub unsafe fn prefetch_table(p: &MmaParams, batch: u32) {
     let (pages, column) = (&p.common.pages, 32 * thread::thread_idx_x());
-    if (pages.table != 0) & (column < pages.size.quotient_up(p.common.lengths.max_k)) {
+    if column < pages.size.quotient_up(p.common.lengths.max_k) {
         global::prefetch(pages.table + batch as u64 * pages.table_stride + 4 * column as u64);
     }
 }

@@ -1,15 +1,16 @@
 //! Attention on `mma.sync`: all of it on other cards, and short queries on Hopper too, where memory is
 //! the limit. The query heads of a key head are packed into the rows of a tile, so they read its keys once.
 
+mod gather;
 mod load;
 
-use super::epilogue;
 use super::mask::Mask;
-use super::softmax::{Row, Softmax};
-use super::work::Work;
+use super::softmax::Softmax;
+use super::work::{Work, share};
+use super::{epilogue, prefetch};
+use crate::abi::Divisor;
 use crate::abi::attention::{MmaParams, MmaTile};
 use crate::ptx::param::ParamAddress;
-use crate::ptx::warp::lane_id;
 use crate::ptx::{cp_async, math, shared, thread};
 use crate::tile::{Element, Operand, SharedTile, Sums, warp};
 
@@ -23,38 +24,39 @@ struct Rows<T, const D: usize, const M: usize> {
 }
 
 /// The kernel: a block for each work. `D` is the head size, and `M` and `N` a warp's rows and keys, in
-/// blocks of 16; a warp stores `PART` of the `D`. `AHEAD` stages may still be loading when one is needed.
+/// blocks of 16. `AHEAD` stages may still be loading when one is needed.
 ///
 /// # Safety
 /// Launched as planned. Each barrier in the loop follows the wait for the stage about to be read, and the
 /// last reads of the stage about to be refilled.
 #[inline(always)]
-pub unsafe fn run<
-    T: Element,
-    const D: usize,
-    const M: usize,
-    const N: usize,
-    const PART: usize,
-    const AHEAD: usize,
->(
+pub unsafe fn run<T: Element, const D: usize, const M: usize, const N: usize, const AHEAD: usize>(
     shape: MmaTile,
     p: &MmaParams,
     _: ParamAddress,
 ) {
     let warp = warp::index();
+    if warp == shape.warps() - 1 {
+        prefetch::start(&p.common.prefetch);
+    }
     thread::griddep_wait();
     thread::griddep_launch_dependents();
     let schedule = &p.common.schedule;
     let run = |run: usize| if run == 0 { schedule.order.runs[0] } else { schedule.order.runs[1] };
-    let Some(place) = schedule.order.place(0, thread::block_idx_x(), 0, run) else { return };
-    if schedule.items == 0 {
+    let cluster = if thread::HOPPER && shape.clusters() { p.cluster } else { const { Divisor::new(1) } };
+    let (index, rank) = cluster.split(thread::block_idx_x());
+    let place =
+        if schedule.order.is_plain() { Some((index, 0)) } else { schedule.order.place(0, index, 0, run) };
+    let Some(place) = place else { return };
+    if p.common.pages.table != 0 && schedule.items == 0 {
         load::prefetch_table(p, schedule.splits.quotient(schedule.heads.quotient(place.0)));
     }
     let work = Work::find(&p.common, place);
     if work.item.q_len == 0 {
         return;
     }
-    let [start, end] = work.keys(&p.common, shape.rows, 16, |key| key);
+    let keys = work.keys(&p.common, shape.rows, 16, |key| key);
+    let [start, end] = share(keys, rank, cluster.quotient_up(keys[1] - keys[0]).next_multiple_of(16));
     let address = |stage: u32| shared::base() + stage * shape.stage_bytes();
     let mut keys = load::Keys::new(shape, p, &work, [start, end]);
     let mut refill = #[inline(always)]
@@ -68,7 +70,7 @@ pub unsafe fn run<
     }
 
     if thread::thread_idx_x() == 0 {
-        work.write(shared::base() + shape.work_offset(), [start, end, 0]);
+        work.write(shared::base() + shape.work_offset(), [end, 0, 0]);
     }
     let (row, key_warp) = (warp / shape.key_warps() * shape.warp_rows, warp % shape.key_warps());
     let first_row = work.item.tile * shape.rows + row;
@@ -80,20 +82,20 @@ pub unsafe fn run<
         softmax: [Softmax::EMPTY; M],
         out: [Sums::ZERO; M],
     };
-    if shape.q_in_registers() {
-        cp_async::wait_group::<AHEAD>();
-        thread::sync_threads();
-        for m in 0..M {
-            for k in 0..D {
-                rows.q[m].0[k] = rows.q_tile.left_block(m, k);
-            }
-        }
-    }
 
     let (mut reading, mut free, mut first_key) = (0, shape.stages - 1, start);
     while first_key < end {
         cp_async::wait_group::<AHEAD>();
         thread::sync_threads();
+        // In the loop, so that all that is computed ahead of it is done before the first keys arrive.
+        if shape.q_in_registers() && first_key == start {
+            for m in 0..M {
+                for k in 0..D {
+                    rows.q[m].0[k] = rows.q_tile.left_block(m, k);
+                }
+            }
+            thread::sync_threads();
+        }
         refill(free);
         if has_rows {
             let own = key_warp * shape.warp_keys;
@@ -109,14 +111,13 @@ pub unsafe fn run<
     let (work, first_row, _) = recall(shape);
 
     if shape.key_warps() > 1 {
-        let (softmax, out) = gather::<D, PART>(shape, p, warp, rows.softmax[0], &rows.out[0]);
-        epilogue::store::<T, PART>(&p.common, &work, [first_row, key_warp * 16 * PART as u32], softmax, &out);
+        gather::store::<T, D>(shape, p, &work, rows.softmax[0], &rows.out[0]);
     } else if has_rows {
         for m in 0..M {
             epilogue::store::<T, D>(
                 &p.common,
                 &work,
-                [first_row + 16 * m as u32, 0],
+                first_row + 16 * m as u32,
                 rows.softmax[m],
                 &rows.out[m],
             );
@@ -131,7 +132,7 @@ pub unsafe fn run<
 /// A barrier follows their write in [`run`].
 #[inline(always)]
 unsafe fn recall(shape: MmaTile) -> (Work, u32, u32) {
-    let (work, [_, end, _]) = Work::read(shared::base() + shape.work_offset());
+    let (work, [end, ..]) = Work::read(shared::base() + shape.work_offset());
     (
         work,
         work.item.tile * shape.rows + thread::thread_idx_here() / 32 / shape.key_warps() * shape.warp_rows,
@@ -167,10 +168,11 @@ impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
         }
         let mut weights = [Operand::<T, N>::ZERO; M];
         for m in 0..M {
-            self.mask.apply(&p.common, &mut scores[m], first_key, || {
+            let seen = self.mask.seen::<N>(&p.common, first_key, || {
                 let (work, first_row, end) = recall(shape);
                 (work, first_row + 16 * m as u32, end)
             });
+            seen.apply(&p.common, &mut scores[m]);
             let raised = self.softmax[m].raise(&p.common.scoring, &mut scores[m]);
             if raised.rescale {
                 self.out[m].scale_rows(raised.factors);
@@ -187,47 +189,4 @@ impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
             }
         }
     }
-}
-
-/// Adds up the results of the warps that shared the keys of some rows. Each gets `PART` of the columns.
-///
-/// # Safety
-/// Collective over the block, after a barrier that ended all use of the stages.
-#[inline(always)]
-unsafe fn gather<const D: usize, const PART: usize>(
-    shape: MmaTile,
-    p: &MmaParams,
-    warp: u32,
-    softmax: Softmax,
-    out: &Sums<D>,
-) -> (Softmax, Sums<PART>) {
-    // Each lane has four words of statistics, then its sums four at a time.
-    let slot =
-        |warp: u32, index: u32| shared::base() + warp * shape.result_bytes() + 512 * index + 16 * lane_id();
-    let put = |index: usize, [a, b, c, d]: [f32; 4]| {
-        shared::st_v4(slot(warp, index as u32), [a.to_bits(), b.to_bits(), c.to_bits(), d.to_bits()])
-    };
-    put(0, [softmax.0[0].reference, softmax.0[0].sum, softmax.0[1].reference, softmax.0[1].sum]);
-    for four in 0..2 * D {
-        let (block, i) = (&out.0[four / 2], four % 2 * 4);
-        put(1 + four, [block[i], block[i + 1], block[i + 2], block[i + 3]]);
-    }
-    thread::sync_threads();
-
-    let (place, scale) = (warp % shape.key_warps(), p.common.scoring.scale_log2);
-    let (mut all, mut part) = (Softmax::EMPTY, Sums::ZERO);
-    for other in 0..shape.key_warps() {
-        let stats = shared::ld_v4(slot(warp - place + other, 0));
-        let row =
-            |r: usize| Row { reference: f32::from_bits(stats[2 * r]), sum: f32::from_bits(stats[2 * r + 1]) };
-        let factors = [all.0[0].absorb(row(0), scale), all.0[1].absorb(row(1), scale)];
-        for four in 0..2 * PART {
-            let theirs = shared::ld_v4(slot(warp - place + other, 1 + place * 2 * PART as u32 + four as u32));
-            for i in 0..4 {
-                let (sum, [keep, take]) = (&mut part.0[four / 2][four % 2 * 4 + i], factors[i / 2]);
-                *sum = math::fma(f32::from_bits(theirs[i]), take, *sum * keep);
-            }
-        }
-    }
-    (all, part)
 }

@@ -1,12 +1,13 @@
 //! The warpgroups that multiply.
 //!
-//! They take turns at the tensor cores, so that one's softmax runs under another's products. Each also
+//! They take turns, mostly at the tensor cores, so that one's softmax runs under another's products. Each also
 //! starts a block's scores together with the previous block's output, and computes the softmax under that.
 
-use super::Block;
 use super::task::Task;
+use super::{Block, STARTED};
+use crate::abi::attention::Turns;
 use crate::attention::epilogue;
-use crate::attention::mask::Mask;
+use crate::attention::mask::{Mask, Seen};
 use crate::attention::softmax::{Raised, Softmax};
 use crate::ptx::warp::sync_warp;
 use crate::ptx::wgmma::Accumulator;
@@ -65,13 +66,18 @@ where
         return;
     }
     if warp / 4 == shape.consumers() - 1 {
-        this.pass_turn();
+        this.pass_turn(shape.turns(), 0);
     }
+    let seen = this.seen(&at);
+    this.take_queries();
     let k = this.start_scores();
-    this.pass_turn();
+    if warp < 4 {
+        thread::bar_arrive(STARTED[0], STARTED[1]);
+    }
+    this.pass_turn(Turns::Products, 0);
     warpgroup::wait::<0>();
     let mut softmax = Softmax::EMPTY;
-    this.weigh(&at, &mut softmax, k);
+    this.weigh(&at, seen, &mut softmax, k);
 
     loop {
         this.weights = this.scores.rounded();
@@ -79,6 +85,9 @@ where
         let (before, finished) = (at, softmax);
         if at.first_key == at.final_key {
             (at, softmax) = (this.open_task(), Softmax::EMPTY);
+            if at.live {
+                this.take_queries();
+            }
         } else {
             (at.first_key, at.opening) = (at.first_key - shape.keys, false);
         }
@@ -86,9 +95,9 @@ where
         let (v, raised) = if at.live {
             let k = this.start_scores();
             let v = this.start_output(&before);
-            this.pass_turn();
+            this.pass_turn(Turns::Products, 0);
             warpgroup::wait::<1>();
-            (v, this.weigh(&at, &mut softmax, k))
+            (v, this.weigh(&at, this.seen(&at), &mut softmax, k))
         } else {
             (this.start_output(&before), Raised::NOTHING)
         };
@@ -107,7 +116,7 @@ where
         }
     }
     if warp / 4 == 0 {
-        this.await_turn();
+        this.await_turn(shape.turns());
     }
 }
 
@@ -116,19 +125,27 @@ where
     [[f32; 8]; D]: Accumulator,
     [[f32; 8]; N]: Accumulator,
 {
+    /// Waits for this warpgroup's turn, if turns are taken `at` this.
+    ///
     /// # Safety
     /// Collective over the warpgroup, and alternates with [`Self::pass_turn`].
     #[inline(always)]
-    unsafe fn await_turn(&self) {
-        thread::bar_sync(1 + self.warp / 4, 256);
+    unsafe fn await_turn(&self, at: Turns) {
+        if at == self.block.shape.turns() && at != Turns::None {
+            thread::bar_sync(1 + self.warp / 4, 256);
+        }
     }
 
+    /// Ends the turn once `zero` is known. Only such a dependence keeps ptxas from ending it early.
+    ///
     /// # Safety
     /// As [`Self::await_turn`].
     #[inline(always)]
-    unsafe fn pass_turn(&self) {
+    unsafe fn pass_turn(&self, at: Turns, zero: u32) {
         let next = self.warp / 4 + 1;
-        thread::bar_arrive(if next == self.block.shape.consumers() { 1 } else { 1 + next }, 256);
+        if at == self.block.shape.turns() && at != Turns::None {
+            thread::bar_arrive(zero + if next == self.block.shape.consumers() { 1 } else { 1 + next }, 256);
+        }
     }
 
     /// A task, and the first of this warp's rows in it.
@@ -141,24 +158,40 @@ where
         (task, task.work.item.tile * self.block.shape.rows + 16 * self.warp)
     }
 
-    /// Waits for the next task, and for its Q.
+    /// # Safety
+    /// This warp holds the cursor's task.
+    #[inline(always)]
+    unsafe fn seen(&self, at: &Cursor) -> Seen {
+        at.mask.seen::<N>(&self.block.p.common, at.first_key, || {
+            let (task, first_row) = self.task(at.task);
+            (task.work, first_row, task.keys[1])
+        })
+    }
+
+    /// Waits for the new task's Q.
     ///
     /// # Safety
     /// As [`run`], and the last product with the old Q has ended.
+    #[inline(always)]
+    unsafe fn take_queries(&mut self) {
+        self.q_stage = self.block.queries.next_full();
+        if self.block.shape.q_in_registers {
+            let tile = self.block.q_tile(self.q_stage, 16 * self.warp);
+            for k in 0..D {
+                self.q.0[k] = tile.left_block(0, k);
+            }
+        }
+    }
+
+    /// Waits for the next task.
+    ///
+    /// # Safety
+    /// As [`run`].
     #[inline(always)]
     unsafe fn open_task(&mut self) -> Cursor {
         let stage = self.block.tasks.next_full();
         let (task, first_row) = self.task(stage);
         let mask = Mask::new(&self.block.p.common, &task.work, [first_row, first_row + 15], task.keys[1]);
-        if task.exists() {
-            self.q_stage = self.block.queries.next_full();
-            if self.block.shape.q_in_registers {
-                let tile = self.block.q_tile(self.q_stage, 16 * self.warp);
-                for k in 0..D {
-                    self.q.0[k] = tile.left_block(0, k);
-                }
-            }
-        }
         Cursor {
             task: stage,
             live: task.exists(),
@@ -176,7 +209,7 @@ where
     #[inline(always)]
     unsafe fn close_task(&mut self, stage: Stage, softmax: Softmax) {
         let (task, first_row) = self.task(stage);
-        epilogue::store::<T, D>(&self.block.p.common, &task.work, [first_row, 0], softmax, &self.out);
+        epilogue::store::<T, D>(&self.block.p.common, &task.work, first_row, softmax, &self.out);
         sync_warp();
         self.block.tasks.release(stage);
     }
@@ -188,7 +221,7 @@ where
     #[inline(always)]
     unsafe fn start_scores(&mut self) -> Stage {
         let stage = self.block.keys.next_full();
-        self.await_turn();
+        self.await_turn(Turns::Products);
         let k = self.block.kv_tile(false, stage);
         if self.block.shape.q_in_registers {
             warpgroup::mma_abt(&mut self.scores, &self.q, k, false);
@@ -216,7 +249,7 @@ where
     /// # Safety
     /// As [`run`], and the product that read `k` has ended.
     #[inline(always)]
-    unsafe fn weigh(&mut self, at: &Cursor, softmax: &mut Softmax, k: Stage) -> Raised {
+    unsafe fn weigh(&mut self, at: &Cursor, seen: Seen, softmax: &mut Softmax, k: Stage) -> Raised {
         let (block, p) = (&self.block, &self.block.p.common);
         warpgroup::settle(&mut self.scores);
         block.keys.release(k);
@@ -226,13 +259,13 @@ where
             if block.shape.q_in_registers { at.opening } else { at.first_key == at.final_key },
         );
         let mut scores = self.scores;
-        at.mask.apply(p, &mut scores, at.first_key, || {
-            let (task, first_row) = self.task(at.task);
-            (task.work, first_row, task.keys[1])
-        });
+        seen.apply(p, &mut scores);
+        self.await_turn(Turns::Softmax);
         let raised = softmax.raise(&p.scoring, &mut scores);
         softmax.exponentiate(&p.scoring, &mut scores, raised.offsets);
         warpgroup::settle(&mut scores);
+        // No weight is negative.
+        self.pass_turn(Turns::Softmax, (softmax.0[0].sum + softmax.0[1].sum < 0.0) as u32);
         self.scores = scores;
         raised
     }

@@ -11,6 +11,7 @@ mod task;
 
 use core::marker::PhantomData;
 
+use super::prefetch;
 use crate::abi::attention::{UNPAIRED, WORK_BYTES, WgmmaParams, WgmmaTile};
 use crate::abi::ring_bytes;
 use crate::ptx::param::ParamAddress;
@@ -18,6 +19,10 @@ use crate::ptx::warp::elect;
 use crate::ptx::wgmma::Accumulator;
 use crate::ptx::{shared, thread};
 use crate::tile::{Element, Ring, SharedTile, Stage, producer_first, warp};
+use task::Task;
+
+/// The named barrier at which the first consumer tells the producer that the first Q and K have come, and its threads.
+const STARTED: [u32; 2] = [4, 128 + 32];
 
 /// What producer and consumers both know. `D` and `N` are the head size and the keys, in blocks of 16.
 struct Block<'a, T, const D: usize, const N: usize> {
@@ -52,29 +57,42 @@ pub unsafe fn run<T: Element, const D: usize, const N: usize>(
     let (queries, paired) = (new_ring(shape.q_stages(), false), p.pairing != UNPAIRED);
     let (keys, values) = (new_ring(shape.stages(), paired), new_ring(shape.stages(), paired));
     let warp = warp::index();
-    if warp == 0 && elect() {
+    if warp == 1 {
+        prefetch::start(&p.common.prefetch);
+    }
+    if warp == 2 && elect() {
         producer::prefetch_maps(maps);
+    }
+    if warp == 3 && elect() {
         tail.init(1);
         tasks.init(4 * shape.consumers() + 2);
         queries.init(4 * shape.consumers());
         keys.init(4 * shape.consumers());
         values.init(4 * shape.consumers());
+        // The first task is written before the barriers are published, which posts it.
+        tasks.current().fill();
     }
-    keys.publish();
     thread::griddep_wait();
     thread::griddep_launch_dependents();
-
     let block = Block::<T, D, N> { shape, p, tasks, queries, keys, values, element: PhantomData };
+    if warp == 0 {
+        let task = Task::find(shape, p, maps, 0);
+        if elect() {
+            task.write(block.slot(tasks.current()));
+        }
+    }
+    keys.publish();
+
     if warp >= 4 {
         producer_first();
-        if shape.consumers() == 2 {
-            thread::setmaxnreg_inc::<232>()
-        } else {
-            thread::setmaxnreg_inc::<160>()
+        match shape.consumers() {
+            1 => thread::setmaxnreg_inc::<216>(),
+            2 => thread::setmaxnreg_inc::<232>(),
+            _ => thread::setmaxnreg_inc::<160>(),
         }
         consumer::run(block, warp - 4);
     } else {
-        if shape.consumers() == 2 {
+        if shape.consumers() < 3 {
             thread::setmaxnreg_dec::<40>()
         } else {
             thread::setmaxnreg_dec::<32>()

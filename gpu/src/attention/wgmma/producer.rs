@@ -2,8 +2,8 @@
 
 use core::mem::offset_of;
 
-use super::Block;
 use super::task::Task;
+use super::{Block, STARTED};
 use crate::abi::attention::{UNPAIRED, WgmmaParams};
 use crate::abi::status;
 use crate::abi::swizzle::PANEL_COLUMNS;
@@ -26,7 +26,7 @@ pub unsafe fn prefetch_maps(maps: ParamAddress) {
     tma::prefetch_map(maps.generic(V_MAP));
 }
 
-/// Posts the block's tasks, and loads their Q. Rows past a sequence's end may belong to the next one; their
+/// Loads each task's Q, and posts the next task. Rows past a sequence's end may belong to the next one; their
 /// results are not stored.
 ///
 /// # Safety
@@ -36,18 +36,9 @@ pub unsafe fn post_tasks<T: Element, const D: usize, const N: usize>(
     mut block: Block<T, D, N>,
     maps: ParamAddress,
 ) {
-    for wave in 0.. {
-        // The later a task is claimed from a list, the better blocks balance. Where Q has one stage and
-        // stays there, waiting for it would hold up K and V.
-        if block.p.common.schedule.items != 0 && (block.shape.q_in_registers || block.shape.q_stages() > 1) {
-            block.queries.await_empty();
-        }
-        let slot = block.tasks.acquire();
-        let task = Task::find(block.shape, block.p, maps, wave);
-        if elect() {
-            task.write(block.slot(slot));
-            slot.fill();
-        }
+    let mut slot = block.tasks.pass();
+    for next_wave in 1.. {
+        let task = Task::read(block.slot(slot));
         if !task.exists() {
             break;
         }
@@ -64,6 +55,18 @@ pub unsafe fn post_tasks<T: Element, const D: usize, const N: usize>(
                 tma::load_4d(block.q_tile(stage, 0).panel_row(panel, 0), maps.generic(Q_MAP), at, stage.full);
             }
         }
+        // The later a task is claimed from a list, the better blocks balance. Where Q has one stage and
+        // stays there, waiting for it would hold up K and V.
+        if block.p.common.schedule.items != 0 && (block.shape.q_in_registers || block.shape.q_stages() > 1) {
+            block.queries.await_empty();
+        }
+        slot = block.tasks.acquire();
+        let next = Task::find(block.shape, block.p, maps, next_wave);
+        if elect() {
+            next.write(block.slot(slot));
+            slot.fill();
+        }
+        sync_warp();
     }
 }
 
@@ -82,6 +85,10 @@ pub unsafe fn load_blocks<T: Element, const D: usize, const N: usize>(
     let (mut ring, map) =
         if of_values { (block.values, maps.generic(V_MAP)) } else { (block.keys, maps.generic(K_MAP)) };
     let (mut slot, mut passed) = (block.tasks.next_full(), 0);
+    // The first V is not needed yet, and would hold up the first K of the whole chip.
+    if of_values && Task::read(block.slot(slot)).exists() {
+        thread::bar_sync(STARTED[0], STARTED[1]);
+    }
     loop {
         let task = Task::read(block.slot(slot));
         if !task.exists() {

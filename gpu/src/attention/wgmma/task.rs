@@ -36,11 +36,15 @@ impl Task {
     pub unsafe fn find(shape: WgmmaTile, p: &WgmmaParams, at: ParamAddress, wave: u32) -> Self {
         let (paired, rank) = ((p.pairing != UNPAIRED) as u32, thread::block_idx_x() % 2);
         let (schedule, blocks) = (&p.common.schedule, thread::grid_dim_x() >> paired);
-        // A list's tasks differ in length in no order, so each goes to whichever block asks first.
-        let (wave, index) = if schedule.items != 0 && wave > 0 {
-            (0, blocks + warp::uniform(global::atom_add(schedule.tickets, 1, lane_id() == 0)))
+        let (wave, index, blocks) = if schedule.items != 0 && wave > 0 {
+            // A list's tasks differ in length in no order, so each goes to whichever block asks first.
+            (0, blocks + warp::uniform(global::atom_add(schedule.tickets, 1, lane_id() == 0)), blocks)
+        } else if schedule.items == 0 && shape.bounds().blocks == 2 {
+            // The order balances SMs. The grid's two halves share them, and take turns at their waves.
+            let (sms, upper) = (blocks / 2, (thread::block_idx_x() >= blocks / 2) as u32);
+            (2 * wave + (wave + upper) % 2, thread::block_idx_x() - upper * sms, sms)
         } else {
-            (wave, thread::block_idx_x() >> paired)
+            (wave, thread::block_idx_x() >> paired, blocks)
         };
         let runs = offset_of!(WgmmaParams, common.schedule.order.runs);
         let place = schedule.order.place(wave, index, blocks, |run| at.read(runs + run * size_of::<Run>()));

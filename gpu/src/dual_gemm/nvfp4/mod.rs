@@ -4,20 +4,21 @@
 //! called tokens, are its right side. So each weight is decoded once for a whole tile of tokens, and few
 //! tokens waste little. The two architectures differ only in how tokens arrive and are multiplied.
 
+mod output;
 mod weights;
 
 use core::mem::offset_of;
 
-use super::epilogue::{self, Gate};
+use super::epilogue::Gate;
 use super::schedule::{self, Tile, Tiles};
-use crate::abi::Dtype;
 use crate::abi::dual_gemm::{Nvfp4Params, Nvfp4Tile};
 use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{elect, sync_warp};
 use crate::ptx::wgmma::Accumulator;
-use crate::ptx::{cp_async, global, math, shared, thread, tma};
-use crate::tile::{Element, Ring, SharedTile, Stage, Sums, pack, quad_column, quad_row, warp, warpgroup};
+use crate::ptx::{cp_async, math, shared, thread, tma};
+use crate::tile::{Element, Ring, SharedTile, Stage, Sums, producer_first, warp, warpgroup};
+use output::Outlet;
 use weights::Weights;
 
 /// Panels of tokens for each step of weights.
@@ -30,65 +31,97 @@ fn token_panel<T: Element, const N: usize>(shape: Nvfp4Tile, stage: u32, panel: 
     )
 }
 
-/// The kernel for Hopper. Tokens come by TMA, and a panel is decoded while the one before is multiplied.
-/// `AHEAD` steps of weights may still be loading when one is needed.
+/// The kernel for Hopper. One warp loads tokens by TMA. `AHEAD` steps of weights may still be loading when one is
+/// needed.
 ///
 /// # Safety
-/// Launched as planned. The first warp refills a token stage only through the ring, and a stage is
-/// released when its last product has ended. Weights are read before `griddep_wait`, which is sound
-/// because the launch that this one overlaps only stages tokens, and itself overlaps nothing.
+/// Launched as planned. Both roles take the same steps, so they agree on the ring's stages. Weights are read
+/// before `griddep_wait`, which is sound because the launch that this one overlaps only stages tokens, and itself
+/// overlaps nothing.
 #[inline(always)]
 pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
     shape: Nvfp4Tile,
     p: &Nvfp4Params,
-    maps: ParamAddress,
+    params: ParamAddress,
 ) where
     [[f32; 8]; N]: Accumulator,
 {
-    let warp = warp::index();
+    let (warp, map) = (warp::index(), params.generic(offset_of!(Nvfp4Params, tokens_map)));
+    let ring = Ring::new(shared::base() + shape.barrier_offset(), shape.token_stages, false);
+    if warp == 1 && elect() {
+        tma::prefetch_map(map);
+        ring.init(thread::block_dim_x() / 32 - shape.producers);
+    }
     let Some(tile) = Tiles::new(&p.schedule).get(thread::block_idx_x()) else {
         schedule::report_bad_offsets(&p.schedule);
         return thread::griddep_wait();
     };
-    let mut weights = Weights::new(shape, p, &tile, warp);
-    let map = maps.generic(offset_of!(Nvfp4Params, tokens_map));
-    let mut ring = Ring::new(shared::base() + shape.barrier_offset(), shape.token_stages, false);
-    if warp == 0 && elect() {
-        tma::prefetch_map(map);
-        ring.init(thread::block_dim_x() / 32);
-    }
     ring.publish();
-
-    let (mut producer, mut next_panel) = (ring, tile.first_step * PANELS);
-    let mut load_tokens = #[inline(always)]
-    || {
-        if warp == 0 && next_panel < (tile.first_step + tile.steps) * PANELS {
-            let stage = producer.acquire();
-            if elect() {
-                let to = token_panel::<T, N>(shape, stage.index, 0).panel_row(0, 0);
-                stage.expect(shape.token_stage_bytes());
-                tma::load_3d(to, map, [0, tile.batch * p.schedule.m + tile.row, next_panel], stage.full);
-            }
-            next_panel += shape.panels;
+    if warp >= shape.producers {
+        producer_first();
+        match shape.max_warps {
+            8 => thread::setmaxnreg_inc::<240>(),
+            12 => thread::setmaxnreg_inc::<160>(),
+            _ => thread::setmaxnreg_inc::<112>(),
         }
-    };
+        return multiply::<T, N, AHEAD>(shape, p, params, &tile, warp - shape.producers, ring);
+    }
+    thread::setmaxnreg_dec::<24>();
+    if warp == 0 {
+        thread::griddep_wait();
+        load_tokens::<T, N>(shape, p, &tile, map, ring);
+        schedule::report_bad_offsets(&p.schedule);
+    }
+}
+
+/// # Safety
+/// As [`on_wgmma`]; one whole warp calls it. TMA keeps within the map, and delivers whole boxes.
+#[inline(always)]
+unsafe fn load_tokens<T: Element, const N: usize>(
+    shape: Nvfp4Tile,
+    p: &Nvfp4Params,
+    tile: &Tile,
+    map: u64,
+    mut ring: Ring,
+) {
+    let mut panel = tile.first_step * PANELS;
+    while panel < (tile.first_step + tile.steps) * PANELS {
+        let stage = ring.acquire();
+        if elect() {
+            let to = token_panel::<T, N>(shape, stage.index, 0).panel_row(0, 0);
+            stage.expect(shape.token_stage_bytes());
+            tma::load_3d(to, map, [0, tile.batch * p.schedule.m + tile.row, panel], stage.full);
+        }
+        panel += shape.panels;
+    }
+}
+
+/// Computes and stores a warp's columns. A panel is decoded while the one before is multiplied.
+///
+/// # Safety
+/// As [`on_wgmma`]; every other warp calls it, with its number among them. A stage of tokens is released when its
+/// last product has ended.
+#[inline(always)]
+unsafe fn multiply<T: Element, const N: usize, const AHEAD: usize>(
+    shape: Nvfp4Tile,
+    p: &Nvfp4Params,
+    params: ParamAddress,
+    tile: &Tile,
+    warp: u32,
+    mut ring: Ring,
+) where
+    [[f32; 8]; N]: Accumulator,
+{
+    let mut weights = Weights::new(shape, p, params, tile, warp);
     for stage in 0..math::opaque(shape.weight_stages) {
-        // The first tokens must not queue behind more weights than it takes to begin.
+        // The staging of tokens must not queue behind more weights than it takes to begin.
         if stage == 1 {
             thread::griddep_wait();
-            thread::griddep_launch_dependents();
-            // Two stages stay behind the loads, so that the first warp seldom waits for the others.
-            for _ in 0..math::opaque(shape.token_stages - 2) {
-                load_tokens();
-            }
         }
         weights.load();
         cp_async::commit_group();
     }
-
-    schedule::report_bad_offsets(&p.schedule);
     let function = Gate::new(&p.output, tile.group);
-
     let mut sums = Sums::<N>::ZERO;
     let mut stage = Stage { index: 0, full: 0 };
     warpgroup::settle(&mut sums);
@@ -108,7 +141,6 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
             warpgroup::wait::<1>();
             if opens_stage {
                 ring.release_if(previous, panel > 0 || step_number > 0);
-                load_tokens();
             }
             if panel == 2 {
                 sync_warp();
@@ -120,7 +152,8 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
     warpgroup::wait::<0>();
     warpgroup::settle(&mut sums);
     cp_async::wait_group::<0>();
-    store(p, &tile, warp, function, &sums);
+    let outlet = Outlet { shape, p, tile, warp, function };
+    if p.schedule.splits.get() > 1 { outlet.add_parts(&sums) } else { outlet.store(&sums) }
 }
 
 /// The kernel for other cards. Tokens come by `cp.async`, in the same groups as the weights.
@@ -129,11 +162,11 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
 /// Launched as planned. Each barrier follows the wait for the stage about to be read, and the last reads
 /// of the stage about to be refilled. A step of weights is loaded at least two groups before its use.
 #[inline(always)]
-pub unsafe fn on_mma<T: Element, const N: usize>(shape: Nvfp4Tile, p: &Nvfp4Params, _: ParamAddress) {
+pub unsafe fn on_mma<T: Element, const N: usize>(shape: Nvfp4Tile, p: &Nvfp4Params, params: ParamAddress) {
     schedule::report_bad_offsets(&p.schedule);
     let Some(tile) = Tiles::new(&p.schedule).get(thread::block_idx_x()) else { return };
     let warp = warp::index();
-    let mut weights = Weights::new(shape, p, &tile, warp);
+    let mut weights = Weights::new(shape, p, params, &tile, warp);
     let (mut writing, mut next_panel) = (0, tile.first_step * PANELS);
     let after = |stage: u32| if stage + 1 == shape.token_stages { 0 } else { stage + 1 };
     let mut load_tokens = #[inline(always)]
@@ -186,51 +219,6 @@ pub unsafe fn on_mma<T: Element, const N: usize>(shape: Nvfp4Tile, p: &Nvfp4Para
         }
     }
     cp_async::wait_group::<0>();
-    store(p, &tile, warp, Gate::new(&p.output, tile.group), &sums);
-}
-
-/// Stores a warp's 8 columns of C, or of partial sums. A lane has one column, for some of the tokens.
-///
-/// # Safety
-/// Launched as planned, and the tile is this block's.
-#[inline(always)]
-unsafe fn store<const N: usize>(p: &Nvfp4Params, tile: &Tile, warp: u32, function: Gate, sums: &Sums<N>) {
-    let (output, schedule) = (&p.output, &p.schedule);
-    let (row, column) = (tile.row + quad_column(), tile.column + warp * Nvfp4Tile::WARP_COLUMNS + quad_row());
-    let rows = if column < schedule.n { tile.row_end.saturating_sub(row) } else { 0 };
-    // The token, the gate and the up of this lane's element `i`.
-    let element = |i: usize| {
-        let (block, at) = (&sums.0[i / 4], i / 2 % 2 * 4 + i % 2);
-        ((i / 2 * 8 + i % 2) as u32, block[at], block[at + 2])
-    };
-    if schedule.splits.get() > 1 {
-        let address = epilogue::partial_address(output, schedule, tile, row, column);
-        for i in 0..4 * N {
-            let (token, gate, up) = element(i);
-            if token < rows {
-                global::st_v2(
-                    address + token as u64 * output.partials.row_stride,
-                    [gate.to_bits(), up.to_bits()],
-                );
-            }
-        }
-    } else {
-        let address = output.c.row(tile.batch, row) + 2 * column as u64;
-        for i in 0..2 * N {
-            let [(token, gate, up), (_, next_gate, next_up)] = [element(2 * i), element(2 * i + 1)];
-            let pair = pack(
-                Dtype::from_code(output.dtype),
-                function.apply(gate, up),
-                function.apply(next_gate, next_up),
-            );
-            for half in 0..2 {
-                if token + half < rows {
-                    global::st_u16(
-                        address + (token + half) as u64 * output.c.row_stride,
-                        pair >> (16 * half),
-                    );
-                }
-            }
-        }
-    }
+    let outlet = Outlet { shape, p, tile: &tile, warp, function: Gate::new(&p.output, tile.group) };
+    if p.schedule.splits.get() > 1 { outlet.store_partial(&sums) } else { outlet.store(&sums) }
 }

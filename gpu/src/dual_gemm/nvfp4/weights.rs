@@ -1,63 +1,54 @@
 //! A warp's stream of NVFP4 weights: 8 gate rows and the same 8 up rows, from checkpoint bytes to the left
 //! operand of a product. Each warp has its own ring, so it needs no barrier with the others.
 
+use core::mem::offset_of;
+
 use crate::abi::dual_gemm::{Nvfp4Params, Nvfp4Tile};
 use crate::abi::nvfp4::{BLOCK, Nvfp4Matrix, STEP};
 use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
 use crate::dual_gemm::schedule::Tile;
 use crate::nvfp4::decode;
-use crate::ptx::warp::lane_id;
-use crate::ptx::{cp_async, shared};
+use crate::ptx::param::ParamAddress;
+use crate::ptx::warp::{lane_id, lane_id_here};
+use crate::ptx::{cp_async, math, shared};
 use crate::tile::load::{self, RowLoader};
-use crate::tile::{Element, Operand, quad_row};
+use crate::tile::{Element, Operand};
 
-/// Loads one of the two matrices. Each lane loads the four scales that it will use itself.
-struct Loader {
-    values: RowLoader,
+/// A lane's share of one matrix at the next step: two chunks of a row, and the four scales that it will use
+/// itself. Rows past the last repeat it; their sums are not stored.
+struct Source {
+    values: u64,
     scales: u64,
     scale_stride: u32,
-    scales_left: i32,
-    scales_aligned: bool,
 }
 
-impl Loader {
+impl Source {
     #[inline(always)]
-    fn new(matrix: &Nvfp4Matrix, tile: &Tile, rows: [u32; 2], k: [u32; 2]) -> Self {
-        let (row, column) = (rows[0] + quad_row(), k[0] / BLOCK + lane_id() % 4 * 4);
+    fn new(matrix: &Nvfp4Matrix, tile: &Tile, [first, end]: [u32; 2]) -> Self {
+        let (row, part) = ((first + lane_id() / 4).min(end - 1), lane_id() % 4);
+        let (byte, scale) =
+            (tile.first_step * STEP / 2 + 16 * part, tile.first_step * STEP / BLOCK + 4 * part);
         Self {
-            values: RowLoader::new(&matrix.values, tile.group, rows, [k[0] / 2, k[1] / 2], lane_id()),
-            scales: matrix.scale_row(tile.group, row) + matrix.scale_offset(column),
+            values: matrix.values.row(tile.group, row) + byte as u64,
+            scales: matrix.scale_row(tile.group, row) + matrix.scale_offset(scale),
             scale_stride: matrix.scale_offset(STEP / BLOCK) as u32,
-            scales_left: if row < rows[1] { (k[1] / BLOCK) as i32 - column as i32 } else { 0 },
-            scales_aligned: matrix.scales.alignment() >= 4,
         }
-    }
-
-    /// # Safety
-    /// As [`RowLoader::step`]. Scales past the end of K, which may be NaN padding, are not read.
-    #[inline(always)]
-    unsafe fn step(&mut self, step: u32, values: u32, scales: u32, whole: bool) {
-        self.values.step(step, values, 8, 32, whole);
-        let valid = (self.scales_left - (step * (STEP / BLOCK)) as i32).clamp(0, 4) as u32;
-        if whole {
-            cp_async::copy_whole::<4>(scales, self.scales);
-        } else if self.scales_aligned {
-            cp_async::copy::<4>(scales, self.scales, valid);
-        } else {
-            shared::st_u32(scales, load::words::<1>(self.scales, valid, 1)[0]);
-        }
-        self.scales += self.scale_stride as u64;
     }
 }
 
 /// The ring of one warp.
-pub struct Weights {
-    loaders: [Loader; 2],
-    /// Steps loaded, steps in all, and how many of the first need no checks.
-    loaded: u32,
-    steps: u32,
-    whole_steps: u32,
-    first: u32,
+pub struct Weights<'a> {
+    p: &'a Nvfp4Params,
+    params: ParamAddress,
+    group: u32,
+    first_row: u32,
+    sources: [Source; 2],
+    /// The step to load next, where steps end, and where those end that are aligned and lie within K.
+    next: u32,
+    end: u32,
+    whole_end: u32,
+    /// The ring's address, the offset of its last stage, and those of the stages to read and to fill.
+    ring: u32,
     last: u32,
     reading: u32,
     writing: u32,
@@ -71,41 +62,41 @@ pub struct Step {
     scales: [[u32; 4]; 2],
 }
 
-impl Weights {
-    /// The stream of warp `warp` in `tile`.
+impl<'a> Weights<'a> {
+    /// The stream of warp `warp` in `tile`. `params` is the address of `p`.
     #[inline(always)]
-    pub fn new(shape: Nvfp4Tile, p: &Nvfp4Params, tile: &Tile, warp: u32) -> Self {
-        let rows = [tile.column + warp * Nvfp4Tile::WARP_COLUMNS, p.schedule.n];
-        let k = [tile.first_step * STEP, p.schedule.k.min((tile.first_step + tile.steps) * STEP)];
-        let first = shared::base() + shape.weight_offset(warp);
-        let aligned =
-            |matrix: &Nvfp4Matrix| (matrix.values.alignment() == 16) & (matrix.scales.alignment() >= 4);
-        let plain = aligned(&p.gate) & aligned(&p.up) & (rows[0] + Nvfp4Tile::WARP_COLUMNS <= rows[1]);
+    pub fn new(shape: Nvfp4Tile, p: &'a Nvfp4Params, params: ParamAddress, tile: &Tile, warp: u32) -> Self {
+        let (first_row, end) = (tile.column + warp * Nvfp4Tile::WARP_COLUMNS, tile.first_step + tile.steps);
+        let source = |matrix: &Nvfp4Matrix| Source::new(matrix, tile, [first_row, p.schedule.n]);
         Self {
-            loaded: 0,
-            steps: tile.steps,
-            whole_steps: if plain { (k[1] - k[0]) / STEP } else { 0 },
-            loaders: [Loader::new(&p.gate, tile, rows, k), Loader::new(&p.up, tile, rows, k)],
-            first,
-            last: first + (shape.weight_stages - 1) * Nvfp4Tile::WEIGHT_STAGE_BYTES,
-            reading: first,
-            writing: first,
+            p,
+            params,
+            group: tile.group,
+            first_row,
+            sources: [source(&p.gate), source(&p.up)],
+            next: tile.first_step,
+            end,
+            whole_end: end.min(p.whole_steps),
+            ring: shared::base() + shape.weight_offset(warp),
+            last: (shape.weight_stages - 1) * Nvfp4Tile::WEIGHT_STAGE_BYTES,
+            reading: 0,
+            writing: 0,
         }
     }
 
     #[inline(always)]
     fn after(&self, stage: u32) -> u32 {
-        if stage == self.last { self.first } else { stage + Nvfp4Tile::WEIGHT_STAGE_BYTES }
+        if stage == self.last { 0 } else { stage + Nvfp4Tile::WEIGHT_STAGE_BYTES }
     }
 
     #[inline(always)]
-    fn values_in(stage: u32, matrix: usize) -> u32 {
-        stage + matrix as u32 * 8 * PANEL_ROW_BYTES
+    fn values_in(stage: u32, matrix: u32) -> u32 {
+        stage + matrix * 8 * PANEL_ROW_BYTES
     }
 
     #[inline(always)]
-    fn scales_in(stage: u32, matrix: usize) -> u32 {
-        stage + Nvfp4Tile::WEIGHT_VALUE_BYTES + 128 * matrix as u32 + 4 * lane_id()
+    fn scales_in(stage: u32, matrix: u32) -> u32 {
+        stage + Nvfp4Tile::WEIGHT_VALUE_BYTES + 128 * matrix + 4 * lane_id()
     }
 
     /// Starts loading the next step, if there is one.
@@ -114,21 +105,64 @@ impl Weights {
     /// Launched as planned. A warp barrier lies between this and the last read of the stage it fills.
     #[inline(always)]
     pub unsafe fn load(&mut self) {
-        let mut step = #[inline(always)]
-        |whole: bool| {
-            for matrix in 0..2 {
-                let (values, scales) =
-                    (Self::values_in(self.writing, matrix), Self::scales_in(self.writing, matrix));
-                self.loaders[matrix].step(self.loaded, values, scales, whole);
+        if self.next < self.whole_end {
+            self.load_whole();
+        } else if self.next < self.end {
+            core::hint::cold_path();
+            for matrix in 0..math::opaque(2) {
+                self.load_checked(matrix);
             }
-        };
-        if self.loaded < self.whole_steps {
-            step(true);
-        } else if self.loaded < self.steps {
-            step(false);
         }
-        self.loaded += 1;
+        for matrix in 0..2 {
+            self.sources[matrix].values += PANEL_ROW_BYTES as u64;
+            self.sources[matrix].scales += self.sources[matrix].scale_stride as u64;
+        }
+        self.next += 1;
         self.writing = self.after(self.writing);
+    }
+
+    /// # Safety
+    /// As [`Self::load`], for a step that is aligned and lies within K.
+    #[inline(always)]
+    unsafe fn load_whole(&self) {
+        let chunk = |half: u32| swizzle::offset(PANEL_ROW_BYTES, lane_id() / 4, lane_id() % 4 + 4 * half);
+        let at = |first: u32| math::opaque(math::opaque(first) + self.writing);
+        let to = [at(self.ring + chunk(0)), at(self.ring + chunk(1))];
+        let scales_to = at(Self::scales_in(self.ring, 0));
+        for matrix in 0..2 {
+            let source = &self.sources[matrix as usize];
+            for half in 0..2 {
+                let (to, from) = (Self::values_in(to[half], matrix), source.values + 64 * half as u64);
+                cp_async::copy_whole::<16>(to, from);
+            }
+            cp_async::copy_whole::<4>(scales_to + 128 * matrix, source.scales);
+        }
+    }
+
+    /// Loads the gate's share of any step, or up's. This is rare, so it keeps nothing in registers between steps.
+    ///
+    /// # Safety
+    /// As [`Self::load`]. Scales past the end of K, which may be NaN padding, are not read.
+    #[inline(always)]
+    unsafe fn load_checked(&self, matrix: u32) {
+        const { assert!(offset_of!(Nvfp4Params, up) == offset_of!(Nvfp4Params, gate) + size_of::<Nvfp4Matrix>()) };
+        let weights: Nvfp4Matrix =
+            self.params.read(offset_of!(Nvfp4Params, gate) + matrix as usize * size_of::<Nvfp4Matrix>());
+        let (lane, [n, k], start) =
+            (lane_id_here(), [self.p.schedule.n, self.p.schedule.k], self.next * STEP);
+        let mut values =
+            RowLoader::new(&weights.values, self.group, [self.first_row, n], [start / 2, k / 2], lane);
+        values.step(0, Self::values_in(self.ring + self.writing, matrix), 8, 32, false);
+
+        let (row, column) = (self.first_row + lane / 4, start / BLOCK + lane % 4 * 4);
+        let valid = if row < n { (k / BLOCK).saturating_sub(column).min(4) } else { 0 };
+        let from = weights.scale_row(self.group, row) + weights.scale_offset(column);
+        let to = Self::scales_in(self.ring + self.writing, matrix);
+        if weights.scales.alignment() >= 4 {
+            cp_async::copy::<4>(to, from, valid);
+        } else {
+            shared::st_u32(to, load::words::<1>(from, valid, 1)[0]);
+        }
     }
 
     /// Starts on the oldest step.
@@ -137,10 +171,10 @@ impl Weights {
     /// Its copies were waited for, before a warp barrier.
     #[inline(always)]
     pub unsafe fn read<T: Element>(&mut self) -> Step {
-        let mut step = Step { stage: self.reading, codes: [[0; 4]; 2], scales: [[0; 4]; 2] };
+        let mut step = Step { stage: self.ring + self.reading, codes: [[0; 4]; 2], scales: [[0; 4]; 2] };
         for matrix in 0..2 {
             step.scales[matrix] =
-                decode::scales(T::DTYPE, shared::ld_u32(Self::scales_in(self.reading, matrix)));
+                decode::scales(T::DTYPE, shared::ld_u32(Self::scales_in(step.stage, matrix as u32)));
         }
         self.reading = self.after(self.reading);
         step
@@ -160,7 +194,7 @@ impl Step {
             if panel.is_multiple_of(2) {
                 let offset =
                     swizzle::offset(PANEL_ROW_BYTES, lane_id() / 4, lane_id() % 4 * 2 + panel as u32 / 2);
-                self.codes[matrix] = shared::ld_v4(Weights::values_in(self.stage, matrix) + offset);
+                self.codes[matrix] = shared::ld_v4(Weights::values_in(self.stage, matrix as u32) + offset);
             }
             for word in 0..2 {
                 let codes = self.codes[matrix][panel % 2 * 2 + word];

@@ -23,8 +23,8 @@ pub fn register(suite: &mut Suite) {
     for fault in faults() {
         suite.once(&format!("{}::{}", name!(caught), fault.name), move || fault.is_caught());
     }
-    use Subject::{Attention, Gemm, GemmOnMma, OneTile, SplitAttention};
-    for subject in [Gemm, OneTile, GemmOnMma, Attention, SplitAttention] {
+    use Subject::{Attention, Cluster, Gemm, GemmOnMma, OneTile, SplitAttention};
+    for subject in [Gemm, OneTile, GemmOnMma, Attention, SplitAttention, Cluster] {
         suite.once(&format!("{}::{subject:?}", name!(unedited)), move || {
             SCHEDULES.into_iter().try_for_each(|seed| subject.run(seed, &str::to_owned))
         });
@@ -40,12 +40,15 @@ enum Subject {
     /// With unused slots after the keys.
     Attention,
     SplitAttention,
+    /// Attention that is split within a cluster, on a chip that has room for one.
+    Cluster,
 }
 
 impl Subject {
     fn run(self, seed: Option<u64>, edit: &dyn Fn(&str) -> String) -> Outcome {
         let arch = if let Self::GemmOnMma = self { Arch::Sm80 } else { Arch::Sm90a };
-        let options = seed.into_iter().fold(SimulatorOptions::new().sm_count(1), SimulatorOptions::seed);
+        let sms = if let Self::Cluster = self { 4 } else { 1 };
+        let options = seed.into_iter().fold(SimulatorOptions::new().sm_count(sms), SimulatorOptions::seed);
         let device = Device::simulator(options).with_arch(arch)?;
         let target = Target { device, arch, card: Some(SimulatedCard::Sm90) };
         let gemm = |sizes| run_edited(&GemmCase::new((Bf16, Bf16, Bf16), sizes), &target, edit);
@@ -61,7 +64,10 @@ impl Subject {
                 ..AttentionCase::new(&[(256, 500)]).with_keys(Keys::Cache)
             }),
             Self::SplitAttention => {
-                attention(AttentionCase { splits: Some(2), ..AttentionCase::new(&[(1, 600)]) })
+                attention(AttentionCase { splits: Some(9), ..AttentionCase::new(&[(1, 600)]) })
+            }
+            Self::Cluster => {
+                attention(AttentionCase { splits: Some(2), heads: (4, 1), ..AttentionCase::new(&[(1, 600)]) })
             }
         }
     }
@@ -87,7 +93,7 @@ struct Planted {
 }
 
 fn faults() -> Vec<Planted> {
-    use Subject::{Attention, Gemm, GemmOnMma, OneTile, SplitAttention};
+    use Subject::{Attention, Cluster, Gemm, GemmOnMma, OneTile, SplitAttention};
     const TRY_WAIT: &str = r"(mbarrier\.try_wait\.parity\S+ (\S+), \[[^\]]+\]), ([^;]+);";
     const TMA: &str = "cp.async.bulk.tensor";
     const WGMMA: &str = "wgmma.mma_async";
@@ -114,7 +120,7 @@ fn faults() -> Vec<Planted> {
             Race,
             &["ldmatrix", "cp.async"],
         ),
-        removed("stage_freed_under_wgmma", Gemm, r"wgmma\.wait_group\S+ 1;", Race, &[TMA, WGMMA]),
+        removed("stage_freed_under_wgmma", Gemm, r"wgmma\.wait_group\S+ [12];", Race, &[TMA, WGMMA]),
         removed("accumulator_read_early", Attention, r"wgmma\.wait_group\S+ \d;", AccumulatorInFlight, &[]),
         removed("no_wgmma_fence", Gemm, r"wgmma\.fence\S+;", MissingFence, &[WGMMA]),
         removed("no_fence_before_store", Gemm, r"fence\.proxy\.async\S*;", MissingFence, &[TMA, "stmatrix"]),
@@ -149,6 +155,16 @@ fn faults() -> Vec<Planted> {
             &["setmaxnreg.inc"],
         ),
         removed("merge_overlaps_its_parts", SplitAttention, r"griddepcontrol\.wait;", Race, &["ld."]),
+        edited("no_wait_for_parts", Cluster, TRY_WAIT, "setp.eq.u32 $2, 0, 0;", EarlyExit, &["st.async"]),
+        edited("part_too_far", Cluster, r"(st\.async\S+ \[[^\]]+)", "$1+262144", OutOfBounds, &["st.async"]),
+        edited(
+            "prefetch_too_long",
+            Cluster,
+            r"(cp\.async\.bulk\.prefetch\S+ \[[^\]]+\]), [^;]+;",
+            "$1, 1000000;",
+            OutOfBounds,
+            &["cp.async.bulk.prefetch"],
+        ),
         Planted {
             before: "wgmma.fence",
             ..edited("no_wait_for_load", OneTile, TRY_WAIT, "setp.eq.u32 $2, 0, 0;", Race, &[WGMMA, TMA])
