@@ -95,11 +95,18 @@ pub(crate) fn resident(device: &DeviceFacts, threads: u32, registers: u32, share
     (device.shared_bytes_per_sm / (shared_bytes + 1024)).min(65_536 / (threads * registers)).max(1)
 }
 
-/// The most blocks that a cluster can have, if `clusters` of them are to run at once with `resident` blocks on an
-/// SM. A cluster lies within one group of SMs, so those of more than two blocks leave some SMs unused.
+/// The most blocks that a cluster can have, if `clusters` of them are to run at once with `resident` blocks on an SM.
+///
+/// A cluster lies within one group of SMs. Groups differ from card to card, but most have 16, and about one SM in
+/// eleven serves only clusters of two.
 pub(crate) fn cluster_blocks(device: &DeviceFacts, resident: u32, clusters: f32) -> u32 {
-    let fitting = |sms: u32| ((sms * resident) as f32 / clusters) as u32;
-    fitting(device.sm_count * 7 / 8).max(fitting(device.sm_count).min(2)).clamp(1, MOST_CLUSTER_BLOCKS)
+    const GROUP: u32 = 16;
+    let grouped = device.sm_count * 10 / 11;
+    let fitting = |size: u32| match size {
+        2 => device.sm_count * resident / 2,
+        _ => grouped / GROUP * (GROUP * resident / size) + grouped % GROUP * resident / size,
+    };
+    (2..=MOST_CLUSTER_BLOCKS).rfind(|&size| fitting(size) as f32 >= clusters).unwrap_or(1)
 }
 
 /// Keeps the cheapest of the choices that it is offered; of equals, the first.

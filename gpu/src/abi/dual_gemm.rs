@@ -79,8 +79,8 @@ params! {
         pub schedule: Schedule,
         /// Whether `c` is set.
         pub store_by_tma: u32,
-        /// Rows in a box of `a`: the tile's, or all there are. TMA is three times slower to fill a row with
-        /// zeros than to load it.
+        /// Rows of A that a tile loads: the tile's, or about all there are. TMA is three times slower to fill a
+        /// row with zeros than to load it.
         pub a_rows: u32,
     }
 
@@ -149,6 +149,7 @@ impl WgmmaTile {
             "gate and up share a wgmma of at most 256 columns"
         );
         assert!(rows <= 128 || columns <= 96, "three consumers have 152 registers each");
+        assert!(rows <= 192 || (rows == 320 && columns <= 48), "five consumers have 88 registers each");
         Self { rows, columns, in_turns: false }
     }
 
@@ -176,9 +177,19 @@ impl WgmmaTile {
         (self.rows + 2 * self.columns) * PANEL_ROW_BYTES
     }
 
+    /// The boxes in which A's rows are loaded. One has at most 256.
+    pub const fn a_boxes(self) -> u32 {
+        self.rows.div_ceil(256)
+    }
+
+    /// Whether C can leave by TMA. The tallest tile needs the room for a fourth stage.
+    pub const fn stores_by_tma(self) -> bool {
+        self.rows <= 192
+    }
+
     /// C waits here for its TMA store.
     pub const fn output_bytes(self) -> u32 {
-        self.rows * self.columns * 2
+        if self.stores_by_tma() { self.rows * self.columns * 2 } else { 0 }
     }
 
     /// Columns in one TMA store: the widest swizzle that divides the tile.
@@ -243,8 +254,9 @@ pub struct Nvfp4Tile {
     /// Panels of 64 along K in a stage of tokens.
     pub panels: u32,
     pub token_stages: u32,
+    /// Few: shared memory is taken from L1, which must hold a line of scales for each row.
     pub weight_stages: u32,
-    /// Further warps, which load tokens.
+    /// Warps that come before those, to give them their registers. The first also loads the tokens.
     pub producers: u32,
 }
 

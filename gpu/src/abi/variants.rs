@@ -21,6 +21,7 @@ macro_rules! with_variants {
                 => dual_gemm::wgmma::run::<
                     T, { TILE.products() as usize }, { blocks(TILE.columns) }, { blocks(2 * TILE.columns) },
                 >, {
+                    dual_gemm_wgmma_320x48 = WgmmaTile::new(320, 48);
                     dual_gemm_wgmma_192x96 = WgmmaTile::new(192, 96);
                     dual_gemm_wgmma_192x64 = WgmmaTile::new(192, 64);
                     dual_gemm_wgmma_192x32 = WgmmaTile::new(192, 32);

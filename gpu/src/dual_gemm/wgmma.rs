@@ -24,8 +24,8 @@ struct Block<'a> {
     next_tile: u32,
 }
 
-/// The named barriers at which consumers wait for their turn, after those at which each clears its rows.
-const TURNS: u32 = 4;
+/// The first of the two named barriers at which consumers wait for their turn.
+const TURNS: u32 = 1;
 
 /// The kernel. A consumer has `M` times 64 rows. `N` is the tile's columns in blocks of 16, and `BOTH` is twice that.
 ///
@@ -57,6 +57,7 @@ pub unsafe fn run<T: Element, const M: usize, const N: usize, const BOTH: usize>
         match shape.consumers() {
             2 => thread::setmaxnreg_inc::<232>(),
             3 => thread::setmaxnreg_inc::<152>(),
+            5 => thread::setmaxnreg_inc::<88>(),
             _ => {}
         }
         block.consume::<T, M, N, BOTH>(warp - 4);
@@ -86,7 +87,7 @@ impl Block<'_> {
     /// The first row that is loaded. The last tile moves up to end with A, and stores only its own rows.
     #[inline(always)]
     fn first_row(&self, tile: &Tile) -> u32 {
-        tile.row.min(self.p.schedule.m - self.p.a_rows)
+        tile.row.min(self.p.schedule.m.saturating_sub(self.p.a_rows))
     }
 
     /// Zeroes this warp's rows of A in every stage, as far as no load will ever fill them.
@@ -144,7 +145,10 @@ impl Block<'_> {
         stage.expect((self.p.a_rows + 2 * shape.columns) * PANEL_ROW_BYTES);
         copy(shape.rows, offset_of!(WgmmaParams, gate), weights);
         copy(shape.rows + shape.columns, offset_of!(WgmmaParams, up), weights);
-        copy(0, offset_of!(WgmmaParams, a), [k, self.first_row(tile), tile.batch]);
+        for part in 0..shape.a_boxes() {
+            let row = part * (self.p.a_rows / shape.a_boxes());
+            copy(row, offset_of!(WgmmaParams, a), [k, self.first_row(tile) + row, tile.batch]);
+        }
     }
 
     /// # Safety
@@ -256,7 +260,11 @@ impl Block<'_> {
             epilogue::store_partial(output, schedule, tile, [row, tile.column], &gate, up);
         } else {
             let pairs = function.apply_all(output, gate, up);
-            if self.p.store_by_tma != 0 && row >= tile.row && row + 16 <= tile.row_end {
+            if self.shape.stores_by_tma()
+                && self.p.store_by_tma != 0
+                && row >= tile.row
+                && row + 16 <= tile.row_end
+            {
                 self.store_by_tma(warp, [tile.column, row, tile.batch], pairs);
             } else {
                 epilogue::store(output, schedule.n, tile, row, tile.column, pairs);

@@ -29,8 +29,9 @@ impl Exchange {
     /// Tells the cluster that this block is ready for its share of `pieces`.
     ///
     /// # Safety
-    /// Every warp of the cluster that will not exit without waiting calls it once, with its number among those of
-    /// its block, after a barrier that ended the block's other uses of the inbox.
+    /// Each warp of the cluster either exits or calls it once, with its number among those of its block that do.
+    /// The block's other uses of the inbox have completed before a barrier. So the arrival has nothing to release
+    /// but the set-up, and spares a fence over all memory.
     #[inline(always)]
     pub unsafe fn open(&self, pieces: u32, warp: u32) {
         if warp == 0 && elect() {

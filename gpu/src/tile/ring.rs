@@ -180,7 +180,8 @@ impl Stage {
     /// The stage is full now.
     ///
     /// # Safety
-    /// In place of [`Self::expect`], after the writes to the stage.
+    /// In place of [`Self::expect`], after the writes to the stage. The first stage's may also follow,
+    /// if [`Ring::publish`] follows them.
     #[inline(always)]
     pub unsafe fn fill(self) {
         mbarrier::arrive(self.full, true);

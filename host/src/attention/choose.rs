@@ -219,11 +219,10 @@ impl Shape {
         let filling =
             |waves: f32| ((waves * slots / all_tiles) as u32).min(longest as u32).clamp(1, MOST_SPLITS);
         let together = cost::cluster_blocks(device, choice.load.resident, all_tiles);
+        let spread_out = cost::cluster_blocks(device, 1, all_tiles).min(longest as u32);
         let by_waves = [0.0, 0.25, 0.5, 1.0, 2.0, 3.0].map(filling);
         let mut previous = 0;
-        for splits in
-            by_waves.into_iter().chain([together.min(longest as u32)]).map(|it| forced.unwrap_or(it))
-        {
+        for splits in by_waves.into_iter().chain([spread_out]).map(|it| forced.unwrap_or(it)) {
             if std::mem::replace(&mut previous, splits) == splits {
                 continue;
             }

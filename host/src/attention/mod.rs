@@ -161,7 +161,8 @@ impl<'a> Attention<'a> {
     }
 
     /// Forces the algorithm, which is otherwise chosen for speed. 1 is the single pass. More is split-K: that
-    /// many ranges of keys, up to 4,096, each with a partial result, and then a merge.
+    /// many ranges of keys, up to 4,096, whose partial results are then added up. On Hopper a
+    /// few of them may need neither a second launch nor a workspace.
     pub fn splits(mut self, splits: usize) -> Self {
         self.options.splits = Some(splits);
         self

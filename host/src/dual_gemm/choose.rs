@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use ferrofuse_gpu::abi::dual_gemm::{self as abi, MmaTile, Nvfp4Tile, WgmmaTile};
 use ferrofuse_gpu::abi::variants::Family;
-use ferrofuse_gpu::abi::{Dtype, nvfp4};
+use ferrofuse_gpu::abi::{Dtype, MOST_CLUSTER_BLOCKS, nvfp4};
 
 use super::problem::Problem;
 use crate::cost::{self, Cheapest, L2_RATE, Load};
@@ -115,6 +115,7 @@ impl Search<'_> {
         } else {
             (slots / tiles) as u32
         };
+        let most = if choice.clustered() { most.min(MOST_CLUSTER_BLOCKS) } else { most };
         let filling = tuning::number("splits").unwrap_or(fitting).clamp(1, most);
         for splits in
             [1, filling].into_iter().skip(usize::from(filling == 1 || tuning::number("splits").is_some()))

@@ -66,14 +66,21 @@ impl Problem {
                 [columns, rows, 1],
             )
         };
-        let (schedule, a_rows) = (plan.schedule, tile.rows.min(self.m));
+        // A second box must start where the swizzle does.
+        let (schedule, granule) = (plan.schedule, if tile.a_boxes() > 1 { 8 * tile.a_boxes() } else { 1 });
+        let a_rows = tile.rows.min(self.m).next_multiple_of(granule);
         let weights = |input: &Input| {
             map(self.operand(input).values, [self.k, self.n, schedule.batches], [abi::STEP, tile.columns])
         };
         // TMA writes whole groups of 16 bytes.
-        let store_by_tma = output.c.suits_tma() && self.n.is_multiple_of(8) && plan.finish.is_none();
+        let store_by_tma =
+            tile.stores_by_tma() && output.c.suits_tma() && self.n.is_multiple_of(8) && plan.finish.is_none();
         Ok(WgmmaParams {
-            a: map(self.operand(&self.a).values, [self.k, self.m, self.batch], [abi::STEP, a_rows])?,
+            a: map(
+                self.operand(&self.a).values,
+                [self.k, self.m, self.batch],
+                [abi::STEP, a_rows / tile.a_boxes()],
+            )?,
             gate: weights(&self.weights[0])?,
             up: weights(&self.weights[1])?,
             c: if store_by_tma {

@@ -235,6 +235,14 @@ params! {
     }
 }
 
+impl WgmmaParams {
+    /// [`Self::pairing`], in the kernel for `tile`.
+    #[inline(always)]
+    pub const fn pairing_for(&self, tile: WgmmaTile) -> u32 {
+        if tile.may_pair() { self.pairing } else { UNPAIRED }
+    }
+}
+
 impl Item {
     /// The end of a list.
     pub const END: Self = Self::from_words([[0; 4]; 2]);

@@ -50,6 +50,11 @@ impl WgmmaTile {
         Bounds { threads: 128 * (self.consumers() + 1), blocks: if self.consumers() == 1 { 2 } else { 1 } }
     }
 
+    /// Whether two blocks may share their loads. Not if they share an SM with others.
+    pub const fn may_pair(self) -> bool {
+        self.bounds().blocks == 1
+    }
+
     /// What the consumers take turns at.
     pub const fn turns(self) -> Turns {
         match self.consumers() {

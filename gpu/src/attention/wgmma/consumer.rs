@@ -45,6 +45,7 @@ struct Consumer<'a, T, const D: usize, const N: usize> {
 /// # Safety
 /// Launched as planned; every consumer warp calls it, with its number among them. All make the same turns.
 /// Each stage is released once, and each register written, only after the products that read it have ended.
+/// If there is a task, the first warpgroup arrives at [`STARTED`] once.
 #[inline(always)]
 pub unsafe fn run<T: Element, const D: usize, const N: usize>(block: Block<T, D, N>, warp: u32)
 where

@@ -54,7 +54,7 @@ pub unsafe fn run<T: Element, const D: usize, const N: usize>(
         Ring::new(barriers - ring_bytes(stages), stages, paired)
     };
     let (tail, tasks) = (new_ring(1, false), new_ring(WgmmaTile::TASK_SLOTS, false));
-    let (queries, paired) = (new_ring(shape.q_stages(), false), p.pairing != UNPAIRED);
+    let (queries, paired) = (new_ring(shape.q_stages(), false), p.pairing_for(shape) != UNPAIRED);
     let (keys, values) = (new_ring(shape.stages(), paired), new_ring(shape.stages(), paired));
     let warp = warp::index();
     if warp == 1 {

@@ -74,7 +74,7 @@ pub unsafe fn post_tasks<T: Element, const D: usize, const N: usize>(
 ///
 /// # Safety
 /// Launched as planned; one whole warp calls it for K and one for V. `tail` is a ring of one stage that
-/// only the second uses.
+/// only the second uses. If there is a task, the second meets the first consumer at [`STARTED`].
 #[inline(always)]
 pub unsafe fn load_blocks<T: Element, const D: usize, const N: usize>(
     mut block: Block<T, D, N>,
@@ -171,30 +171,33 @@ impl<T: Element, const D: usize, const N: usize> Block<'_, T, D, N> {
         tile: SharedTile<T, N, D>,
         stage: Stage,
     ) {
-        let (p, rows, paired) = (self.p, self.p.piece.get(), self.p.pairing != UNPAIRED);
+        let (p, rows, paired) = (self.p, self.p.piece.get(), self.p.pairing_for(self.shape) != UNPAIRED);
         let head = p.group.quotient(task.work.head);
         if elect() {
             stage.expect(self.shape.stage_bytes());
         }
-        let mut piece = if paired { thread::block_idx_x() % 2 } else { 0 };
-        while piece * rows < self.shape.keys {
-            let (key, outer) = (first_key + piece * rows, warp::uniform(shuffle_idx(outer, piece)));
-            let token = if p.common.pages.table == 0 {
-                task.work.item.k_start + key
-            } else {
-                p.common.pages.size.split(key).1
-            };
-            if elect() {
-                for panel in 0..SharedTile::<T, N, D>::PANELS {
-                    let (to, at) =
-                        (tile.panel_row(panel, piece * rows), [panel * PANEL_COLUMNS, token, head, outer]);
-                    if paired {
-                        tma::load_4d_multicast(to, map, at, stage.full)
-                    } else {
-                        tma::load_4d(to, map, at, stage.full)
-                    }
+        let send = #[inline(always)]
+        |row: u32, token: u32, outer: u32| {
+            let to = |panel: u32| tile.panel_row(panel, row);
+            let (panels, at) =
+                (0..SharedTile::<T, N, D>::PANELS, |panel: u32| [panel * PANEL_COLUMNS, token, head, outer]);
+            match elect() {
+                true if paired => {
+                    panels.for_each(|panel| tma::load_4d_multicast(to(panel), map, at(panel), stage.full))
                 }
+                true => panels.for_each(|panel| tma::load_4d(to(panel), map, at(panel), stage.full)),
+                false => {}
             }
+        };
+        let mut piece = if paired { thread::block_idx_x() % 2 } else { 0 };
+        if p.common.pages.table == 0 {
+            // Each block has one piece.
+            return send(piece * rows, task.work.item.k_start + first_key + piece * rows, outer);
+        }
+        let token = p.common.pages.size.split(first_key + lane_id() * rows).1;
+        while piece * rows < self.shape.keys {
+            let of_piece = |value: u32| warp::uniform(shuffle_idx(value, piece));
+            send(piece * rows, of_piece(token), of_piece(outer));
             piece += 1 + paired as u32;
         }
     }

@@ -34,7 +34,7 @@ impl Task {
     /// Launched as planned, and any planning kernel has ended. Collective over the warp.
     #[inline(always)]
     pub unsafe fn find(shape: WgmmaTile, p: &WgmmaParams, at: ParamAddress, wave: u32) -> Self {
-        let (paired, rank) = ((p.pairing != UNPAIRED) as u32, thread::block_idx_x() % 2);
+        let (paired, rank) = ((p.pairing_for(shape) != UNPAIRED) as u32, thread::block_idx_x() % 2);
         let (schedule, blocks) = (&p.common.schedule, thread::grid_dim_x() >> paired);
         let (wave, index, blocks) = if schedule.items != 0 && wave > 0 {
             // A list's tasks differ in length in no order, so each goes to whichever block asks first.
@@ -50,8 +50,9 @@ impl Task {
         let place = schedule.order.place(wave, index, blocks, |run| at.read(runs + run * size_of::<Run>()));
         let mut work = Work::find(&p.common, place.unwrap_or((0, 0)));
         work.item.q_len = warp::uniform(if place.is_some() { work.item.q_len } else { 0 });
-        work.head = if p.pairing == PAIR_HEADS { 2 * work.head + rank } else { work.head };
-        work.item.tile = if p.pairing == PAIR_TILES { 2 * work.item.tile + rank } else { work.item.tile };
+        work.head = if p.pairing_for(shape) == PAIR_HEADS { 2 * work.head + rank } else { work.head };
+        work.item.tile =
+            if p.pairing_for(shape) == PAIR_TILES { 2 * work.item.tile + rank } else { work.item.tile };
         let keys = work.keys(&p.common, shape.rows, shape.keys, |key| key - p.alignment.split(key).1);
         let last_block = keys[0] + (keys[1] - keys[0]).saturating_sub(1) / shape.keys * shape.keys;
         Self { work, keys, last_block }

@@ -66,6 +66,7 @@ pub unsafe fn on_wgmma<T: Element, const N: usize, const AHEAD: usize>(
         }
         return multiply::<T, N, AHEAD>(shape, p, params, &tile, warp - shape.producers, ring);
     }
+    // These warps end without waiting for the others, and a cluster's barrier counts them as having arrived.
     thread::setmaxnreg_dec::<24>();
     if warp == 0 {
         thread::griddep_wait();
@@ -99,7 +100,7 @@ unsafe fn load_tokens<T: Element, const N: usize>(
 /// Computes and stores a warp's columns. A panel is decoded while the one before is multiplied.
 ///
 /// # Safety
-/// As [`on_wgmma`]; every other warp calls it, with its number among them. A stage of tokens is released when its
+/// As [`on_wgmma`]; every warp after the producers calls it, with its number among them. A stage of tokens is released when its
 /// last product has ended.
 #[inline(always)]
 unsafe fn multiply<T: Element, const N: usize, const AHEAD: usize>(

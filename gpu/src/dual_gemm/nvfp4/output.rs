@@ -149,7 +149,7 @@ impl Outlet<'_> {
     /// Adds up a sum that is split among the blocks of a cluster, in order, and stores C.
     ///
     /// # Safety
-    /// As [`Outlet`], with K split. Collective over the cluster.
+    /// As [`Outlet`], with K split. Collective over the cluster's warps that compute.
     #[inline(always)]
     pub unsafe fn add_parts<const N: usize>(&self, sums: &Sums<N>) {
         let (splits, first) = (self.p.schedule.splits, self.warp / 4 * N as u32);

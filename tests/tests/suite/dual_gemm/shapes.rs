@@ -1,14 +1,16 @@
 //! Every form, type and layout at the edges of tiles, then all of them at random.
 
+use anyhow::ensure;
+use ferrofuse::Arch;
 use ferrofuse::DType::{Bf16, F16, Nvfp4};
 use ferrofuse_tests::dual_gemm::{ALL_TYPES, Factor, Form, GemmCase, KINDS};
-use ferrofuse_tests::{Case, Layout, Outcome, Suite, Target, check_all, check_cases, name, register};
+use ferrofuse_tests::{Case, Layout, Outcome, Suite, Target, check_all, check_cases, name, register, skip};
 use itertools::iproduct;
 
 pub fn register(suite: &mut Suite) {
     suite.seeded(&name!(random), 480, 200, random);
     register!(suite.each_path:
-        every_type, every_form, token_counts, long_sums, any_k_and_n, unaligned_pointers, extreme_gates,
+        every_type, every_form, token_counts, tall_tiles, tiles_in_turns, long_sums, any_k_and_n, unaligned_pointers, extreme_gates,
         empty_tensors);
     register!(suite.gpu_only: model_sizes);
     register!(suite.alone: far_strides);
@@ -44,6 +46,36 @@ fn token_counts(target: &Target) -> Outcome {
     );
     let [n, k] = target.scaled([1032, 1088], [72, 272]);
     check_cases(target, iproduct!(KINDS, counts).map(|(types, &m)| GemmCase::new(types, [m, n, k])))
+}
+
+/// Checks those of the sizes, plain and batched, for which `kernel` is chosen. Some must be.
+fn with_kernel(target: &Target, kernel: &str, sizes: impl Iterator<Item = [usize; 3]> + Clone) -> Outcome {
+    let mut cases = Vec::new();
+    for (sizes, (form, layout)) in
+        iproduct!(sizes, [(Form::Plain, Layout::Dense), (Form::Batched(2), Layout::Strided)])
+    {
+        let case = GemmCase { form, layout, ..GemmCase::new((Bf16, Bf16, Bf16), sizes) };
+        if case.plan(&target.device)?.kernel().is_some_and(|it| it.name().contains(kernel)) {
+            cases.push(case);
+        }
+    }
+    if cases.is_empty() && (target.arch != Arch::Sm90a || target.card.is_none()) {
+        return Err(skip(format!("`{kernel}` is not chosen here")));
+    }
+    ensure!(!cases.is_empty(), "`{kernel}` is never chosen");
+    check_cases(target, cases)
+}
+
+/// Their rows come in two boxes, which may reach past the end of A.
+fn tall_tiles(target: &Target) -> Outcome {
+    let widths = target.scaled([3160, 6331], [96, 187]);
+    with_kernel(target, "320x48", iproduct!([257, 270, 311, 320, 601], widths).map(|(m, n)| [m, n, 520]))
+}
+
+/// With odd and even numbers of tiles for each block, and fewer steps than stages or more.
+fn tiles_in_turns(target: &Target) -> Outcome {
+    let widths = target.scaled([12_672, 19_001], [384, 571]);
+    with_kernel(target, "turns", iproduct!([256, 371], widths, [72, 456]).map(|(m, n, k)| [m, n, k]))
 }
 
 /// Few tiles and a long K, where the sum is split; SiLU must come after all of it.
