@@ -254,7 +254,7 @@ pub struct Nvfp4Tile {
     /// Panels of 64 along K in a stage of tokens.
     pub panels: u32,
     pub token_stages: u32,
-    /// Few: shared memory is taken from L1, which must hold a line of scales for each row.
+    /// Few. Deeper rings are slower, and take their memory from L1, which caches the scales.
     pub weight_stages: u32,
     /// Warps that come before those, to give them their registers. The first also loads the tokens.
     pub producers: u32,

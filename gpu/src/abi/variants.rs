@@ -55,7 +55,8 @@ macro_rules! with_variants {
                     dual_gemm_nvfp4_wgmma_16 = Nvfp4Tile::new(16, 16, 4, 5, 3).with_producer();
                     dual_gemm_nvfp4_wgmma_32 = Nvfp4Tile::new(32, 16, 4, 4, 3).with_producer();
                     dual_gemm_nvfp4_wgmma_64 = Nvfp4Tile::new(64, 16, 2, 6, 2).with_producer();
-                    dual_gemm_nvfp4_wgmma_128 = Nvfp4Tile::new(128, 12, 2, 4, 2).with_producer();
+                    dual_gemm_nvfp4_wgmma_128 = Nvfp4Tile::new(128, 8, 2, 4, 3).with_producer();
+                    dual_gemm_nvfp4_wgmma_128_wide = Nvfp4Tile::new(128, 12, 2, 4, 2).with_producer();
                     dual_gemm_nvfp4_wgmma_192 = Nvfp4Tile::new(192, 8, 1, 7, 3).with_producer();
                     dual_gemm_nvfp4_wgmma_256 = Nvfp4Tile::new(256, 8, 1, 5, 3).with_producer();
                 }

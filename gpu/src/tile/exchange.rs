@@ -5,7 +5,7 @@
 //! block's part of it.
 
 use crate::abi::{Divisor, INBOX_HEADER_BYTES};
-use crate::ptx::warp::elect;
+use crate::ptx::warp::{elect, sync_warp};
 use crate::ptx::{mbarrier, shared, thread};
 
 /// One block's side of an exchange.
@@ -34,11 +34,17 @@ impl Exchange {
     /// but the set-up, and spares a fence over all memory.
     #[inline(always)]
     pub unsafe fn open(&self, pieces: u32, warp: u32) {
-        if warp == 0 && elect() {
+        if warp == 0 {
             let (others, piece_bytes) = (self.size.get() - 1, 16 * self.team * self.vectors);
-            mbarrier::init(self.inbox, 1);
             let owned = self.size.quotient(pieces + others - self.rank);
-            mbarrier::arrive_expect_tx(self.inbox, owned * others * piece_bytes);
+            if elect() {
+                mbarrier::init(self.inbox, 1);
+            }
+            // The card initialises a barrier as a warp, so without this compute-sanitizer sees a race.
+            sync_warp();
+            if elect() {
+                mbarrier::arrive_expect_tx(self.inbox, owned * others * piece_bytes);
+            }
         }
         mbarrier::fence_init();
         thread::cluster_arrive_relaxed();

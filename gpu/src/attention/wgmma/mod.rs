@@ -15,7 +15,7 @@ use super::prefetch;
 use crate::abi::attention::{UNPAIRED, WORK_BYTES, WgmmaParams, WgmmaTile};
 use crate::abi::ring_bytes;
 use crate::ptx::param::ParamAddress;
-use crate::ptx::warp::elect;
+use crate::ptx::warp::{elect, sync_warp};
 use crate::ptx::wgmma::Accumulator;
 use crate::ptx::{shared, thread};
 use crate::tile::{Element, Ring, SharedTile, Stage, producer_first, warp};
@@ -63,14 +63,19 @@ pub unsafe fn run<T: Element, const D: usize, const N: usize>(
     if warp == 2 && elect() {
         producer::prefetch_maps(maps);
     }
-    if warp == 3 && elect() {
-        tail.init(1);
-        tasks.init(4 * shape.consumers() + 2);
-        queries.init(4 * shape.consumers());
-        keys.init(4 * shape.consumers());
-        values.init(4 * shape.consumers());
+    if warp == 3 {
+        if elect() {
+            tail.init(1);
+            tasks.init(4 * shape.consumers() + 2);
+            queries.init(4 * shape.consumers());
+            keys.init(4 * shape.consumers());
+            values.init(4 * shape.consumers());
+        }
+        sync_warp();
         // The first task is written before the barriers are published, which posts it.
-        tasks.current().fill();
+        if elect() {
+            tasks.current().fill();
+        }
     }
     thread::griddep_wait();
     thread::griddep_launch_dependents();
