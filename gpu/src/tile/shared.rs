@@ -82,6 +82,7 @@ impl<T: Copy, const R: usize, const C: usize> SharedTile<T, R, C> {
     #[inline(always)]
     pub fn descriptor(self, r: usize, c: usize) -> u64 {
         let offset = c as u32 / 4 * self.panel_bytes + 16 * r as u32 * PANEL_ROW_BYTES + c as u32 % 4 * 32;
+        // Kept apart from the stage, so that only an addition is left in a loop.
         let fixed = (shared::base() & 0x3ffff) / 16 + ((self.panel_bytes / 16) << 16);
         let low = math::opaque(math::opaque(fixed) + (self.address - shared::base()) / 16) + offset / 16;
         low as u64 | (8 * PANEL_ROW_BYTES as u64 / 16) << 32 | 1 << 62

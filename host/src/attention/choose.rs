@@ -26,6 +26,8 @@ pub(super) struct Choice {
     /// Query heads that share the rows of a tile.
     pub packing: u32,
     pub persistent: bool,
+    /// Whether two blocks can share their loads of K and V.
+    pub may_pair: bool,
     /// Whether the parts of a split are the blocks of a cluster, which combine them without another launch.
     pub clustered: bool,
     pub shared_bytes: u32,
@@ -160,6 +162,7 @@ impl Shape {
             keys: tile.keys,
             packing: 1,
             persistent: true,
+            may_pair: tile.may_pair(),
             clustered: false,
             shared_bytes: tile.shared_bytes(),
             load,
@@ -191,6 +194,7 @@ impl Shape {
             keys: tile.keys,
             packing: self.q_heads / self.kv_heads,
             persistent: false,
+            may_pair: false,
             clustered: kernel.arch() == Arch::Sm90a && tile.clusters(),
             shared_bytes: tile.shared_bytes(),
             load,

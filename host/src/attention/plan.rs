@@ -117,19 +117,16 @@ impl Problem {
     }
 
     fn even_pass(&self, device: &DeviceFacts, choice: Choice, splits: u32) -> Result<Pass> {
-        if choice.clustered {
-            let whole = self.even_pass(device, Choice { clustered: false, ..choice }, 1)?;
-            return Ok(Pass { choice, blocks: whole.blocks * splits, cluster: splits, ..whole });
-        }
         let tiles = (self.max_q_len * choice.packing).div_ceil(choice.rows);
-        let units = u128::from(self.batch) * u128::from(self.q_heads / choice.packing) * u128::from(splits);
+        let heads = u128::from(self.batch) * u128::from(self.q_heads / choice.packing);
+        if choice.clustered {
+            let whole = self.pass(device, choice, abi::UNPAIRED, 1, [heads, tiles.into()])?;
+            return Ok(Pass { blocks: whole.blocks * splits, cluster: splits, ..whole });
+        }
+        let units = heads * u128::from(splits);
         // A pair shares its loads of K and V, which pays once the chip is full.
         let full = units * u128::from(tiles) > device.sm_count.into() && device.sm_count >= 2;
-        let may_pair = choice.persistent
-            && choice.load.resident == 1
-            && full
-            && !self.has_unused_slots()
-            && tuning::allows("pair", 1);
+        let may_pair = choice.may_pair && full && !self.has_unused_slots() && tuning::allows("pair", 1);
         let unmasked = self.window_left.is_none() && self.window_right.is_none();
         match () {
             _ if may_pair && self.group().is_multiple_of(2) => {
@@ -163,7 +160,6 @@ impl Problem {
             },
         };
         let (choice, _) = self.choose(device, typical, self.batch_invariant.then_some(1))?;
-        let choice = Choice { clustered: false, ..choice };
         let heads = self.q_heads / choice.packing;
         let mut splitting = match self.forced_splits() {
             Some(splits) => Splitting::fixed(splits),

@@ -11,7 +11,7 @@ use ferrofuse_gpu::abi::attention::Prefetch;
 use super::plan::Pass;
 use super::problem::{Heads, Problem};
 use crate::device::DeviceFacts;
-use crate::tuning;
+use crate::{Arch, tuning};
 
 /// For each SM, about what memory delivers before the first loads are made. More would delay those.
 const BYTES_PER_SM: u64 = 32 << 10;
@@ -34,7 +34,7 @@ impl Problem {
     /// that are read first.
     pub(super) fn prefetch(&self, device: &DeviceFacts, pass: &Pass, splits: u32) -> Option<Prefetch> {
         let reads_all = !self.has_unused_slots() && self.window_left.is_none() && self.max_kv_len > 0;
-        if !reads_all || !tuning::allows("prefetch", 1) {
+        if pass.choice.kernel.arch() != Arch::Sm90a || !reads_all || !tuning::allows("prefetch", 1) {
             return None;
         }
         let keys = |tensor: Heads| self.packed_bytes(tensor, self.max_kv_len, self.kv_heads);

@@ -110,22 +110,22 @@ impl Search<'_> {
         let tiles = row_tiles as f32 * p.n.div_ceil(columns) as f32;
         let (steps, slots) = (p.k.div_ceil(choice.step), (device.sm_count * load.resident) as f32);
         let most = if p.groups.is_some() { 1 } else { (p.k / LEAST_SPLIT_K).clamp(1, MOST_SPLITS) };
-        let fitting = if choice.clustered() {
-            cost::cluster_blocks(device, load.resident, tiles)
+        let (fitting, most) = if choice.clustered() {
+            (cost::cluster_blocks(device, load.resident, tiles), most.min(MOST_CLUSTER_BLOCKS))
         } else {
-            (slots / tiles) as u32
+            ((slots / tiles) as u32, most)
         };
-        let most = if choice.clustered() { most.min(MOST_CLUSTER_BLOCKS) } else { most };
         let filling = tuning::number("splits").unwrap_or(fitting).clamp(1, most);
         for splits in
             [1, filling].into_iter().skip(usize::from(filling == 1 || tuning::number("splits").is_some()))
         {
-            let partials =
-                if splits > 1 { 8.0 * (splits * p.n) as f32 * (p.batch * p.m) as f32 } else { 0.0 };
             let finish = match splits {
                 1 => 0.0,
                 _ if choice.clustered() => cost::EXCHANGE + (rows * columns) as f32 / 2.5,
-                _ => cost::LAUNCH + 2.0 * cost::memory_cycles(partials, device),
+                _ => {
+                    let partials = 8.0 * (splits * p.n) as f32 * (p.batch * p.m) as f32;
+                    cost::LAUNCH + 2.0 * cost::memory_cycles(partials, device)
+                }
             };
             let load = Load {
                 tiles: tiles * splits as f32,

@@ -7,6 +7,7 @@ use crate::abi::attention::{MmaParams, MmaTile};
 use crate::attention::part::{Part, Place};
 use crate::attention::softmax::Softmax;
 use crate::attention::work::Work;
+use crate::ptx::warp::lane_id;
 use crate::ptx::{global, math, shared, thread};
 use crate::tile::{Element, Exchange, Sums, quad_column, quad_row, warp};
 
@@ -86,7 +87,7 @@ impl Results<'_> {
     /// This lane's row in a piece, which may not exist, and its chunk of four columns.
     #[inline(always)]
     fn chunk(&self, piece: u32) -> (u32, u32) {
-        let (number, in_row) = (32 * piece + thread::thread_idx_x() % 32, self.shape.head_dim / 4);
+        let (number, in_row) = (32 * piece + lane_id(), self.shape.head_dim / 4);
         (number / in_row, number % in_row)
     }
 

@@ -100,8 +100,8 @@ unsafe fn load_tokens<T: Element, const N: usize>(
 /// Computes and stores a warp's columns. A panel is decoded while the one before is multiplied.
 ///
 /// # Safety
-/// As [`on_wgmma`]; every warp after the producers calls it, with its number among them. A stage of tokens is released when its
-/// last product has ended.
+/// As [`on_wgmma`]; every warp after the producers calls it, with its number among them. A stage of tokens is
+/// released when its last product has ended.
 #[inline(always)]
 unsafe fn multiply<T: Element, const N: usize, const AHEAD: usize>(
     shape: Nvfp4Tile,

@@ -39,15 +39,15 @@ fn element<const N: usize>(sums: &Sums<N>, i: usize) -> (u32, f32, f32) {
 }
 
 impl Outlet<'_> {
-    /// Puts the elements from `first_token` on in shared memory.
+    /// Puts the 16 tokens from `first_token` on in shared memory.
     ///
     /// # Safety
     /// As [`Outlet`], after a warp barrier that ended the reads of its weights.
     #[inline(always)]
-    unsafe fn put<const N: usize>(&self, first_token: u32, sums: &Sums<N>) {
+    unsafe fn put(&self, first_token: u32, sums: &Sums<1>) {
         let corner = 16 * (first_token + quad_column()) + 2 * quad_row();
         let address = shared::base() + self.shape.output_offset(self.warp) + corner;
-        for i in 0..2 * N {
+        for i in 0..2 {
             let [(token, gate, up), (_, next_gate, next_up)] =
                 [element(sums, 2 * i), element(sums, 2 * i + 1)];
             let values = [self.function.apply(gate, up), self.function.apply(next_gate, next_up)];

@@ -10,8 +10,8 @@ use itertools::iproduct;
 pub fn register(suite: &mut Suite) {
     suite.seeded(&name!(random), 480, 200, random);
     register!(suite.each_path:
-        every_type, every_form, token_counts, tall_tiles, tiles_in_turns, long_sums, any_k_and_n, unaligned_pointers, extreme_gates,
-        empty_tensors);
+        every_type, every_form, token_counts, tall_tiles, tiles_in_turns, long_sums, any_k_and_n,
+        unaligned_pointers, extreme_gates, empty_tensors);
     register!(suite.gpu_only: model_sizes);
     register!(suite.alone: far_strides);
 }
