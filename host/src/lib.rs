@@ -43,47 +43,31 @@
 
 #![warn(missing_docs)]
 
-mod attention;
-mod backend;
-mod cost;
-mod device;
-#[cfg(feature = "cuda")]
-mod driver;
-mod dual_gemm;
 mod element;
 mod error;
-mod kernel;
-mod kernel_cache;
-mod memo;
-mod memory;
-mod nvfp4;
-mod operation;
+mod ops;
 pub mod reference;
-mod scalar;
-mod simulator;
-mod status;
-mod stream;
+mod runtime;
 #[doc(hidden)]
 pub mod testing;
-mod tuning;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use attention::{Attention, Merge};
-pub use device::{Device, Memory};
-pub use dual_gemm::{DualGemm, Operand};
 pub use element::{DType, Element, Float, Float16};
 pub use error::{ArgumentKind, Error, Result, SimulatorReport};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
-pub use kernel::{Arch, Kernel, kernels};
-pub use memory::{Buffer, View, ViewMut};
-pub use nvfp4::{Dequantize, Nvfp4, Quantize, ScaleLayout};
-pub use operation::Plan;
-pub use scalar::Scalar;
-pub use simulator::{Progress, SimulatedCard, SimulatorOptions};
-pub use status::{Fault, Faults, Status};
-pub use stream::{Event, Graph, Stream};
+pub use ops::attention::{Attention, Merge};
+pub use ops::gemm::{DualGemm, Operand};
+pub use ops::nvfp4::{Dequantize, Nvfp4, Quantize, ScaleLayout};
+pub use ops::operation::Plan;
+pub use ops::scalar::Scalar;
+pub use runtime::backend::simulator::{Progress, SimulatedCard, SimulatorOptions};
+pub use runtime::device::{Device, Memory};
+pub use runtime::kernel::{Arch, Kernel, kernels};
+pub use runtime::memory::{Buffer, View, ViewMut};
+pub use runtime::status::{Fault, Faults, Status};
+pub use runtime::stream::{Event, Graph, Stream};
 
 /// Locks a mutex even after a panic in another thread: all guarded state here is valid at every step.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

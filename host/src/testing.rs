@@ -1,12 +1,12 @@
 //! Ways in for this project's own tests and benchmarks. They are not part of the API, and may change at any time.
 
-pub use crate::backend::{L2Promotion, LaunchConfig, Swizzle, TensorMap, TensorMapSpec};
-use crate::simulator::Simulator;
+use crate::runtime::backend::simulator::Simulator;
+pub use crate::runtime::backend::{L2Promotion, LaunchConfig, Swizzle, TensorMap, TensorMapSpec};
 use crate::{Arch, Device, Error, Kernel, Result, Stream, View};
 
 /// The kernel with this name, even if [`kernels`](crate::kernels) leaves it out.
 pub fn kernel(name: &str, arch: Arch) -> Option<&'static Kernel> {
-    crate::kernel::built().find(|kernel| kernel.name() == name && kernel.arch() == arch)
+    crate::runtime::kernel::built().find(|kernel| kernel.name() == name && kernel.arch() == arch)
 }
 
 /// Makes a simulated device, and its clones, run `ptx` whenever `kernel` is launched.
@@ -51,5 +51,5 @@ pub unsafe fn launch(
 /// Queues a kernel that reads all of `data` and writes next to nothing, which flushes L2 if `data` is large.
 /// `data` is contiguous, and its length a multiple of 16.
 pub fn read_through(stream: &Stream, data: View<'_, f32>) -> Result<()> {
-    crate::nvfp4::read_through(stream, data)
+    crate::ops::nvfp4::read_through(stream, data)
 }

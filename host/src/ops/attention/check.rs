@@ -1,0 +1,270 @@
+//! From attention's views to its problem.
+
+use super::problem::{Heads, Keys, Offsets, Pages, Problem};
+use super::{Attention, Options};
+use crate::ops::operation;
+use crate::runtime::memory::{Argument, Arguments, Region};
+use crate::{ArgumentKind, Result};
+
+pub(super) const HEAD_DIM_RULE: &str = "the head size D must be a multiple of 8, from 8 to 256";
+
+/// The largest length or count that a kernel takes.
+const MAX_LEN: usize = i32::MAX as usize;
+
+pub(super) fn is_head_dim(size: usize) -> bool {
+    size.is_multiple_of(8) && (8..=256).contains(&size)
+}
+
+/// The sizes of a `[B, S, H, D]` tensor. One without a B has a `batch` of 1.
+#[derive(Clone, Copy)]
+pub(super) struct Sizes {
+    pub batch: u32,
+    pub tokens: u32,
+    pub heads: u32,
+    pub head_dim: u32,
+}
+
+/// Checks a 16-bit tensor of rank 3 or 4.
+pub(super) fn check_heads(tensor: Argument<'_>) -> Result<(Heads, Sizes)> {
+    let (batch, tokens, heads, head_dim) = match *tensor.shape() {
+        [tokens, heads, head_dim] => (1, tokens, heads, head_dim),
+        [batch, tokens, heads, head_dim] => (batch, tokens, heads, head_dim),
+        _ => return Err(tensor.bad_shape("it must be [B, S, H, D], or [total, H, D] if ragged")),
+    };
+    if !is_head_dim(head_dim) {
+        return Err(tensor.bad_shape(HEAD_DIM_RULE));
+    }
+    tensor.expect_rows()?;
+    let token_dim = tensor.shape().len() - 3;
+    let place = Heads {
+        address: tensor.address,
+        batch_stride: if token_dim == 1 { tensor.stride(0) } else { 0 },
+        token_stride: tensor.stride(token_dim),
+        head_stride: tensor.stride(token_dim + 1),
+    };
+    if !(place.batch_stride | place.token_stride | place.head_stride).is_multiple_of(8) {
+        return Err(tensor
+            .bad_strides("attention needs 16-byte rows: each stride but the last must be a multiple of 8"));
+    }
+    if !tensor.address.is_multiple_of(16) && !tensor.is_empty() {
+        let rule = "attention needs 16-byte rows: the address must be a multiple of 16";
+        return Err(ArgumentKind::Layout.error(
+            tensor.name,
+            format!("starts at {:#x}", tensor.address),
+            rule,
+        ));
+    }
+    let [batch, tokens, heads, head_dim] = [batch, tokens, heads, head_dim].map(|size| size as u32);
+    Ok((place, Sizes { batch, tokens, heads, head_dim }))
+}
+
+/// Checks the shape of the LSE that goes with `rows`, which has passed [`check_heads`].
+pub(super) fn check_lse(lse: Argument<'_>, rows: Argument<'_>) -> Result<Heads> {
+    let (batch_stride, head_dim) = match *rows.shape() {
+        [batch, tokens, heads, _] => {
+            lse.expect_shape(&[batch, heads, tokens], "B, Hq, Sq")?;
+            (lse.stride(0), 1)
+        }
+        ref ragged => {
+            lse.expect_shape(&[ragged[1], ragged[0]], "Hq, total")?;
+            (0, 0)
+        }
+    };
+    let (head_stride, token_stride) = (lse.stride(head_dim), lse.stride(head_dim + 1));
+    Ok(Heads { address: lse.address, batch_stride, token_stride, head_stride })
+}
+
+fn input<'a>(region: &'a Option<Region<'a>>, name: &'static str) -> Option<Argument<'a>> {
+    region.as_ref().map(|region| region.input(name))
+}
+
+/// Checks an optional dense vector of `len` elements, and gives its address.
+fn check_vector(vector: Option<Argument<'_>>, len: usize, meaning: &str) -> Result<Option<u64>> {
+    let Some(vector) = vector else { return Ok(None) };
+    vector.expect_shape(&[len], meaning)?;
+    vector.expect_rows()?;
+    Ok(Some(vector.address))
+}
+
+/// The longest sequence to plan for, given the caller's `bound` and the most that fits. If lengths do not
+/// `vary`, every sequence has `capacity` tokens, and a lower bound is a mistake.
+fn longest(name: &'static str, bound: Option<usize>, capacity: usize, vary: bool) -> Result<u32> {
+    let refuse =
+        |found: usize, rule: String| Err(ArgumentKind::Value.error(name, format!("is {found}"), rule));
+    match bound.unwrap_or(capacity).min(capacity) {
+        len if !vary && len < capacity => refuse(len, format!("every sequence has {capacity} tokens")),
+        len if !vary && len > MAX_LEN => refuse(len, "a length must be below 2^31".into()),
+        len => Ok(len.min(MAX_LEN) as u32),
+    }
+}
+
+impl operation::Call for Attention<'_> {
+    type Problem = Problem;
+
+    fn arguments(&self) -> Arguments<'_> {
+        let options = &self.options;
+        let mut all =
+            Arguments::of(&[self.q.input("q"), self.k.input("k"), self.v.input("v"), self.out.output("out")]);
+        all.add(&[
+            options.lse.as_ref().map(|lse| lse.output("lse")),
+            input(&options.sinks, "sinks"),
+            input(&options.q_offsets, "q_offsets"),
+            input(&options.kv_offsets, "kv_offsets"),
+            input(&options.kv_lens, "kv_lens"),
+            input(&options.page_table, "page_table"),
+            input(&options.status, "status"),
+        ]);
+        all
+    }
+
+    fn check(&self) -> Result<Option<Problem>> {
+        let options = &self.options;
+        let (q, k, v, out) =
+            (self.q.input("q"), self.k.input("k"), self.v.input("v"), self.out.output("out"));
+        self.check_ranks()?;
+        let ((q_place, q_sizes), (k_place, k_sizes)) = (check_heads(q)?, check_heads(k)?);
+        if k_sizes.head_dim != q_sizes.head_dim {
+            return Err(k.bad_shape(format!("its head size must be that of `q`, {}", q_sizes.head_dim)));
+        }
+        if !q_sizes.heads.is_multiple_of(k_sizes.heads) {
+            let (q_heads, kv_heads) = (q_sizes.heads, k_sizes.heads);
+            return Err(k.bad_shape(format!("its {kv_heads} heads must divide the {q_heads} heads of `q`")));
+        }
+        v.expect_shape(k.shape(), "as `k`")?;
+        out.expect_shape(q.shape(), "as `q`")?;
+        q.count(q_sizes.batch as usize * q_sizes.tokens as usize)?;
+
+        let (batch, q_offsets) = self.check_queries(q_sizes)?;
+        let max_q_len =
+            longest("max_q_len", options.max_q_len, q_sizes.tokens as usize, q_offsets.is_some())?;
+        let (keys, max_kv_len) = self.check_keys(batch, k_sizes)?;
+        let lse = options.lse.as_ref().map(|lse| lse.output("lse"));
+        let lse = lse.map(|lse| check_lse(lse, q).and_then(|place| lse.expect_rows().map(|()| place)));
+        options.check_numbers()?;
+        // No sequence is long enough to meet the edge of a wider window.
+        let [window_left, window_right] =
+            options.window.map(|side| side.filter(|&side| side < MAX_LEN).map(|side| side as u32));
+
+        let problem = Problem {
+            dtype: q.dtype,
+            batch,
+            q_heads: q_sizes.heads,
+            kv_heads: k_sizes.heads,
+            head_dim: q_sizes.head_dim,
+            q: q_place,
+            k: k_place,
+            v: check_heads(v)?.0,
+            out: check_heads(out)?.0,
+            lse: lse.transpose()?,
+            q_offsets,
+            keys,
+            max_q_len: max_q_len.max(1),
+            max_kv_len,
+            scale: options.scale.unwrap_or_else(|| f64::from(q_sizes.head_dim).sqrt().recip() as f32),
+            softcap: options.softcap,
+            window_left,
+            window_right: if options.causal { Some(0) } else { window_right },
+            sinks: check_vector(
+                input(&options.sinks, "sinks"),
+                q_sizes.heads as usize,
+                "one for each query head",
+            )?,
+            splits: options.splits.map(|splits| splits as u32),
+            batch_invariant: options.batch_invariant,
+            status: options.status.map(|status| status.address),
+        };
+        Ok((!out.is_empty() && batch > 0).then_some(problem))
+    }
+}
+
+impl Attention<'_> {
+    /// Checks that the tensors' ranks agree with the options that say how they are laid out.
+    fn check_ranks(&self) -> Result<()> {
+        let options = &self.options;
+        let caches = [input(&options.kv_lens, "kv_lens"), input(&options.page_table, "page_table")];
+        if let (Some(_), Some(cache)) = (options.kv_offsets, caches.into_iter().flatten().next()) {
+            let rule = "ragged keys take their lengths from `kv_offsets` alone";
+            return Err(ArgumentKind::Value.error(cache.name, "is given with `kv_offsets`", rule));
+        }
+        let q_rule = match options.q_offsets {
+            Some(_) => (3, "with `q_offsets` it must be [total, Hq, D]"),
+            None => (4, "it must be [B, Sq, Hq, D], or [total, Hq, D] with `q_offsets`"),
+        };
+        let k_rule = match (options.kv_offsets, options.page_table) {
+            (Some(_), _) => (3, "with `kv_offsets` it must be [total, Hkv, D]"),
+            (None, Some(_)) => (4, "with a `page_table` it must be [pages, page, Hkv, D]"),
+            (None, None) => (4, "it must be [B, Sk, Hkv, D], or [total, Hkv, D] with `kv_offsets`"),
+        };
+        for (tensor, (rank, rule)) in [(self.q.input("q"), q_rule), (self.k.input("k"), k_rule)] {
+            if tensor.shape().len() != rank {
+                return Err(tensor.bad_shape(rule));
+            }
+        }
+        Ok(())
+    }
+
+    /// The number of sequences, and their offsets if they are ragged.
+    fn check_queries(&self, q: Sizes) -> Result<(u32, Option<Offsets>)> {
+        let Some(offsets) = input(&self.options.q_offsets, "q_offsets") else { return Ok((q.batch, None)) };
+        let &[len @ (1..)] = offsets.shape() else { return Err(offsets.bad_shape("it must be [B + 1]")) };
+        offsets.expect_rows()?;
+        Ok((len as u32 - 1, Some(Offsets { address: offsets.address, total: q.tokens })))
+    }
+
+    /// Where the keys of `batch` sequences are, and the most that one has.
+    fn check_keys(&self, batch: u32, sizes: Sizes) -> Result<(Keys, u32)> {
+        let (options, k, sequences) = (&self.options, self.k.input("k"), batch as usize);
+        let lens = check_vector(input(&options.kv_lens, "kv_lens"), sequences, "one for each sequence")?;
+        let offsets = input(&options.kv_offsets, "kv_offsets");
+        let offsets = check_vector(offsets, sequences + 1, "one more than the sequences")?;
+        let tokens = sizes.tokens as usize;
+        let (keys, capacity) = if let Some(address) = offsets {
+            (Keys::Ragged(Offsets { address, total: sizes.tokens }), tokens)
+        } else if let Some(table) = input(&options.page_table, "page_table") {
+            let width = match *table.shape() {
+                [rows, width] if rows == sequences => width,
+                _ => {
+                    return Err(
+                        table.bad_shape(format!("it must be [{batch}, max_pages]: a row for each sequence"))
+                    );
+                }
+            };
+            table.expect_rows()?;
+            if tokens == 0 {
+                return Err(k.bad_shape("a page must hold at least one key"));
+            }
+            let pages = Pages {
+                count: sizes.batch,
+                size: sizes.tokens,
+                table: table.address,
+                table_stride: table.stride(0),
+            };
+            (Keys::Paged { pages, lens }, width * tokens)
+        } else if sizes.batch == batch {
+            (Keys::Dense { lens }, tokens)
+        } else {
+            return Err(k.bad_shape(format!("its first size must be the number of sequences, {batch}")));
+        };
+        Ok((keys, longest("max_kv_len", options.max_kv_len, capacity, lens.or(offsets).is_some())?))
+    }
+}
+
+impl Options<'_> {
+    fn check_numbers(&self) -> Result<()> {
+        let refuse = |name, value: &dyn std::fmt::Display, rule| {
+            Err(ArgumentKind::Value.error(name, format!("is {value}"), rule))
+        };
+        match *self {
+            Self { scale: Some(scale), .. } if !scale.is_finite() => {
+                refuse("scale", &scale, "it must be finite")
+            }
+            Self { softcap: Some(cap), .. } if !(cap.is_finite() && cap > 0.0) => {
+                refuse("softcap", &cap, "it must be positive and finite")
+            }
+            Self { splits: Some(splits), .. } if !(1..=MAX_LEN).contains(&splits) => {
+                refuse("splits", &splits, "it must be at least 1, and below 2^31")
+            }
+            _ => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,262 @@
+//! Chooses a kernel and a number of splits for sequences of one length, by the cost model.
+
+use std::cell::RefCell;
+
+use ferrofuse_gpu::abi::attention::{MmaTile, UNBOUNDED, WgmmaTile, Window};
+use ferrofuse_gpu::abi::variants::Family;
+
+use super::problem::{Keys, Problem};
+use crate::ops::cost::{self, Cheapest, L2_RATE, Load};
+use crate::ops::memo::Memo;
+use crate::ops::tuning;
+use crate::runtime::device::DeviceFacts;
+use crate::{Arch, DType, Kernel, Result};
+
+/// The most parts that the planner cuts a sequence into.
+pub(super) const MOST_SPLITS: u32 = 128;
+
+/// Longer caches are planned as if they were this long, so the workspace stops changing there.
+const LONGEST_CACHE: u32 = 1 << 17;
+
+/// A kernel, with what the planner needs to know of it.
+#[derive(Clone, Copy)]
+pub(super) struct Choice {
+    pub kernel: &'static Kernel,
+    pub rows: u32,
+    pub keys: u32,
+    /// Query heads that share the rows of a tile.
+    pub packing: u32,
+    pub persistent: bool,
+    /// Whether two blocks can share their loads of K and V.
+    pub may_pair: bool,
+    /// Whether the parts of a split are the blocks of a cluster, which combine them without another launch.
+    pub clustered: bool,
+    pub shared_bytes: u32,
+    /// A step is a block of keys.
+    pub load: Load,
+}
+
+/// Sequences that are all alike.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) struct Batch {
+    pub sequences: u32,
+    pub q_len: u32,
+    pub k_len: u32,
+}
+
+/// All that the choice depends on.
+#[derive(Clone, Copy, PartialEq)]
+struct Shape {
+    batch: Batch,
+    dtype: DType,
+    q_heads: u32,
+    kv_heads: u32,
+    head_dim: u32,
+    window: Window,
+    paged: bool,
+    suits_tma: bool,
+    /// If forced.
+    splits: Option<u32>,
+    device: DeviceFacts,
+}
+
+/// The variants for a head size: those of each family that pad it least.
+pub(super) fn variants(
+    dtype: DType,
+    head_dim: u32,
+    arch: Arch,
+) -> impl Iterator<Item = (&'static Kernel, Family)> {
+    let size = |family: Family| match family {
+        Family::AttentionMma(tile) => Some((0, tile.head_dim)),
+        Family::AttentionWgmma(tile) => Some((1, tile.head_dim)),
+        _ => None,
+    };
+    let mut least = [u32::MAX; 2];
+    for (family, size) in Kernel::tiled(arch, dtype.computed_as()).filter_map(|(_, family)| size(family)) {
+        least[family] = least[family].min(if size >= head_dim { size } else { u32::MAX });
+    }
+    Kernel::tiled(arch, dtype.computed_as())
+        .filter(move |&(_, family)| size(family).is_some_and(|(family, size)| size == least[family]))
+}
+
+impl Problem {
+    pub(super) fn group(&self) -> u32 {
+        self.q_heads / self.kv_heads
+    }
+
+    pub(super) fn window(&self) -> Window {
+        let side = |side: Option<u32>| side.map_or(UNBOUNDED, |side| side.min(UNBOUNDED));
+        Window { left: side(self.window_left), right: side(self.window_right) }
+    }
+
+    /// Whether TMA can load Q, K and V. It copies 8 rows at least, and cannot describe an empty tensor.
+    fn suits_tma(&self) -> bool {
+        let strides = [self.q, self.k, self.v]
+            .map(|heads| heads.batch_stride.max(heads.token_stride).max(heads.head_stride));
+        let pages_suit = match self.keys {
+            Keys::Paged { pages, .. } => pages.count > 0 && pages.size.is_multiple_of(8),
+            _ => true,
+        };
+        self.max_kv_len > 0 && pages_suit && strides.iter().all(|&stride| stride < 1 << 39)
+    }
+
+    /// The cheapest kernel for `batch`, with its splits: `splits` if given.
+    pub(super) fn choose(
+        &self,
+        device: &DeviceFacts,
+        batch: Batch,
+        splits: Option<u32>,
+    ) -> Result<(Choice, u32)> {
+        thread_local!(static CHOSEN: RefCell<Memo<Shape, (Choice, u32)>> = const { Memo::new() });
+        let shape = Shape {
+            batch: Batch { k_len: batch.k_len.min(batch.q_len + LONGEST_CACHE), ..batch },
+            dtype: self.dtype,
+            q_heads: self.q_heads,
+            kv_heads: self.kv_heads,
+            head_dim: self.head_dim,
+            window: self.window(),
+            paged: matches!(self.keys, Keys::Paged { .. }),
+            suits_tma: self.suits_tma(),
+            splits,
+            device: *device,
+        };
+        Memo::recall(&CHOSEN, shape, Shape::cheapest)
+    }
+}
+
+impl Shape {
+    fn cheapest(&self) -> Result<(Choice, u32)> {
+        let mut best = Cheapest::new();
+        // The tall tiles without TMA are built for the older cards alone.
+        let arch = if self.suits_tma || self.batch.q_len <= 64 { self.device.arch } else { Arch::Sm80 };
+        for (kernel, family) in
+            variants(self.dtype, self.head_dim, arch).filter(|(kernel, _)| tuning::allows_kernel(kernel))
+        {
+            let choice = match family {
+                Family::AttentionWgmma(tile) if self.suits_tma => self.wgmma(kernel, tile),
+                Family::AttentionMma(tile) => self.mma(kernel, tile),
+                _ => continue,
+            };
+            if choice.load.resident > 0 {
+                self.price(choice, &mut best);
+            }
+        }
+        best.take()
+    }
+
+    fn wgmma(&self, kernel: &'static Kernel, tile: WgmmaTile) -> Choice {
+        let scores = (tile.rows * tile.keys) as f32;
+        // The tensor cores, then the 16 exponentials a cycle. A third warpgroup hides more of the shorter.
+        let (tensor, softmax) = (scores * tile.head_dim as f32 / 1024.0, scores / 16.0);
+        let exposed = if tile.consumers() > 2 { 0.45 } else { 0.9 } * (softmax / tensor).powi(2);
+        let busy = tensor + exposed * softmax + 80.0;
+        let (resident, overhead) = (tile.bounds().blocks, (tile.rows * tile.head_dim) as f32 / 10.0);
+        // Blocks that share an SM take no turns. Consumers that do, end one after another.
+        let load = if resident > 1 {
+            Load::per_step(resident, 1.04 * busy, 1.5 * busy, tile.stages(), overhead)
+        } else {
+            Load { once: 0.4 * busy, ..Load::per_step(1, busy, busy, tile.stages(), overhead) }
+        };
+        Choice {
+            kernel,
+            rows: tile.rows,
+            keys: tile.keys,
+            packing: 1,
+            persistent: true,
+            may_pair: tile.may_pair(),
+            clustered: false,
+            shared_bytes: tile.shared_bytes(),
+            load,
+        }
+    }
+
+    fn mma(&self, kernel: &'static Kernel, tile: MmaTile) -> Choice {
+        let (scores, threads) = ((tile.rows * tile.keys) as f32, tile.bounds().threads);
+        // Each warp reads its keys from shared memory, for however few rows it has.
+        let (tensor, shared) = (
+            scores * tile.head_dim as f32 / 600.0,
+            (tile.rows / tile.warp_rows * tile.stage_bytes()) as f32 / 128.0,
+        );
+        let busy = (tensor.max(shared) + 0.3 * tensor.min(shared) + scores / 20.0 + 100.0)
+            .max(tile.stage_bytes() as f32 / L2_RATE);
+        let resident = cost::resident(&self.device, threads, 255, tile.shared_bytes());
+        // A warp's work is one long chain, to which a page table adds. More warps take longer to combine.
+        let (warps, lookup) = (threads as f32 / 32.0, if self.paged { 250.0 } else { 0.0 });
+        let load = Load::per_step(
+            resident,
+            busy,
+            busy * 4.0 / warps + 600.0 + lookup,
+            tile.stages - 1,
+            750.0 * warps,
+        );
+        Choice {
+            kernel,
+            rows: tile.rows,
+            keys: tile.keys,
+            packing: self.q_heads / self.kv_heads,
+            persistent: false,
+            may_pair: false,
+            clustered: kernel.arch() == Arch::Sm90a && tile.clusters(),
+            shared_bytes: tile.shared_bytes(),
+            load,
+        }
+    }
+
+    fn price(&self, choice: Choice, best: &mut Cheapest<(Choice, u32)>) {
+        let (device, batch, forced) = (&self.device, self.batch, self.splits);
+        let (window, sequences) = (self.window, batch.sequences as f32);
+        let tiles = (u64::from(batch.q_len) * u64::from(choice.packing)).div_ceil(choice.rows.into()) as f32;
+        let all_tiles = tiles * sequences * (self.q_heads / choice.packing) as f32;
+        // The blocks of keys that the first, the middle and the last tile see.
+        let tokens = choice.rows.div_ceil(choice.packing).min(batch.q_len);
+        let seen = |first: u32| {
+            let keys = |token: u32| window.keys(token, batch.q_len, batch.k_len);
+            keys(first + tokens - 1)[1].saturating_sub(keys(first)[0]).div_ceil(choice.keys).max(1) as f32
+        };
+        let [first, middle, last] = [0, (batch.q_len - tokens) / 2, batch.q_len - tokens].map(seen);
+        let (mean, longest) = ((first + 2.0 * middle + last) / 4.0, middle.max(last).max(first));
+        let row_bytes = 4.0 * self.head_dim as f32;
+        let rows = sequences * batch.q_len as f32 * self.q_heads as f32;
+        let bytes = row_bytes
+            * (rows + sequences * self.kv_heads as f32 * window.span(batch.q_len, batch.k_len) as f32);
+
+        let slots = (device.sm_count * choice.load.resident) as f32;
+        let filling =
+            |waves: f32| ((waves * slots / all_tiles) as u32).min(longest as u32).clamp(1, MOST_SPLITS);
+        let together = cost::cluster_blocks(device, choice.load.resident, all_tiles);
+        let spread_out = cost::cluster_blocks(device, 1, all_tiles).min(longest as u32);
+        let by_waves = [0.0, 0.25, 0.5, 1.0, 2.0, 3.0].map(filling);
+        let mut previous = 0;
+        for splits in by_waves.into_iter().chain([spread_out]).map(|it| forced.unwrap_or(it)) {
+            if std::mem::replace(&mut previous, splits) == splits {
+                continue;
+            }
+            let parts = splits as f32;
+            let load =
+                Load { tiles: all_tiles * parts, steps: (mean / parts).max(1.0), bytes, ..choice.load };
+            // Tiles of mixed lengths even out the last wave, but none ends before the longest.
+            let even = load.cycles(device);
+            let cycles = if first < longest {
+                let wave = Load { tiles: slots, bytes: bytes * slots / load.tiles, once: 0.0, ..load };
+                let spread = wave.cycles(device) * load.tiles / slots + load.once;
+                (0.75 * spread + 0.25 * even)
+                    .max(longest / parts * load.step_alone + load.overhead + load.once)
+            } else {
+                even
+            };
+            let fits = (2..=together).contains(&splits) && tuning::allows("cluster", 1);
+            let choice = Choice { clustered: choice.clustered && fits, ..choice };
+            let combine = if choice.clustered {
+                cost::EXCHANGE
+            } else if splits > 1 {
+                cost::LAUNCH + 60.0 * parts + cost::memory_cycles(parts * rows * row_bytes, device)
+            } else {
+                0.0
+            };
+            best.offer(
+                cycles + combine + if choice.persistent { cost::TMA_START } else { 0.0 },
+                (choice, splits),
+            );
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! Attention, and the merge of its partial results: the public calls.
+
+mod check;
+mod choose;
+mod launch;
+mod merge;
+mod plan;
+mod prefetch;
+mod problem;
+
+pub use merge::Merge;
+
+use crate::ops::operation::operation_methods;
+use crate::runtime::memory::Region;
+use crate::{ArgumentKind, DType, Device, Float16, Result, Status, View, ViewMut};
+
+/// `O = softmax(scale * Q Kᵀ) V`, for prefill and for decode. Conventions follow FlashAttention-3.
+///
+/// | | Dense | Ragged | Paged |
+/// |---|---|---|---|
+/// | `q`, `out` | `[B, Sq, Hq, D]` | `[total, Hq, D]` with [`q_offsets`](Self::q_offsets) | |
+/// | `k`, `v` | `[B, Sk, Hkv, D]` | `[total, Hkv, D]` with [`kv_offsets`](Self::kv_offsets) | `[pages, page, Hkv, D]` with a [`page_table`](Self::page_table) |
+///
+/// Query head `h` uses key head `h / (Hq / Hkv)`. D is a multiple of 8, up to 256. Each last stride is 1, and
+/// addresses and all other strides are multiples of 16 bytes; heads-first tensors are
+/// [permuted](View::permute) views. A row with no visible key gives 0. Unused slots of a cache may hold
+/// anything, NaN included. All options combine.
+///
+/// ```
+/// use ferrofuse::{Attention, Buffer, Device, SimulatorOptions, f16};
+///
+/// let stream = Device::simulator(SimulatorOptions::new()).stream()?;
+/// let (tokens, head_dim) = (16, 64);
+/// let q = Buffer::<f16>::zeros(&stream, &[1, tokens, 4, head_dim])?;
+/// let k = Buffer::<f16>::zeros(&stream, &[1, tokens, 2, head_dim])?;
+/// let v = Buffer::from_slice(&stream, &vec![f16::ONE; k.len()], k.shape())?;
+/// let mut out = Buffer::zeros(&stream, q.shape())?;
+///
+/// Attention::new(&q, &k, &v, &mut out).causal(true).run(&stream)?;
+/// assert!(out.to_vec(&stream)?.iter().all(|&x| x == f16::ONE));
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "an operation does nothing until it is run"]
+pub struct Attention<'a> {
+    q: Region<'a>,
+    k: Region<'a>,
+    v: Region<'a>,
+    out: Region<'a>,
+    options: Options<'a>,
+}
+
+#[derive(Debug, Default)]
+struct Options<'a> {
+    scale: Option<f32>,
+    causal: bool,
+    window: [Option<usize>; 2],
+    softcap: Option<f32>,
+    splits: Option<usize>,
+    batch_invariant: bool,
+    max_q_len: Option<usize>,
+    max_kv_len: Option<usize>,
+    sinks: Option<Region<'a>>,
+    lse: Option<Region<'a>>,
+    q_offsets: Option<Region<'a>>,
+    kv_offsets: Option<Region<'a>>,
+    kv_lens: Option<Region<'a>>,
+    page_table: Option<Region<'a>>,
+    status: Option<Region<'a>>,
+}
+
+impl<'a> Attention<'a> {
+    /// Describes unmasked attention. Nothing is checked until it is planned or run.
+    pub fn new<T: Float16>(
+        q: impl Into<View<'a, T>>,
+        k: impl Into<View<'a, T>>,
+        v: impl Into<View<'a, T>>,
+        out: impl Into<ViewMut<'a, T>>,
+    ) -> Self {
+        let (q, k, v, out) = (q.into().region, k.into().region, v.into().region, out.into().region);
+        Self { q, k, v, out, options: Options::default() }
+    }
+
+    /// Multiplies the scores by `scale`, any finite number, instead of by `1 / sqrt(D)`.
+    pub fn scale(mut self, scale: f32) -> Self {
+        self.options.scale = Some(scale);
+        self
+    }
+
+    /// Shows query `i` only the keys up to `c = i + Sk - Sq`, by its own sequence's lengths.
+    pub fn causal(mut self, causal: bool) -> Self {
+        self.options.causal = causal;
+        self
+    }
+
+    /// Shows a query only keys `c - left ..= c + right`, with `c` as in [`causal`](Self::causal). `None` leaves
+    /// that side unbounded. The cost follows the window, not the sequence.
+    pub fn window(mut self, left: Option<usize>, right: Option<usize>) -> Self {
+        self.options.window = [left, right];
+        self
+    }
+
+    /// Replaces each scaled score by `cap * tanh(score / cap)`, before the mask. `cap` is positive.
+    pub fn softcap(mut self, cap: f32) -> Self {
+        self.options.softcap = Some(cap);
+        self
+    }
+
+    /// Adds one logit for each query head, `[Hq]`, to the softmax's denominator. It is not scaled.
+    pub fn sinks(mut self, sinks: impl Into<View<'a, f32>>) -> Self {
+        self.options.sinks = Some(sinks.into().region);
+        self
+    }
+
+    /// Also writes the natural log of each row's denominator, sink included: `[B, Hq, Sq]`, or `[Hq, total]` for
+    /// ragged queries. A row with no visible key gets its sink, or else -inf.
+    pub fn lse(mut self, lse: impl Into<ViewMut<'a, f32>>) -> Self {
+        self.options.lse = Some(lse.into().region);
+        self
+    }
+
+    /// Makes the queries ragged: sequence `b` has rows `offsets[b]..offsets[b + 1]` of `q` and `out`.
+    pub fn q_offsets(mut self, offsets: impl Into<View<'a, i32>>) -> Self {
+        self.options.q_offsets = Some(offsets.into().region);
+        self
+    }
+
+    /// Makes the keys ragged: sequence `b` has rows `offsets[b]..offsets[b + 1]` of `k` and `v`. This excludes
+    /// [`kv_lens`](Self::kv_lens) and [`page_table`](Self::page_table).
+    pub fn kv_offsets(mut self, offsets: impl Into<View<'a, i32>>) -> Self {
+        self.options.kv_offsets = Some(offsets.into().region);
+        self
+    }
+
+    /// Says how many keys of each sequence's cache are in use, `[B]`. Without it, all are.
+    pub fn kv_lens(mut self, lens: impl Into<View<'a, i32>>) -> Self {
+        self.options.kv_lens = Some(lens.into().region);
+        self
+    }
+
+    /// Makes the cache paged, at any page size: key `j` of sequence `b` is slot `j % page` of page
+    /// `table[b][j / page]`. The table is `[B, max_pages]`; entries past a sequence's length are not used.
+    pub fn page_table(mut self, table: impl Into<View<'a, i32>>) -> Self {
+        self.options.page_table = Some(table.into().region);
+        self
+    }
+
+    /// Promises that no sequence has more queries than this. Ragged lengths are on the device, so the kernel is
+    /// chosen by this bound, which is otherwise all of `q`: give it for decode. A longer sequence is a
+    /// [`Fault`](crate::Fault).
+    pub fn max_q_len(mut self, len: usize) -> Self {
+        self.options.max_q_len = Some(len);
+        self
+    }
+
+    /// Promises that no sequence has more keys than this. The split count is chosen by this bound, which is
+    /// otherwise the cache's capacity. A longer sequence is a [`Fault`](crate::Fault).
+    pub fn max_kv_len(mut self, len: usize) -> Self {
+        self.options.max_kv_len = Some(len);
+        self
+    }
+
+    /// Forces the algorithm, which is otherwise chosen for speed. 1 is the single pass. More is split-K: that
+    /// many ranges of keys, up to 4,096, whose partial results are then added up. On Hopper a
+    /// few of them may need neither a second launch nor a workspace.
+    pub fn splits(mut self, splits: usize) -> Self {
+        self.options.splits = Some(splits);
+        self
+    }
+
+    /// Makes each sequence's bits independent of the other sequences in its batch, at some cost in speed.
+    pub fn batch_invariant(mut self, invariant: bool) -> Self {
+        self.options.batch_invariant = invariant;
+        self
+    }
+
+    /// Reports bad lengths, offsets and page ids in `status`.
+    pub fn status(mut self, status: &'a Status) -> Self {
+        self.options.status = Some(status.region());
+        self
+    }
+
+    /// Loads every kernel that attention and [`Merge`] can need for this type and head size, so that no later
+    /// call waits for the driver's compiler.
+    pub fn warm_up(device: &Device, dtype: DType, head_dim: usize) -> Result<()> {
+        if !matches!(dtype, DType::F16 | DType::Bf16) {
+            return Err(ArgumentKind::Type.error(
+                "dtype",
+                format!("is {dtype}"),
+                "attention takes f16 or bf16",
+            ));
+        }
+        if !check::is_head_dim(head_dim) {
+            return Err(ArgumentKind::Shape.error(
+                "head_dim",
+                format!("is {head_dim}"),
+                check::HEAD_DIM_RULE,
+            ));
+        }
+        device.load_all(&plan::kernels_for(dtype, head_dim as u32, &device.facts)?)
+    }
+}
+
+operation_methods!(Attention);

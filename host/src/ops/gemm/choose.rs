@@ -1,0 +1,209 @@
+//! Chooses kernel, tile and splits: every variant is priced by the cost model, and the cheapest wins.
+
+use std::cell::RefCell;
+
+use ferrofuse_gpu::abi::dual_gemm::{self as abi, MmaTile, Nvfp4Tile, WgmmaTile};
+use ferrofuse_gpu::abi::variants::Family;
+use ferrofuse_gpu::abi::{Dtype, MOST_CLUSTER_BLOCKS, nvfp4};
+
+use super::problem::Problem;
+use crate::ops::cost::{self, Cheapest, L2_RATE, Load};
+use crate::ops::memo::Memo;
+use crate::ops::tuning;
+use crate::runtime::device::DeviceFacts;
+use crate::{Arch, DType, Kernel, Result};
+
+/// Parts of K are at least this long, and at most this many.
+const LEAST_SPLIT_K: u32 = 512;
+const MOST_SPLITS: u32 = 16;
+
+/// A kernel, and one way to launch it.
+#[derive(Clone, Copy)]
+pub(super) struct Choice {
+    pub kernel: &'static Kernel,
+    /// A block's rows and columns of C.
+    pub tile: [u32; 2],
+    pub threads: u32,
+    pub shared_bytes: u32,
+    /// Elements of K in a step.
+    pub step: u32,
+}
+
+impl Choice {
+    /// Whether the parts of K are the blocks of a cluster, which add them up without another launch.
+    pub fn clustered(&self) -> bool {
+        matches!(self.kernel.variant().family, Family::GemmNvfp4(_)) && self.kernel.arch() == Arch::Sm90a
+    }
+}
+
+/// All that the choice depends on.
+#[derive(Clone, Copy, PartialEq)]
+struct Shape {
+    m: u32,
+    n: u32,
+    k: u32,
+    batch: u32,
+    groups: Option<u32>,
+    dtype: Dtype,
+    /// Whether the weights are NVFP4.
+    packed: bool,
+    /// The newest kernels that can take the operands.
+    arch: Arch,
+    device: DeviceFacts,
+}
+
+/// The kernel for a problem, and its splits.
+pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
+    thread_local!(static CHOSEN: RefCell<Memo<Shape, (Choice, u32)>> = const { Memo::new() });
+    let packed = p.weight_dtype == DType::Nvfp4;
+    let suits_tma =
+        || [p.a, p.weights[0], p.weights[1]].iter().all(|input| input.values.to_abi(p.a_dtype).suits_tma());
+    // With no K there is nothing for TMA to describe, and the other path stores the zeros.
+    let arch = if p.k > 0 && (packed || suits_tma()) { device.arch } else { Arch::Sm80 };
+    let (groups, dtype) = (p.groups.map(|groups| groups.count), p.a_dtype.computed_as());
+    Memo::recall(
+        &CHOSEN,
+        Shape { m: p.m, n: p.n, k: p.k, batch: p.batch, groups, dtype, packed, arch, device: *device },
+        cheapest,
+    )
+}
+
+fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
+    let matrices = p.groups.map_or(p.batch, |groups| groups.min(p.m)) as f32;
+    let (rows, n, k) = ((p.batch * p.m) as f32, p.n as f32, p.k as f32);
+    let bytes = 2.0 * matrices * n * k * if p.packed { 0.5625 } else { 2.0 } + 2.0 * rows * (n + k);
+    let mut search = Search { shape: p, bytes, best: Cheapest::new() };
+    let of = |arch: Arch| Kernel::tiled(arch, p.dtype);
+    // A few rows only stream the weights, and the kernel without TMA starts sooner.
+    let few_rows = p.m <= p.groups.map_or(16, |groups| groups.saturating_mul(4));
+    let streaming = few_rows
+        .then(|| of(Arch::Sm80))
+        .into_iter()
+        .flatten()
+        .filter(|(_, family)| matches!(family, Family::GemmMma(tile) if tile.rows == 16));
+    for (kernel, family) in of(p.arch).chain(streaming).filter(|(kernel, _)| tuning::allows_kernel(kernel)) {
+        match family {
+            Family::GemmWgmma(tile) if !p.packed => search.wgmma(kernel, tile),
+            Family::GemmMma(tile) if !p.packed => search.mma(kernel, tile),
+            Family::GemmNvfp4(tile) if p.packed => search.nvfp4(kernel, tile),
+            _ => {}
+        }
+    }
+    search.best.take()
+}
+
+struct Search<'a> {
+    shape: &'a Shape,
+    /// What any launch must move.
+    bytes: f32,
+    best: Cheapest<(Choice, u32)>,
+}
+
+impl Search<'_> {
+    /// Prices `choice` with each useful number of splits. `load` lacks what depends on the problem.
+    fn offer(&mut self, choice: Choice, load: Load) {
+        let (p, device, [rows, columns]) = (self.shape, &self.shape.device, choice.tile);
+        // Groups are unknown here: on average each leaves half a tile unused.
+        let row_tiles = match p.groups {
+            Some(groups) => (p.m / rows + groups / 2).clamp(groups.min(p.m), p.m),
+            None => p.batch * p.m.div_ceil(rows),
+        };
+        let tiles = row_tiles as f32 * p.n.div_ceil(columns) as f32;
+        let (steps, slots) = (p.k.div_ceil(choice.step), (device.sm_count * load.resident) as f32);
+        let most = if p.groups.is_some() { 1 } else { (p.k / LEAST_SPLIT_K).clamp(1, MOST_SPLITS) };
+        let (fitting, most) = if choice.clustered() {
+            (cost::cluster_blocks(device, load.resident, tiles), most.min(MOST_CLUSTER_BLOCKS))
+        } else {
+            ((slots / tiles) as u32, most)
+        };
+        let filling = tuning::number("splits").unwrap_or(fitting).clamp(1, most);
+        for splits in
+            [1, filling].into_iter().skip(usize::from(filling == 1 || tuning::number("splits").is_some()))
+        {
+            let finish = match splits {
+                1 => 0.0,
+                _ if choice.clustered() => cost::EXCHANGE + (rows * columns) as f32 / 2.5,
+                _ => {
+                    let partials = 8.0 * (splits * p.n) as f32 * (p.batch * p.m) as f32;
+                    cost::LAUNCH + 2.0 * cost::memory_cycles(partials, device)
+                }
+            };
+            let load = Load {
+                tiles: tiles * splits as f32,
+                steps: steps.div_ceil(splits) as f32,
+                bytes: self.bytes,
+                ..load
+            };
+            if load.resident > 0 {
+                let start = if choice.kernel.arch() == Arch::Sm90a { cost::TMA_START } else { 0.0 };
+                self.best.offer(start + load.cycles(device) + finish, (choice, splits));
+            }
+        }
+    }
+
+    /// The rows of a tile that are loaded.
+    fn loaded(&self, rows: u32) -> f32 {
+        rows.min(self.shape.m) as f32
+    }
+
+    fn wgmma(&mut self, kernel: &'static Kernel, tile: WgmmaTile) {
+        let (rows, weights) = (tile.rows as f32, 2.0 * tile.columns as f32);
+        // Each warpgroup reads its A and all the weights from shared memory, at 128 bytes a cycle.
+        let (tensor, shared) = (rows * weights / 32.0, rows / 64.0 * (64.0 + weights));
+        let loads = 128.0 * (weights + self.loaded(tile.rows)) / L2_RATE;
+        let busy = tensor.max(0.9 * shared).max(loads) + 0.25 * loads;
+        let (threads, shared_bytes) = (tile.bounds().threads, tile.shared_bytes());
+        let choice =
+            Choice { kernel, tile: [tile.rows, tile.columns], threads, shared_bytes, step: abi::STEP };
+        let epilogue = rows * weights / 16.0 + 400.0;
+        let load = Load::per_step(1, busy, 300.0, tile.stages() - 1, epilogue);
+        if !tile.in_turns {
+            self.offer(choice, load);
+        } else if self.shape.m >= tile.rows && self.shape.groups.is_none() {
+            // One consumer's epilogue takes nearly twice as long. It shows after the last tile, and where K is short.
+            let exposed = (1.8 * epilogue - busy * self.shape.k.div_ceil(abi::STEP) as f32).max(0.0) / 2.0;
+            self.offer(choice, Load { overhead: exposed, once: 1.3 * epilogue, ..load });
+        }
+    }
+
+    fn mma(&mut self, kernel: &'static Kernel, tile: MmaTile) {
+        let (threads, shared_bytes) = (tile.bounds().threads, tile.shared_bytes());
+        let tensor = (tile.rows * tile.columns) as f32 / 10.0;
+        let shared = (threads / 32 * (tile.warp_rows + 2 * tile.warp_columns)) as f32;
+        let l2 = 128.0 * (self.loaded(tile.rows) + 2.0 * tile.columns as f32) / L2_RATE;
+        let busy = tensor.max(shared).max(l2) + 0.1 * (shared + l2);
+        let choice =
+            Choice { kernel, tile: [tile.rows, tile.columns], threads, shared_bytes, step: abi::STEP };
+        let resident = cost::resident(&self.shape.device, threads, 255, shared_bytes);
+        self.offer(choice, Load::per_step(resident, busy, busy + 150.0, tile.stages - 1, 3000.0));
+    }
+
+    fn nvfp4(&mut self, kernel: &'static Kernel, tile: Nvfp4Tile) {
+        /// Cycles that four warps take to load and decode a step.
+        const DECODE: f32 = 560.0;
+        let tensor = tile.tokens as f32 * if kernel.arch() == Arch::Sm90a { 8.0 } else { 16.0 };
+        for warps in (4..=tile.max_warps).step_by(4).filter(|&warps| tuning::allows("warps", warps)) {
+            let (threads, shared_bytes, columns) =
+                (tile.threads(warps), tile.shared_bytes(warps), warps * Nvfp4Tile::WARP_COLUMNS);
+            let l2 =
+                (512.0 * self.loaded(tile.tokens) + (warps * Nvfp4Tile::WEIGHT_STAGE_BYTES) as f32) / L2_RATE;
+            let busy = ((warps / 4) as f32
+                * (tensor.max(DECODE) + 0.5 * tensor.min(DECODE) * (DECODE / tensor).min(1.0)))
+            .max(l2)
+                + 0.1 * l2;
+            let choice =
+                Choice { kernel, tile: [tile.tokens, columns], threads, shared_bytes, step: nvfp4::STEP };
+            let resident = cost::resident(
+                &self.shape.device,
+                threads,
+                (65_536 / tile.bounds().threads).min(255),
+                shared_bytes,
+            );
+            let overhead = 2500.0 + (tile.tokens * columns) as f32 / 4.0;
+            self.offer(
+                choice,
+                Load::per_step(resident, busy, tensor + DECODE, tile.weight_stages - 1, overhead),
+            );
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! The operations, one folder each, and what their checks and planners share.
+
+pub(crate) mod attention;
+mod cost;
+pub(crate) mod gemm;
+mod memo;
+pub(crate) mod nvfp4;
+pub(crate) mod operation;
+pub(crate) mod scalar;
+mod tuning;

@@ -1,0 +1,100 @@
+//! Finding the driver and a GPU, and saying what is wrong if either will not do.
+
+use std::collections::BTreeMap;
+use std::ffi::{CStr, c_void};
+use std::sync::{Arc, Mutex};
+use std::{mem, ptr};
+
+use super::Cuda;
+use super::context::{Context, call, check};
+use super::ffi::{self, CUdevice, CUdevice_attribute as Attribute};
+use crate::runtime::device::{DeviceFacts, best_arch};
+use crate::runtime::kernel_cache::KernelCache;
+use crate::{Device, Error, Result, lock};
+
+/// The first CUDA release whose driver reads the kernels' PTX, which is ISA 8.4.
+const OLDEST_DRIVER: (u32, u32) = (12, 4);
+
+pub(crate) fn open(ordinal: usize) -> Result<Device> {
+    // Kept for the life of the process, as the CUDA runtime keeps its contexts: making a context and loading
+    // kernels are far too slow to repeat for each handle.
+    static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+    let mut open = lock(&OPEN);
+    if let Some(device) = open.get(&ordinal) {
+        return Ok(device.clone());
+    }
+    let handle = find(ordinal)?;
+    let (name, facts) = (name(handle)?, facts(handle)?);
+    if facts.compute_capability < (8, 0) {
+        return Err(Error::UnsupportedDevice { name, compute_capability: facts.compute_capability });
+    }
+    let (launch, encode) = (entry_point(c"cuLaunchKernelEx")?, entry_point(c"cuTensorMapEncodeTiled")?);
+    let cuda = Cuda {
+        context: Context::retain(handle)?,
+        shared_bytes_per_block: facts.shared_bytes_per_block,
+        functions: KernelCache::new(),
+        // SAFETY: the address is not null, and this is the function's signature in CUDA 12.0.
+        launch_kernel_ex: unsafe { mem::transmute::<*mut c_void, ffi::LaunchKernelEx>(launch) },
+        // SAFETY: as above.
+        tensor_map_encode_tiled: unsafe { mem::transmute::<*mut c_void, ffi::TensorMapEncodeTiled>(encode) },
+    };
+    Ok(open.entry(ordinal).or_insert(Device { backend: Arc::new(cuda), facts, name: name.into() }).clone())
+}
+
+fn find(ordinal: usize) -> Result<CUdevice> {
+    match ffi::cuInit(0) {
+        ffi::NO_DEVICE => return Err(Error::NoDevice { ordinal, count: 0 }),
+        code => check("cuInit", code)?,
+    }
+    let (mut version, mut count, mut device) = (0, 0, 0);
+    call!(cuDriverGetVersion(&mut version))?;
+    let found = (version as u32 / 1000, version as u32 % 1000 / 10);
+    if found < OLDEST_DRIVER {
+        return Err(Error::DriverTooOld { found, needed: OLDEST_DRIVER });
+    }
+    call!(cuDeviceGetCount(&mut count))?;
+    if ordinal >= count as usize {
+        return Err(Error::NoDevice { ordinal, count: count as usize });
+    }
+    call!(cuDeviceGet(&mut device, ordinal as i32))?;
+    Ok(device)
+}
+
+fn name(device: CUdevice) -> Result<String> {
+    let mut name = [0u8; 256];
+    // SAFETY: the driver writes no more than the length that it is given.
+    unsafe { call!(cuDeviceGetName(name.as_mut_ptr().cast(), name.len() as i32, device)) }?;
+    Ok(super::until_nul(&name))
+}
+
+fn facts(device: CUdevice) -> Result<DeviceFacts> {
+    let get = |attribute| {
+        let mut value = 0;
+        call!(cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value as u32)
+    };
+    let compute_capability = (
+        get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
+        get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
+    );
+    Ok(DeviceFacts {
+        arch: best_arch(compute_capability),
+        compute_capability,
+        sm_count: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
+        shared_bytes_per_block: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
+        shared_bytes_per_sm: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
+        l2_bytes: get(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+    })
+}
+
+/// The address, never null, of a function as CUDA 12.0 declares it.
+fn entry_point(name: &CStr) -> Result<*mut c_void> {
+    let mut address = ptr::null_mut();
+    // SAFETY: `name` is a C string.
+    unsafe {
+        call!(cuGetProcAddress(name.as_ptr(), &mut address, 12000, ffi::GET_PROC_ADDRESS_LEGACY_STREAM))
+    }?;
+    if address.is_null() {
+        return Err(Error::Unsupported { reason: format!("the driver has no {}", name.to_string_lossy()) });
+    }
+    Ok(address)
+}

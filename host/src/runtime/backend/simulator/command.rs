@@ -1,0 +1,65 @@
+//! Simulated work, kept as data so that a graph can run it again.
+
+use std::sync::Arc;
+
+use ferrofuse_sim::{Chip, Launch, Module};
+
+use super::convert;
+use crate::Result;
+use crate::runtime::backend::{BackendGraph, LaunchConfig, RawStream};
+
+/// Copies and fills go through the host in pieces of this many bytes.
+const PIECE: usize = 1 << 20;
+
+pub(super) enum Command {
+    Copy { to: u64, from: u64, bytes: usize },
+    Fill { to: u64, element: Vec<u8>, count: usize },
+    Launch { module: Module, stream: RawStream, config: LaunchConfig, parameters: Vec<u8> },
+}
+
+impl Command {
+    pub fn run(&self, chip: &Chip) -> Result<()> {
+        let pieces =
+            |bytes: usize| (0..bytes).step_by(PIECE).map(move |at| (at as u64, PIECE.min(bytes - at)));
+        match self {
+            &Self::Copy { to, from, bytes } => {
+                let mut piece = vec![0; PIECE.min(bytes)];
+                pieces(bytes).try_for_each(|(at, len)| {
+                    chip.read(from + at, &mut piece[..len])?;
+                    chip.write(to + at, &piece[..len])
+                })
+            }
+            Self::Fill { to, element, count } if element.iter().all(|&byte| byte == element[0]) => {
+                chip.fill(*to, (count * element.len()) as u64, element[0])
+            }
+            Self::Fill { to, element, count } => {
+                let piece = element.repeat((PIECE / element.len()).min(*count));
+                pieces(count * element.len()).try_for_each(|(at, len)| chip.write(to + at, &piece[..len]))
+            }
+            Self::Launch { module, stream, config, parameters } => {
+                let mut launch = Launch::new(config.grid, [config.threads, 1, 1], parameters);
+                launch.shared_bytes = config.shared_bytes;
+                launch.cluster = config.cluster;
+                (launch.stream, launch.dependent) = (stream.0, config.dependent);
+                chip.launch(module, &launch).map(|outcome| {
+                    for conflict in outcome.bank_conflicts {
+                        eprintln!("bank conflicts in {}: {conflict}", module.name());
+                    }
+                })
+            }
+        }
+        .map_err(convert)
+    }
+}
+
+/// A captured graph.
+pub(super) struct Recording {
+    pub chip: Arc<Chip>,
+    pub commands: Vec<Command>,
+}
+
+impl BackendGraph for Recording {
+    unsafe fn replay(&mut self, _: RawStream) -> Result<()> {
+        self.commands.iter().try_for_each(|command| command.run(&self.chip))
+    }
+}

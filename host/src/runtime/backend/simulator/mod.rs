@@ -1,0 +1,199 @@
+//! The simulator as a backend. Work runs as it is queued, so streams need no ordering.
+
+mod command;
+mod options;
+
+use std::any::Any;
+use std::collections::HashMap;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+use command::{Command, Recording};
+use ferrofuse_sim::{self as sim, Chip, Module};
+pub use options::{Progress, SimulatedCard, SimulatorOptions};
+
+use crate::runtime::backend::{
+    Backend, BackendEvent, BackendGraph, LaunchConfig, RawStream, Recorder, Swizzle, TensorMap, TensorMapSpec,
+};
+use crate::runtime::device::{DeviceFacts, best_arch};
+use crate::runtime::kernel_cache::KernelCache;
+use crate::{Device, Error, Kernel, Memory, Result, SimulatorReport, lock};
+
+pub(crate) struct Simulator {
+    chip: Arc<Chip>,
+    next_stream: AtomicUsize,
+    /// The streams that are being captured, with their work so far.
+    captures: Mutex<HashMap<RawStream, Vec<Command>>>,
+    /// Edited PTX that stands in for a kernel's own, by the kernel's index.
+    replaced: Mutex<HashMap<usize, Module>>,
+}
+
+impl Simulator {
+    pub fn open(SimulatorOptions(options): SimulatorOptions) -> Device {
+        let (major, minor) = options.compute_capability;
+        let facts = DeviceFacts {
+            arch: best_arch((major, minor)),
+            compute_capability: (major, minor),
+            sm_count: options.sm_count,
+            shared_bytes_per_block: options.shared_memory_limit,
+            shared_bytes_per_sm: options.shared_memory_limit + 1024,
+            // In proportion to an H100's, so that small problems exercise the plans that depend on it.
+            l2_bytes: options.sm_count * 384 * 1024,
+        };
+        let simulator = Self {
+            chip: Arc::new(Chip::new(options)),
+            // Above the handles of CUDA's default streams.
+            next_stream: AtomicUsize::new(16),
+            captures: Mutex::default(),
+            replaced: Mutex::default(),
+        };
+        Device { backend: Arc::new(simulator), facts, name: format!("simulated sm_{major}{minor}").into() }
+    }
+
+    pub fn of(device: &Device) -> Option<&Self> {
+        (&*device.backend as &dyn Any).downcast_ref()
+    }
+
+    /// Runs `ptx` in place of `kernel`'s own from now on.
+    pub fn replace(&self, kernel: &Kernel, ptx: &str) -> Result<()> {
+        lock(&self.replaced).insert(kernel.index(), Module::parse(ptx).map_err(convert)?);
+        Ok(())
+    }
+
+    fn module(&self, kernel: &'static Kernel) -> Result<Module> {
+        // A decoded module suits every chip.
+        static DECODED: KernelCache<Module> = KernelCache::new();
+        if let Some(module) = lock(&self.replaced).get(&kernel.index()) {
+            return Ok(module.clone());
+        }
+        DECODED.get_or_load(kernel, || Module::parse(kernel.ptx()).map_err(convert)).cloned()
+    }
+
+    fn submit(&self, stream: RawStream, command: Command) -> Result<()> {
+        if let Some(captured) = lock(&self.captures).get_mut(&stream) {
+            captured.push(command);
+            return Ok(());
+        }
+        command.run(&self.chip)
+    }
+}
+
+fn convert(error: sim::Error) -> Error {
+    match error {
+        sim::Error::OutOfMemory { requested, .. } => Error::OutOfMemory { bytes: Some(requested as usize) },
+        error => Error::Simulator(SimulatorReport(Arc::new(error))),
+    }
+}
+
+impl Recorder for Simulator {
+    fn record(&self, _: RawStream, _timed: bool) -> Result<Box<dyn BackendEvent>> {
+        Ok(Box::new(Instant::now()))
+    }
+
+    fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        Ok(lock(&self.captures).contains_key(&stream))
+    }
+
+    fn synchronize(&self, _: RawStream) -> Result<()> {
+        Ok(())
+    }
+}
+
+// The chip checks every address itself, so nothing here relies on the callers' promises.
+impl Backend for Simulator {
+    fn memory(&self) -> Result<Memory> {
+        let total = self.chip.options().memory_bytes;
+        Ok(Memory { free: total.saturating_sub(self.chip.allocated_bytes()) as usize, total: total as usize })
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<u64> {
+        self.chip.allocate(bytes as u64).map_err(convert)
+    }
+
+    unsafe fn free(&self, address: u64) {
+        let freed = self.chip.free(address);
+        debug_assert!(freed.is_ok(), "{freed:?}");
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        Ok(RawStream(self.next_stream.fetch_add(1, Ordering::Relaxed)))
+    }
+
+    unsafe fn destroy_stream(&self, _: RawStream) {}
+
+    unsafe fn upload(&self, _: RawStream, to: u64, from: &[u8]) -> Result<()> {
+        self.chip.write(to, from).map_err(convert)
+    }
+
+    unsafe fn download(&self, _: RawStream, to: &mut [u8], from: u64) -> Result<()> {
+        self.chip.read(from, to).map_err(convert)
+    }
+
+    unsafe fn copy(&self, stream: RawStream, to: u64, from: u64, bytes: usize) -> Result<()> {
+        self.submit(stream, Command::Copy { to, from, bytes })
+    }
+
+    unsafe fn fill(&self, stream: RawStream, to: u64, element: &[u8], count: usize) -> Result<()> {
+        self.submit(stream, Command::Fill { to, element: element.to_vec(), count })
+    }
+
+    fn load(&self, kernel: &'static Kernel) -> Result<()> {
+        self.module(kernel).map(drop)
+    }
+
+    fn encode_tensor_map(&self, spec: &TensorMapSpec<'_>) -> Result<TensorMap> {
+        let swizzle = match spec.swizzle {
+            Swizzle::None => sim::Swizzle::None,
+            Swizzle::B32 => sim::Swizzle::Bytes32,
+            Swizzle::B64 => sim::Swizzle::Bytes64,
+            Swizzle::B128 => sim::Swizzle::Bytes128,
+        };
+        let TensorMapSpec { address, element_bytes, sizes, byte_strides, box_sizes, .. } = *spec;
+        let map = sim::TensorMap::tiled(address, element_bytes, sizes, byte_strides, box_sizes, swizzle);
+        Ok(bytemuck::cast(map.encode().map_err(convert)?))
+    }
+
+    unsafe fn launch(
+        &self,
+        stream: RawStream,
+        kernel: &'static Kernel,
+        config: &LaunchConfig,
+        parameters: &[u8],
+    ) -> Result<()> {
+        let module = self.module(kernel)?;
+        self.submit(
+            stream,
+            Command::Launch { module, stream, config: *config, parameters: parameters.to_vec() },
+        )
+    }
+
+    fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        lock(&self.captures).insert(stream, Vec::new());
+        Ok(())
+    }
+
+    fn end_capture(&self, stream: RawStream) -> Result<Box<dyn BackendGraph>> {
+        let commands = lock(&self.captures).remove(&stream).unwrap_or_default();
+        Ok(Box::new(Recording { chip: self.chip.clone(), commands }))
+    }
+}
+
+impl BackendEvent for Instant {
+    fn hold_back(&self, _: RawStream) -> Result<()> {
+        Ok(())
+    }
+
+    fn synchronize(&self) -> Result<()> {
+        Ok(())
+    }
+
+    fn is_reached(&self) -> bool {
+        true
+    }
+
+    fn elapsed_since(&self, start: &dyn BackendEvent) -> Result<Duration> {
+        let start = (start as &dyn Any).downcast_ref().expect("both events are of one backend");
+        Ok(self.saturating_duration_since(*start))
+    }
+}
