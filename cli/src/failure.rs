@@ -43,6 +43,12 @@ impl From<ferrofuse::Error> for Failure {
     }
 }
 
+impl From<ferrofuse_model::Error> for Failure {
+    fn from(error: ferrofuse_model::Error) -> Self {
+        if error.is_bad_input() { Self::BadInput(error.to_string()) } else { Self::Other(error.to_string()) }
+    }
+}
+
 impl From<ferrofuse::reference::Invalid> for Failure {
     fn from(error: ferrofuse::reference::Invalid) -> Self {
         Self::BadInput(error.to_string())

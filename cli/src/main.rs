@@ -6,7 +6,6 @@ mod check;
 mod failure;
 mod files;
 mod job;
-mod memory;
 mod precompile;
 mod progress;
 mod ptx;
@@ -19,6 +18,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 use failure::Failure;
+use ferrofuse_model::checkpoint::memory;
 
 /// Fused dual GEMM and attention on NVIDIA GPUs
 #[derive(Parser)]

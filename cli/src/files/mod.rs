@@ -1,9 +1,8 @@
 //! Safetensors files: finding a `FILE:NAME`, reading only that tensor, and writing results.
 
-mod archive;
+mod locate;
 mod output;
-mod stored;
 
-pub use archive::{Archive, locate};
+pub use ferrofuse_model::checkpoint::{Archive, Stored};
+pub use locate::locate;
 pub use output::{Entry, Output};
-pub use stored::Stored;

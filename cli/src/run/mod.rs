@@ -139,7 +139,7 @@ fn require_memory(job: &dyn Job, tensors: &[(&str, &Stored)], device: Option<&De
         .sum::<f64>();
     // The simulator holds its own copy of everything, and a record of what has been written.
     let copies = if device.is_some_and(Device::is_simulator) { 3.0 } else { 1.0 };
-    memory::require(copies * bytes, "this problem")
+    Ok(memory::require(copies * bytes, "this problem")?)
 }
 
 fn verify(job: &dyn Job, results: &[Elements]) -> Result<()> {

@@ -60,11 +60,11 @@ impl Reader {
     }
 
     pub fn bytes(self, stored: &Stored) -> Result<Tensor<u8>> {
-        self.tensor(stored, || stored.read())
+        self.tensor(stored, || Ok(stored.read()?))
     }
 
     pub fn halves<T: Half>(self, stored: &Stored) -> Result<Tensor<T>> {
-        self.tensor(stored, || if stored.dtype == T::STORED { stored.read() } else { rounded(stored) })
+        self.tensor(stored, || if stored.dtype == T::STORED { Ok(stored.read()?) } else { rounded(stored) })
     }
 }
 

@@ -10,9 +10,10 @@ use half::{bf16, f16};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 
-use crate::failure::{Failure, Result, refuse};
-use crate::memory;
+use super::memory;
+use crate::error::{Error, Result, refuse};
 
+/// Where a tensor lies, with its type and shape.
 #[derive(Clone, Debug)]
 pub struct Stored {
     pub path: PathBuf,
@@ -56,12 +57,17 @@ impl Stored {
     pub fn read<T: Pod>(&self) -> Result<Vec<T>> {
         memory::require(self.bytes as f64, &self.to_string())?;
         let mut elements = vec![T::zeroed(); self.bytes / size_of::<T>()];
-        File::open(&self.path)
-            .and_then(|file| file.read_exact_at(bytemuck::cast_slice_mut(&mut elements), self.position))
-            .map_err(|why| {
-                Failure::Other(format!("cannot read {self} from {}: {why}", self.path.display()))
-            })?;
+        self.read_into(0, &mut elements)?;
         Ok(elements)
+    }
+
+    /// Fills `elements` from the tensor's element number `first` on.
+    pub fn read_into<T: Pod>(&self, first: usize, elements: &mut [T]) -> Result<()> {
+        assert!(first + elements.len() <= self.bytes / size_of::<T>(), "the range lies outside {self}");
+        let position = self.position + (first * size_of::<T>()) as u64;
+        File::open(&self.path)
+            .and_then(|file| file.read_exact_at(bytemuck::cast_slice_mut(elements), position))
+            .map_err(|why| Error::Io(format!("cannot read {self} from {}: {why}", self.path.display())))
     }
 
     /// The elements of any floating-point type from 16 bits up.

@@ -1,22 +1,20 @@
 //! The tensors that a file offers: its own, or those of the shards that it indexes.
 
-use std::collections::BTreeMap;
-use std::ffi::OsStr;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::File;
 use std::io::{self, BufReader, Read};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use safetensors::tensor::Metadata;
 use serde::Deserialize;
 
 use super::Stored;
-use crate::failure::{Failure, Result, refuse};
-use crate::text::nearest;
+use crate::error::{Error, Result};
 
 /// The format's own limit.
 const LONGEST_HEADER: u64 = 100_000_000;
 
+/// A safetensors file, or the index of a sharded checkpoint. Opening one reads no elements.
 pub struct Archive {
     path: PathBuf,
     contents: Contents,
@@ -29,43 +27,9 @@ enum Contents {
     Shards(BTreeMap<String, PathBuf>),
 }
 
-/// Finds a TENSOR argument, which is `FILE` or `FILE:NAME`, and the archive in which to look for its companions.
-pub fn locate(argument: &OsStr) -> Result<(Archive, Stored)> {
-    let (path, name) = split(argument);
-    let archive = Archive::open(path)?;
-    let names = archive.names();
-    let listed = |wanted: &str| nearest(wanted, names.iter().map(String::as_str));
-    let name = match (&name, &names[..]) {
-        (_, []) => refuse!("{} holds no tensors", path.display()),
-        (Some(name), _) | (None, [name]) => name,
-        (None, _) => refuse!(
-            "{} holds {} tensors; choose one with FILE:NAME:{}",
-            path.display(),
-            names.len(),
-            listed("")
-        ),
-    };
-    match archive.find(name)? {
-        Some(stored) => Ok((archive, stored)),
-        None => refuse!("{} has no tensor named `{name}`; the nearest are:{}", path.display(), listed(name)),
-    }
-}
-
-/// Paths and names may both hold colons, so the file is the longest part before a colon that exists.
-fn split(argument: &OsStr) -> (&Path, Option<String>) {
-    let bytes = argument.as_bytes();
-    let cut = |colon: usize| {
-        let name = String::from_utf8_lossy(&bytes[colon + 1..]).into_owned();
-        (Path::new(OsStr::from_bytes(&bytes[..colon])), Some(name).filter(|name| !name.is_empty()))
-    };
-    let whole = (Path::new(argument), None);
-    let cuts = (0..bytes.len()).rev().filter(|&index| bytes[index] == b':').map(cut);
-    let existing = std::iter::once(whole.clone()).chain(cuts.clone()).find(|(path, _)| path.exists());
-    existing.or_else(|| cuts.clone().next()).unwrap_or(whole)
-}
-
 impl Archive {
-    fn open(path: &Path) -> Result<Self> {
+    /// Opens a `.safetensors` file, or an index if the name ends in `.json`.
+    pub fn open(path: &Path) -> Result<Self> {
         let is_index = path.extension().is_some_and(|extension| extension == "json");
         Self::open_as(path, if is_index { read_index } else { read_header })
     }
@@ -79,11 +43,12 @@ impl Archive {
             _ => Err(invalid("it is not a regular file")),
         });
         let contents =
-            contents.map_err(|why| Failure::BadInput(format!("cannot read {}: {why}", path.display())))?;
+            contents.map_err(|why| Error::BadInput(format!("cannot read {}: {why}", path.display())))?;
         Ok(Self { path: path.to_owned(), contents })
     }
 
-    fn names(&self) -> Vec<String> {
+    /// The names of all tensors.
+    pub fn names(&self) -> Vec<String> {
         match &self.contents {
             Contents::Tensors(header, _) => header.offset_keys(),
             Contents::Shards(shards) => shards.keys().cloned().collect(),
@@ -98,17 +63,52 @@ impl Archive {
             }
             Contents::Shards(shards) => {
                 let Some(shard) = shards.get(name) else { return Ok(None) };
-                let shard = self.path.parent().unwrap_or(Path::new("")).join(shard);
-                match Self::open_as(&shard, read_header)?.find(name)? {
-                    None => refuse!(
-                        "{} places `{name}` in {}, which lacks it",
-                        self.path.display(),
-                        shard.display()
-                    ),
+                match Self::open_as(&self.beside(shard), read_header)?.find(name)? {
+                    None => Err(self.misplaced(name, shard)),
                     found => Ok(found),
                 }
             }
         }
+    }
+
+    /// The shards, as the index names them. A safetensors file has none.
+    pub fn shards(&self) -> BTreeSet<&Path> {
+        match &self.contents {
+            Contents::Tensors(..) => BTreeSet::new(),
+            Contents::Shards(shards) => shards.values().map(PathBuf::as_path).collect(),
+        }
+    }
+
+    /// Every tensor by name, with those that a shard holds and the index does not list.
+    pub fn tensors(&self) -> Result<BTreeMap<String, Stored>> {
+        let mut all = BTreeMap::new();
+        match &self.contents {
+            Contents::Tensors(header, start) => {
+                for (name, info) in header.tensors() {
+                    all.insert(name.clone(), Stored::new(&self.path, &name, info, *start)?);
+                }
+            }
+            Contents::Shards(places) => {
+                for shard in self.shards() {
+                    let tensors = Self::open_as(&self.beside(shard), read_header)?.tensors()?;
+                    let belongs = |name: &String| places.get(name).is_none_or(|place| place == shard);
+                    all.extend(tensors.into_iter().filter(|(name, _)| belongs(name)));
+                }
+                if let Some((name, shard)) = places.iter().find(|(name, _)| !all.contains_key(*name)) {
+                    return Err(self.misplaced(name, shard));
+                }
+            }
+        }
+        Ok(all)
+    }
+
+    fn beside(&self, shard: &Path) -> PathBuf {
+        self.path.parent().unwrap_or(Path::new("")).join(shard)
+    }
+
+    fn misplaced(&self, name: &str, shard: &Path) -> Error {
+        let (index, shard) = (self.path.display(), self.beside(shard));
+        Error::BadInput(format!("{index} places `{name}` in {}, which lacks it", shard.display()))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use crate::failure::{Failure, Result};
+use crate::error::{Error, Result};
 
 /// Fails unless `bytes` more are to be had. Sizes are floats, so that absurd ones cannot wrap.
 pub fn require(bytes: f64, what: &str) -> Result<()> {
@@ -10,14 +10,14 @@ pub fn require(bytes: f64, what: &str) -> Result<()> {
         [system(), control_group(), address_space()].into_iter().flatten().fold(isize::MAX as f64, f64::min);
     if bytes > free {
         let (needed, free) = (in_words(bytes), in_words(free));
-        return Err(Failure::Other(format!(
+        return Err(Error::OutOfMemory(format!(
             "not enough memory: {what} needs {needed}, and {free} is available"
         )));
     }
     Ok(())
 }
 
-fn in_words(bytes: f64) -> String {
+pub(crate) fn in_words(bytes: f64) -> String {
     let mebibytes = bytes / f64::from(1 << 20);
     if mebibytes < 1024.0 { format!("{mebibytes:.1} MiB") } else { format!("{:.1} GiB", mebibytes / 1024.0) }
 }

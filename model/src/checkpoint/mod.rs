@@ -1,0 +1,8 @@
+//! Safetensors files, sharded or not. The CLI reads its tensors through this module; it is not a stable interface.
+
+mod archive;
+pub mod memory;
+mod stored;
+
+pub use archive::Archive;
+pub use stored::Stored;
