@@ -42,9 +42,16 @@ impl DType {
         }
     }
 
-    /// The kernels' type for an operand or a result. NVFP4 is decoded to bf16.
+    /// The 16-bit type in which kernels multiply or store this type. NVFP4 is decoded to bf16.
+    ///
+    /// # Panics
+    /// For a type that has none. Every operation refuses those before it plans.
     pub(crate) fn computed_as(self) -> Dtype {
-        if self == Self::F16 { Dtype::F16 } else { Dtype::Bf16 }
+        match self {
+            Self::F16 => Dtype::F16,
+            Self::Bf16 | Self::Nvfp4 => Dtype::Bf16,
+            Self::F32 | Self::I32 | Self::U32 | Self::U8 => unreachable!("no 16-bit kernel takes {self}"),
+        }
     }
 }
 
@@ -78,6 +85,11 @@ pub trait Float: Element {}
 /// `f16` or `bf16`.
 pub trait Float16: Float {}
 
+/// `i32` or `u32`: the types of positions, slots and token ids on the device.
+///
+/// Kernels read both as `i32`. So a `u32` of 2^31 or more is out of range, and `u32::MAX` means what -1 does.
+pub trait Index: Element {}
+
 macro_rules! elements {
     ($($type:ty => $dtype:ident $(, $class:ident)*;)*) => {$(
         impl sealed::Sealed for $type {}
@@ -92,7 +104,7 @@ elements! {
     f16 => F16, Float, Float16;
     bf16 => Bf16, Float, Float16;
     f32 => F32, Float;
-    i32 => I32;
-    u32 => U32;
+    i32 => I32, Index;
+    u32 => U32, Index;
     u8 => U8;
 }

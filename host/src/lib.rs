@@ -53,17 +53,19 @@ pub mod testing;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use element::{DType, Element, Float, Float16};
+pub use element::{DType, Element, Float, Float16, Index};
 pub use error::{ArgumentKind, Error, Result, SimulatorReport};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use ops::attention::{Attention, Merge};
 pub use ops::gemm::{DualGemm, Operand};
 pub use ops::nvfp4::{Dequantize, Nvfp4, Quantize, ScaleLayout};
-pub use ops::operation::Plan;
+pub use ops::operation::Operation;
+pub use ops::plan::Plan;
 pub use ops::scalar::Scalar;
+pub use runtime::backend::Memory;
 pub use runtime::backend::simulator::{Progress, SimulatedCard, SimulatorOptions};
-pub use runtime::device::{Device, Memory};
+pub use runtime::device::Device;
 pub use runtime::kernel::{Arch, Kernel, kernels};
 pub use runtime::memory::{Buffer, View, ViewMut};
 pub use runtime::status::{Fault, Faults, Status};

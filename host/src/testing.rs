@@ -12,7 +12,7 @@ pub fn kernel(name: &str, arch: Arch) -> Option<&'static Kernel> {
 /// Makes a simulated device, and its clones, run `ptx` whenever `kernel` is launched.
 pub fn replace_ptx(device: &Device, kernel: &Kernel, ptx: &str) -> Result<()> {
     let not_simulated = || Error::Unsupported { reason: "only the simulator can run edited PTX".into() };
-    Simulator::of(device).ok_or_else(not_simulated)?.replace(kernel, ptx)
+    Simulator::of(&*device.backend).ok_or_else(not_simulated)?.replace(kernel, ptx)
 }
 
 /// The simulator's own error behind an [`Error::Simulator`].

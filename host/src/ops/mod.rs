@@ -6,5 +6,6 @@ pub(crate) mod gemm;
 mod memo;
 pub(crate) mod nvfp4;
 pub(crate) mod operation;
+pub(crate) mod plan;
 pub(crate) mod scalar;
 mod tuning;

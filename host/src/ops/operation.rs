@@ -2,84 +2,43 @@
 
 use std::fmt;
 
+use super::plan::WORKSPACE_ALIGN;
 use crate::runtime::backend::Launcher;
 use crate::runtime::device::DeviceFacts;
 use crate::runtime::memory::{Arguments, Region};
-use crate::{Device, Error, Kernel, Result, Stream, ViewMut};
+use crate::{Device, Error, Plan, Result, Stream, ViewMut};
 
-/// Launch code gets its workspace at a multiple of this.
-const WORKSPACE_ALIGN: usize = 256;
-
-/// The most kernels that one call launches.
-const MAX_LAUNCHES: usize = 4;
-
-/// How a call would run on a device. Getting one shows that the call is supported.
+/// What every operation can do, for callers that are generic over them or hold a `dyn Operation`.
 ///
-/// The choice follows from shapes, strides, alignment, options and the device alone, and may change between
-/// releases.
+/// Each operation has the same three methods itself, so ordinary calls need no import. The trait is sealed.
 ///
 /// ```
-/// use ferrofuse::{Attention, Device, SimulatorOptions, View, ViewMut, bf16};
+/// use ferrofuse::{Buffer, Dequantize, Device, Nvfp4, Operation, SimulatorOptions, Stream};
 ///
-/// let device = Device::simulator(SimulatorOptions::new());
-/// let q = View::<bf16>::placeholder(&[1, 1, 32, 128])?;
-/// let kv = View::<bf16>::placeholder(&[1, 8192, 8, 128])?;
-/// let plan = Attention::new(q, kv, kv, ViewMut::placeholder(q.shape())?).plan(&device)?;
-/// println!("{:?} in {} splits, with {} bytes of workspace", plan.kernel(), plan.splits(), plan.workspace_bytes());
+/// fn run_logged(mut call: impl Operation, stream: &Stream) -> ferrofuse::Result<()> {
+///     println!("{:?}", call.plan(stream.device())?);
+///     call.run(stream)
+/// }
+///
+/// let stream = Device::simulator(SimulatorOptions::new()).stream()?;
+/// let (values, scales) = (Buffer::zeros(&stream, &[1, 8])?, Buffer::zeros(&stream, &[1, 1])?);
+/// let mut out = Buffer::<f32>::zeros(&stream, &[1, 16])?;
+/// run_logged(Dequantize::new(Nvfp4::new(&values, &scales), &mut out), &stream)?;
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
-#[derive(Clone, Copy)]
-pub struct Plan {
-    /// In launch order.
-    pub(crate) kernels: [Option<&'static Kernel>; MAX_LAUNCHES],
-    /// The one among them that does most of the work.
-    pub(crate) main: Option<&'static Kernel>,
-    pub(crate) tile: [u32; 2],
-    pub(crate) splits: u32,
-    /// The bytes that the kernels use, from an aligned address.
-    pub(crate) workspace: usize,
+pub trait Operation: sealed::Sealed + fmt::Debug {
+    /// Checks the arguments, and says how the call would run on `device`. It queues and loads nothing.
+    fn plan(&self, device: &Device) -> Result<Plan>;
+
+    /// Queues the call on `stream`. Any workspace is the stream's own, and grows on demand.
+    fn run(&mut self, stream: &Stream) -> Result<()>;
+
+    /// Queues the call on `stream`, with a contiguous workspace of at least [`Plan::workspace_bytes`].
+    fn run_with(&mut self, stream: &Stream, workspace: ViewMut<'_, u8>) -> Result<()>;
 }
 
-impl Plan {
-    /// The plan of a call with no output.
-    pub(crate) const EMPTY: Self =
-        Self { kernels: [None; MAX_LAUNCHES], main: None, tile: [0, 0], splits: 1, workspace: 0 };
-
-    /// The kernel that does most of the work, unless the output is empty and nothing runs.
-    pub fn kernel(&self) -> Option<&'static Kernel> {
-        self.main
-    }
-
-    /// Every kernel that the call launches, in order.
-    pub fn kernels(&self) -> impl Iterator<Item = &'static Kernel> + use<> {
-        self.kernels.into_iter().flatten()
-    }
-
-    /// What a block works on at a time: rows and columns of the output, or for attention, query rows and keys.
-    pub fn tile(&self) -> [usize; 2] {
-        self.tile.map(|side| side as usize)
-    }
-
-    /// The most parts into which a sum over K, or over the keys, is cut. 1 is a single pass.
-    pub fn splits(&self) -> usize {
-        self.splits as usize
-    }
-
-    /// The workspace that `run_with` needs, at any alignment and with any contents.
-    pub fn workspace_bytes(&self) -> usize {
-        if self.workspace == 0 { 0 } else { self.workspace.saturating_add(WORKSPACE_ALIGN) }
-    }
-}
-
-impl fmt::Debug for Plan {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Plan")
-            .field("kernels", &Vec::from_iter(self.kernels()))
-            .field("tile", &self.tile)
-            .field("splits", &self.splits)
-            .field("workspace_bytes", &self.workspace_bytes())
-            .finish()
-    }
+pub(crate) mod sealed {
+    pub trait Sealed {}
 }
 
 /// A call as the user made it.
@@ -105,6 +64,27 @@ pub(crate) trait Problem {
     /// `plan` is this problem's, for the launcher's device. The problem's memory, and the summary's `workspace`
     /// bytes at `workspace`, are valid and free of conflicting work until the kernels have run.
     unsafe fn launch(&self, plan: &Self::Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()>;
+}
+
+/// An optional step of a composed operation. When it is absent, it plans and launches nothing.
+impl<P: Problem> Problem for Option<P> {
+    type Plan = Option<P::Plan>;
+
+    fn plan(&self, device: &DeviceFacts) -> Result<Self::Plan> {
+        self.as_ref().map(|problem| problem.plan(device)).transpose()
+    }
+
+    fn summary(plan: &Self::Plan) -> Plan {
+        plan.as_ref().map_or(Plan::EMPTY, P::summary)
+    }
+
+    unsafe fn launch(&self, plan: &Self::Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
+        match (self, plan) {
+            // SAFETY: the caller's promise.
+            (Some(problem), Some(plan)) => unsafe { problem.launch(plan, workspace, launcher) },
+            _ => Ok(()),
+        }
+    }
 }
 
 pub(crate) fn plan<C: Call>(call: &C, device: &Device) -> Result<Plan> {
@@ -153,7 +133,7 @@ pub(crate) fn run<C: Call>(call: &C, stream: &Stream, workspace: Option<ViewMut<
     })
 }
 
-/// Gives a [`Call`] the three public methods that every operation has.
+/// Gives a [`Call`] the three public methods that every operation has, and makes it an [`Operation`].
 macro_rules! operation_methods {
     ($call:ident) => {
         impl $call<'_> {
@@ -180,6 +160,26 @@ macro_rules! operation_methods {
                 workspace: impl Into<$crate::ViewMut<'w, u8>>,
             ) -> $crate::Result<()> {
                 $crate::ops::operation::run(self, stream, Some(workspace.into()))
+            }
+        }
+
+        impl $crate::ops::operation::sealed::Sealed for $call<'_> {}
+
+        impl $crate::Operation for $call<'_> {
+            fn plan(&self, device: &$crate::Device) -> $crate::Result<$crate::Plan> {
+                $call::plan(self, device)
+            }
+
+            fn run(&mut self, stream: &$crate::Stream) -> $crate::Result<()> {
+                $call::run(self, stream)
+            }
+
+            fn run_with(
+                &mut self,
+                stream: &$crate::Stream,
+                workspace: $crate::ViewMut<'_, u8>,
+            ) -> $crate::Result<()> {
+                $call::run_with(self, stream, workspace)
             }
         }
     };

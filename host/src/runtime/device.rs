@@ -1,41 +1,13 @@
-//! Devices, and the facts about them that planning uses.
+//! Devices: the handle to a backend that the rest of the library holds.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::{fmt, thread};
 
-use crate::runtime::backend::Backend;
+pub(crate) use crate::runtime::backend::DeviceFacts;
 use crate::runtime::backend::simulator::Simulator;
-use crate::{Arch, ArgumentKind, Kernel, Result, SimulatorOptions, Stream};
-
-/// All that a planner may know about a device.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct DeviceFacts {
-    /// The kernels to use. A device that takes `Sm90a` also takes `Sm80`.
-    pub arch: Arch,
-    pub compute_capability: (u32, u32),
-    pub sm_count: u32,
-    /// The most shared memory that one block can opt in to.
-    pub shared_bytes_per_block: u32,
-    /// An SM's shared memory, of which the driver keeps 1 KiB for each resident block.
-    pub shared_bytes_per_sm: u32,
-    pub l2_bytes: u32,
-}
-
-/// The fastest kernels that a device of this compute capability runs.
-pub(crate) fn best_arch(compute_capability: (u32, u32)) -> Arch {
-    if compute_capability == (9, 0) { Arch::Sm90a } else { Arch::Sm80 }
-}
-
-/// A device's memory, in bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Memory {
-    /// What is not allocated, by this process or any other.
-    pub free: usize,
-    /// All of it.
-    pub total: usize,
-}
+use crate::runtime::backend::{Backend, Opened, best_arch};
+use crate::{Arch, ArgumentKind, Kernel, Memory, Result, SimulatorOptions, Stream};
 
 /// A GPU, or a simulated one. Clones are cheap, and share memory and loaded kernels.
 ///
@@ -67,7 +39,7 @@ impl Device {
     /// [`UnsupportedDevice`](crate::Error::UnsupportedDevice) say what is missing.
     pub fn cuda(ordinal: usize) -> Result<Self> {
         #[cfg(feature = "cuda")]
-        return crate::runtime::backend::driver::open(ordinal);
+        return crate::runtime::backend::driver::open(ordinal).map(Self::new);
         #[cfg(not(feature = "cuda"))]
         {
             let _ = ordinal;
@@ -78,7 +50,11 @@ impl Device {
     /// Makes a simulated GPU, which interprets the kernels' PTX on the CPU and checks it for races and stray
     /// accesses. Its work is done by the time each call returns.
     pub fn simulator(options: SimulatorOptions) -> Self {
-        Simulator::open(options)
+        Self::new(Simulator::open(options))
+    }
+
+    fn new(Opened { backend, facts, name }: Opened) -> Self {
+        Self { backend, facts, name }
     }
 
     /// A handle to the same device that uses the kernels of `arch`. Streams made from it do too.
@@ -120,7 +96,7 @@ impl Device {
 
     /// Whether this is a simulated GPU.
     pub fn is_simulator(&self) -> bool {
-        Simulator::of(self).is_some()
+        Simulator::of(&*self.backend).is_some()
     }
 
     /// The compute capability: major and minor.

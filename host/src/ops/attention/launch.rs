@@ -200,16 +200,16 @@ impl operation::Problem for Problem {
     fn summary(plan: &Plan) -> crate::Plan {
         let [short, long] = plan.passes.map(|pass| pass.map(|pass| pass.choice));
         crate::Plan {
-            kernels: [
-                plan.prepare,
-                short.map(|choice| choice.kernel),
-                long.map(|choice| choice.kernel),
-                plan.combine,
-            ],
             main: long.or(short).map(|choice| choice.kernel),
             tile: long.or(short).map_or([0, 0], |choice| [choice.rows, choice.keys]),
             splits: plan.splits,
             workspace: plan.workspace as usize,
+            ..crate::Plan::launching([
+                plan.prepare,
+                short.map(|choice| choice.kernel),
+                long.map(|choice| choice.kernel),
+                plan.combine,
+            ])
         }
     }
 
@@ -262,7 +262,7 @@ impl operation::Problem for MergeProblem {
     }
 
     fn summary(&(kernel, _): &Self::Plan) -> crate::Plan {
-        crate::Plan { kernels: [Some(kernel), None, None, None], main: Some(kernel), ..crate::Plan::EMPTY }
+        crate::Plan::launching([Some(kernel)])
     }
 
     unsafe fn launch(&self, &(kernel, rows): &Self::Plan, _: u64, launcher: &Launcher<'_>) -> Result<()> {

@@ -165,16 +165,15 @@ impl operation::Problem for Problem {
     fn summary(plan: &Plan) -> crate::Plan {
         let main = Some(plan.choice.kernel);
         crate::Plan {
-            kernels: [
-                plan.stage.map(|stage| stage.kernel),
-                main,
-                plan.finish.map(|(kernel, _)| kernel),
-                None,
-            ],
             main,
             tile: plan.choice.tile,
             splits: plan.schedule.splits.get(),
             workspace: plan.workspace as usize,
+            ..crate::Plan::launching([
+                plan.stage.map(|stage| stage.kernel),
+                main,
+                plan.finish.map(|(kernel, _)| kernel),
+            ])
         }
     }
 

@@ -155,11 +155,9 @@ impl Problem for Conversion {
 
     fn summary((amax, convert): &Self::Plan) -> Plan {
         Plan {
-            kernels: [amax.map(|amax| amax.kernel), Some(convert.kernel), None, None],
-            main: Some(convert.kernel),
             tile: [1, CONVERT_THREADS * BLOCK],
-            splits: 1,
             workspace: amax.map_or(0, |amax| 4 * amax.blocks as usize),
+            ..Plan::launching([amax.map(|amax| amax.kernel), Some(convert.kernel)])
         }
     }
 

@@ -1,5 +1,7 @@
 //! What an operation's launch code needs from a backend.
 
+use std::ops::Range;
+
 use ferrofuse_gpu::abi;
 
 use super::{Backend, RawStream};
@@ -88,6 +90,19 @@ pub(crate) struct Launcher<'a> {
 }
 
 impl Launcher<'_> {
+    /// Whether the next launch, if it is of a Hopper kernel, can start before the launch ahead has ended.
+    #[allow(dead_code)]
+    pub fn overlaps(&self) -> bool {
+        false
+    }
+
+    /// Whether the next launch may read all of these address ranges before its `griddep_wait`. It is false
+    /// unless the launch ahead is known, and known not to write them.
+    #[allow(dead_code)]
+    pub fn may_read_early(&self, _ranges: &[Range<u64>]) -> bool {
+        false
+    }
+
     pub fn tensor_map(&self, spec: &TensorMapSpec<'_>) -> Result<TensorMap> {
         self.backend.encode_tensor_map(spec)
     }

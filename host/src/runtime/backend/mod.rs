@@ -2,16 +2,19 @@
 
 #[cfg(feature = "cuda")]
 pub(crate) mod driver;
+mod facts;
 mod launch;
 pub(crate) mod simulator;
 
 use std::any::Any;
 use std::time::Duration;
 
+pub use facts::Memory;
+pub(crate) use facts::{DeviceFacts, Opened, best_arch};
 pub(crate) use launch::Launcher;
 pub use launch::{L2Promotion, LaunchConfig, Swizzle, TensorMap, TensorMapSpec};
 
-use crate::{Kernel, Memory, Result};
+use crate::{Kernel, Result};
 
 /// A backend's handle to a stream.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -7,14 +7,15 @@ use super::{Allocation, Argument, overlap};
 use crate::runtime::stream::Access;
 use crate::{ArgumentKind, Device, Result};
 
-/// The most that a call has: a grouped dual GEMM on NVFP4, with every option and its workspace.
-const CAPACITY: usize = 15;
+/// How many arguments fit on the stack. A grouped NVFP4 dual GEMM with every option has fewer.
+const ON_STACK: usize = 24;
 
-/// A list of arguments on the stack.
+/// A list of arguments of any length. Only those beyond [`ON_STACK`] go to the heap.
 #[derive(Default)]
 pub(crate) struct Arguments<'a> {
-    slots: [Option<Argument<'a>>; CAPACITY],
+    slots: [Option<Argument<'a>>; ON_STACK],
     len: usize,
+    overflow: Vec<Argument<'a>>,
 }
 
 impl<'a> Arguments<'a> {
@@ -26,14 +27,16 @@ impl<'a> Arguments<'a> {
 
     /// Adds those of `optional` that are present.
     pub fn add(&mut self, optional: &[Option<Argument<'a>>]) {
-        for &argument in optional.iter().filter(|argument| argument.is_some()) {
-            self.slots[self.len] = argument;
-            self.len += 1;
+        for &argument in optional.iter().flatten() {
+            match self.slots.get_mut(self.len) {
+                Some(slot) => (*slot, self.len) = (Some(argument), self.len + 1),
+                None => self.overflow.push(argument),
+            }
         }
     }
 
     fn iter(&self) -> impl Iterator<Item = &Argument<'a>> {
-        self.slots[..self.len].iter().filter_map(Option::as_ref)
+        self.slots[..self.len].iter().flatten().chain(&self.overflow)
     }
 
     /// Refuses what `device` cannot work on: placeholders, other devices' buffers and overlapping outputs.
@@ -81,5 +84,25 @@ impl<'a> Arguments<'a> {
     /// The owned memory among them, for `Stream::enqueue`.
     pub fn uses(&self) -> impl Iterator<Item = (&'a Arc<Allocation>, Access)> {
         self.iter().filter_map(|argument| Some((argument.region.allocation()?, argument.access)))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::runtime::memory::{Layout, Region};
+    use crate::{DType, Error};
+
+    #[test]
+    fn arguments_beyond_the_stack_are_checked_too() {
+        let word =
+            |index| Region::raw(4096 + 4 * index, Layout::contiguous(&[1]).unwrap(), DType::F32).unwrap();
+        let words = Vec::from_iter((0..3 * ON_STACK as u64).map(word));
+        let mut all = Arguments::default();
+        words.iter().for_each(|word| all.add(&[None, Some(word.input("input"))]));
+        assert_eq!(all.iter().count(), words.len());
+        assert!(all.check_overlap().is_ok());
+        all.add(&[words.last().map(|word| word.output("last"))]);
+        assert!(matches!(all.check_overlap(), Err(Error::Argument { argument: "last", .. })));
     }
 }

@@ -20,7 +20,7 @@ pub(super) fn may_overlap_itself(region: &Region<'_>) -> bool {
 /// Whether `a` and `b` may share a byte.
 pub(super) fn may_overlap(a: &Region<'_>, b: &Region<'_>) -> bool {
     let (low, high) = if a.address <= b.address { (a, b) } else { (b, a) };
-    if low.address_of(low.layout.span()) <= high.address || high.is_empty() {
+    if low.addresses().end <= high.address || high.is_empty() {
         return false;
     }
     // Slices of one tensor repeat with its strides, and each keeps to its own part of the period.

@@ -1,6 +1,7 @@
 //! A view without its element type, and the checks of a single argument.
 
 use std::fmt::{self, Display};
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Allocation, Layout};
@@ -62,6 +63,11 @@ impl<'a> Region<'a> {
 
     pub fn address_of(&self, offset: usize) -> u64 {
         self.address + (offset * self.dtype.bytes()) as u64
+    }
+
+    /// The addresses from its first byte to its last, gaps included.
+    pub fn addresses(&self) -> Range<u64> {
+        self.address..self.address_of(self.layout.span())
     }
 
     pub fn shape(&self) -> &[usize] {

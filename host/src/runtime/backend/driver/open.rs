@@ -8,17 +8,17 @@ use std::{mem, ptr};
 use super::Cuda;
 use super::context::{Context, call, check};
 use super::ffi::{self, CUdevice, CUdevice_attribute as Attribute};
-use crate::runtime::device::{DeviceFacts, best_arch};
+use crate::runtime::backend::{DeviceFacts, Opened, best_arch};
 use crate::runtime::kernel_cache::KernelCache;
-use crate::{Device, Error, Result, lock};
+use crate::{Error, Result, lock};
 
 /// The first CUDA release whose driver reads the kernels' PTX, which is ISA 8.4.
 const OLDEST_DRIVER: (u32, u32) = (12, 4);
 
-pub(crate) fn open(ordinal: usize) -> Result<Device> {
+pub(crate) fn open(ordinal: usize) -> Result<Opened> {
     // Kept for the life of the process, as the CUDA runtime keeps its contexts: making a context and loading
     // kernels are far too slow to repeat for each handle.
-    static OPEN: Mutex<BTreeMap<usize, Device>> = Mutex::new(BTreeMap::new());
+    static OPEN: Mutex<BTreeMap<usize, Opened>> = Mutex::new(BTreeMap::new());
     let mut open = lock(&OPEN);
     if let Some(device) = open.get(&ordinal) {
         return Ok(device.clone());
@@ -38,7 +38,7 @@ pub(crate) fn open(ordinal: usize) -> Result<Device> {
         // SAFETY: as above.
         tensor_map_encode_tiled: unsafe { mem::transmute::<*mut c_void, ffi::TensorMapEncodeTiled>(encode) },
     };
-    Ok(open.entry(ordinal).or_insert(Device { backend: Arc::new(cuda), facts, name: name.into() }).clone())
+    Ok(open.entry(ordinal).or_insert(Opened { backend: Arc::new(cuda), facts, name: name.into() }).clone())
 }
 
 fn find(ordinal: usize) -> Result<CUdevice> {

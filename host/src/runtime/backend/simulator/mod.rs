@@ -14,11 +14,11 @@ use ferrofuse_sim::{self as sim, Chip, Module};
 pub use options::{Progress, SimulatedCard, SimulatorOptions};
 
 use crate::runtime::backend::{
-    Backend, BackendEvent, BackendGraph, LaunchConfig, RawStream, Recorder, Swizzle, TensorMap, TensorMapSpec,
+    Backend, BackendEvent, BackendGraph, DeviceFacts, LaunchConfig, Opened, RawStream, Recorder, Swizzle,
+    TensorMap, TensorMapSpec, best_arch,
 };
-use crate::runtime::device::{DeviceFacts, best_arch};
 use crate::runtime::kernel_cache::KernelCache;
-use crate::{Device, Error, Kernel, Memory, Result, SimulatorReport, lock};
+use crate::{Error, Kernel, Memory, Result, SimulatorReport, lock};
 
 pub(crate) struct Simulator {
     chip: Arc<Chip>,
@@ -30,7 +30,7 @@ pub(crate) struct Simulator {
 }
 
 impl Simulator {
-    pub fn open(SimulatorOptions(options): SimulatorOptions) -> Device {
+    pub fn open(SimulatorOptions(options): SimulatorOptions) -> Opened {
         let (major, minor) = options.compute_capability;
         let facts = DeviceFacts {
             arch: best_arch((major, minor)),
@@ -48,11 +48,11 @@ impl Simulator {
             captures: Mutex::default(),
             replaced: Mutex::default(),
         };
-        Device { backend: Arc::new(simulator), facts, name: format!("simulated sm_{major}{minor}").into() }
+        Opened { backend: Arc::new(simulator), facts, name: format!("simulated sm_{major}{minor}").into() }
     }
 
-    pub fn of(device: &Device) -> Option<&Self> {
-        (&*device.backend as &dyn Any).downcast_ref()
+    pub fn of(backend: &dyn Backend) -> Option<&Self> {
+        (backend as &dyn Any).downcast_ref()
     }
 
     /// Runs `ptx` in place of `kernel`'s own from now on.
