@@ -90,7 +90,7 @@ fn bad_options_and_indices_are_refused() {
     let folder = Folder::with(&inputs(&[1, 1], &[1, 2], &more));
     for (flags, part) in [
         ("--splits 0", "splits"),
-        ("--softcap 0", "softcap"),
+        ("--softcap=-1", "softcap"),
         ("--scale nan", "scale"),
         ("--window=-2,0", "-2"),
         ("--window=4", "two numbers"),

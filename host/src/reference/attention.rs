@@ -1,12 +1,12 @@
 //! Attention's reference and its accuracy rule.
 
-use std::ops::Range;
+use std::collections::HashMap;
 
 use rayon::prelude::*;
 
 use super::compare::Element;
 use super::pick::within;
-use super::sequences::{Sequence, sequences};
+use super::sequences::Batch;
 use super::{Expected, Invalid, Pick, Values, dot, require, require_len};
 
 /// `O = softmax(scale * Q K^T) V`. Start from [`Attention::new`], then set the options.
@@ -26,7 +26,7 @@ pub struct Attention<'a> {
     pub window_left: Option<usize>,
     /// How many keys after its own place a query sees; all if absent.
     pub window_right: Option<usize>,
-    /// Scores become `cap * tanh(score / cap)`.
+    /// Scores become `cap * tanh(score / cap)`. A cap of 0 leaves them as they are.
     pub softcap: Option<f32>,
     /// One logit per query head, which joins the softmax's denominator.
     pub sinks: Option<&'a [f32]>,
@@ -36,7 +36,7 @@ pub struct Attention<'a> {
     pub kv_offsets: Option<&'a [i32]>,
     /// How many keys of each sequence are in use.
     pub kv_lens: Option<&'a [i32]>,
-    /// `[B, max_pages]` page ids.
+    /// `[B, max_pages]` page ids. Those of pages that no query sees may be anything.
     pub page_table: Option<&'a [i32]>,
 }
 
@@ -118,22 +118,33 @@ impl<'a> Attention<'a> {
     /// probabilities and its output to Q's type. A row that sees no key must be exactly zero. The LSE may be
     /// off by `2e-3 + 1e-5 * |lse|`, with `2e-2` under a softcap.
     ///
+    /// Memory follows the size of the slices and of the picked rows. With nothing picked, this only checks the
+    /// arguments.
+    ///
     /// # Errors
     /// If a slice does not fit its shape, or a length, offset, page id or picked index is out of range.
     pub fn evaluate(&self, tokens: Pick<'_>, heads: Pick<'_>) -> Result<ExpectedAttention, Invalid> {
         self.check()?;
-        let ([batch, sq, hq, _], [_, _, hkv, _]) = (self.q_shape, self.kv_shape);
-        let (tokens, heads) = (tokens.indices("token", batch * sq)?, heads.indices("head", hq)?);
-        let sequences = sequences(self)?;
-        let (mut rows, plain_errors): (Vec<Row>, Vec<Option<f64>>) = (sequences.par_iter())
-            .flat_map(|sequence| (0..hkv).into_par_iter().map(move |kv_head| (sequence, kv_head)))
-            .flat_map_iter(|(sequence, kv_head)| {
-                let heads = within(&heads, &(kv_head * (hq / hkv)..(kv_head + 1) * (hq / hkv)));
-                self.key_head(sequence, kv_head, within(&tokens, &sequence.queries), heads)
+        let ([sequences, sq, hq, _], [_, _, hkv, _]) = (self.q_shape, self.kv_shape);
+        // One axis of an empty Q may still be huge.
+        let is_empty = sequences * sq * hq == 0;
+        let indices = |pick: Pick<'_>, axis: &str, size: usize| match pick {
+            Pick::All | Pick::Sample(_) if is_empty => Ok(Vec::new()),
+            _ => pick.indices(axis, size),
+        };
+        let (tokens, heads) = (indices(tokens, "token", sequences * sq)?, indices(heads, "head", hq)?);
+        let batch = Batch::new(self)?;
+        let mut picked: Vec<usize> = tokens.iter().filter_map(|&token| batch.sequence_of(token)).collect();
+        picked.dedup();
+        let groups: Vec<&[usize]> = heads.chunk_by(|a, b| a / (hq / hkv) == b / (hq / hkv)).collect();
+        let (mut rows, plain_errors): (Vec<Row>, Vec<Option<f64>>) = (picked.par_iter())
+            .flat_map(|&sequence| groups.par_iter().map(move |&heads| (sequence, heads)))
+            .flat_map_iter(|(sequence, heads)| {
+                self.key_head(&batch, sequence, within(&tokens, &batch.queries(sequence)), heads)
             })
             .unzip();
 
-        let (factor, lse_slack) = if self.softcap.is_some() { (3.0, 2e-2) } else { (2.0, 2e-3) };
+        let (factor, lse_slack) = if self.cap().is_some() { (3.0, 2e-2) } else { (2.0, 2e-3) };
         let plain_error = largest(plain_errors.iter().flatten().copied());
         let rounding = self.q.precision().ulp(largest(rows.iter().flat_map(|row| &row.out).copied())) / 2.0;
         for (row, _) in rows.iter_mut().zip(&plain_errors).filter(|(_, error)| error.is_some()) {
@@ -153,87 +164,117 @@ impl<'a> Attention<'a> {
             require!(scale.is_finite(), "the scale is {scale}, but must be finite");
         }
         if let Some(cap) = self.softcap {
-            require!(cap > 0.0 && cap.is_finite(), "the softcap is {cap}, but must be positive and finite");
+            require!(
+                cap >= 0.0 && cap.is_finite(),
+                "the softcap is {cap}, but must be positive and finite, or 0"
+            );
         }
         self.sinks.map_or(Ok(()), |sinks| require_len("sinks", sinks.len(), &[hq]))
     }
 
-    /// The rows of `tokens` and `heads`, which all use one key head of one sequence. With each comes the
-    /// plain implementation's largest error, unless the row sees no key.
+    fn cap(&self) -> Option<f64> {
+        self.softcap.filter(|&cap| cap != 0.0).map(f64::from)
+    }
+
+    /// The rows of `tokens` and `heads`, which all use one key head of one sequence. Neither is empty. With each
+    /// row comes the plain implementation's largest error, unless the row sees no key.
     fn key_head(
         &self,
-        sequence: &Sequence,
-        kv_head: usize,
+        batch: &Batch<'_>,
+        sequence: usize,
         tokens: &[usize],
         heads: &[usize],
     ) -> Vec<(Row, Option<f64>)> {
-        if tokens.is_empty() || heads.is_empty() {
-            return Vec::new();
-        }
         let ([_, _, hq, d], [_, _, hkv, _]) = (self.q_shape, self.kv_shape);
-        let gather = |values: Values<'_>| -> Vec<Vec<f32>> {
-            sequence.keys.iter().map(|token| values.row(token * hkv + kv_head, d)).collect()
-        };
-        let (k, v) = (gather(self.k), gather(self.v));
-        let precision = self.q.precision();
+        let kv_head = heads[0] / (hq / hkv);
+        let keys = batch.visible(sequence, tokens[0]..tokens[tokens.len() - 1] + 1);
+        // A page is converted once, however often the table names it.
+        let (slots, mut converted) = (batch.slots(sequence, &keys), HashMap::new());
+        for page in &slots {
+            let key_and_value =
+                |slot: usize| [self.k, self.v].map(|values| values.row(slot * hkv + kv_head, d));
+            converted.entry(page).or_insert_with(|| Vec::from_iter(page.clone().map(key_and_value)));
+        }
+        let pages: Vec<_> = slots.iter().map(|page| &converted[page]).collect();
         let row = |token: usize, head: usize| {
-            let visible = self.visible(token - sequence.queries.start, sequence.queries.len(), k.len());
-            let (q, k, v) = (self.q.row(token * hq + head, d), &k[visible.clone()], &v[visible]);
-            let products: Vec<f64> = k.iter().map(|k| dot(&q, k)).collect();
-            let (out, lse) = self.attend(&products, v, head, |x| x);
-            let (plain, _) = self.attend(&products, v, head, |x| precision.round(x));
-            let plain_error = largest(plain.iter().zip(&out).map(|(plain, exact)| plain - exact));
-            (Row { token, head, out, slack: vec![0.0; d], lse }, (!k.is_empty()).then_some(plain_error))
+            let visible = batch.visible(sequence, token..token + 1);
+            let seen = pages.iter().copied().flatten().skip(visible.start - keys.start).take(visible.len());
+            let (out, lse, plain_error) = self.attend(&self.q.row(token * hq + head, d), head, seen);
+            (Row { token, head, out, slack: vec![0.0; d], lse }, (!visible.is_empty()).then_some(plain_error))
         };
         tokens.par_iter().flat_map(|&token| heads.par_iter().map(move |&head| row(token, head))).collect()
     }
 
-    /// The keys that query `i` of `sq` sees among `sk`.
-    fn visible(&self, i: usize, sq: usize, sk: usize) -> Range<usize> {
-        let place = i as i128 + sk as i128 - sq as i128;
-        let right = if self.causal { Some(0) } else { self.window_right };
-        let start = self.window_left.map_or(0, |left| place - left as i128);
-        let end = right.map_or(sk as i128, |right| place + right as i128 + 1);
-        start.clamp(0, sk as i128) as usize..end.clamp(0, sk as i128) as usize
-    }
-
-    /// One row's output and LSE from its products with the visible keys. `store` is applied to each
-    /// intermediate tensor of a plain implementation.
-    fn attend(
+    /// One row's output and LSE from the keys and values that it sees, and the plain implementation's largest error.
+    /// It passes over the keys twice, so that it need not store a score for each.
+    fn attend<'k>(
         &self,
-        products: &[f64],
-        v: &[Vec<f32>],
+        q: &[f32],
         head: usize,
-        store: impl Fn(f64) -> f64,
-    ) -> (Vec<f64>, f64) {
-        let d = self.q_shape[3];
-        let scale = self.scale.map_or(1.0 / (d as f64).sqrt(), f64::from);
-        let score = |product: &f64| match (store(scale * product), self.softcap.map(f64::from)) {
-            (score, Some(cap)) => store(cap * (score / cap).tanh()),
-            (score, None) => score,
+        seen: impl Iterator<Item = &'k [Vec<f32>; 2]> + Clone,
+    ) -> (Vec<f64>, f64, f64) {
+        let scale = self.scale.map_or(1.0 / (q.len() as f64).sqrt(), f64::from);
+        let precision = self.q.precision();
+        let round = |x: f64| precision.round(x);
+        // A key's exact logit, and the plain implementation's.
+        let logits = |k: &[f32]| match (scale * dot(q, k), self.cap()) {
+            (score, Some(cap)) => (cap * (score / cap).tanh(), round(cap * (round(score) / cap).tanh())),
+            (score, None) => (score, round(score)),
         };
-        let mut logits: Vec<f64> = products.iter().map(score).collect();
-        logits.extend(self.sinks.map(|sinks| f64::from(sinks[head])));
-        let (weights, lse) = softmax(&logits);
-        let mut out = vec![0.0; d];
-        for (weight, v) in weights.into_iter().map(&store).zip(v) {
-            for (sum, &v) in out.iter_mut().zip(v) {
-                *sum += weight * f64::from(v);
+        let sink: Softmax = self.sinks.map(|sinks| f64::from(sinks[head])).into_iter().collect();
+        let (exact, plain) = (seen.clone().map(|[k, _]| logits(k)))
+            .fold((sink, sink), |(exact, plain), logits| (exact.with(logits.0), plain.with(logits.1)));
+
+        let (mut out, mut plain_out) = (vec![0.0; q.len()], vec![0.0; q.len()]);
+        for [k, v] in seen {
+            let (logit, plain_logit) = logits(k);
+            let (p, plain_p) = (exact.probability(logit), round(plain.probability(plain_logit)));
+            for ((out, plain_out), &v) in out.iter_mut().zip(&mut plain_out).zip(v) {
+                *out += p * f64::from(v);
+                *plain_out += plain_p * f64::from(v);
             }
         }
-        (out.into_iter().map(store).collect(), lse)
+        let plain_error = largest(plain_out.iter().zip(&out).map(|(&plain, exact)| round(plain) - exact));
+        (out, exact.lse(), plain_error)
     }
 }
 
-/// The softmax of `logits`, and the logarithm of its denominator. If all are -inf, the weights are zero.
-pub(super) fn softmax(logits: &[f64]) -> (Vec<f64>, f64) {
-    if logits.iter().all(|&logit| logit == f64::NEG_INFINITY) {
-        return (vec![0.0; logits.len()], f64::NEG_INFINITY);
+/// The softmax of some logits: the largest, and the sum of `exp(logit - largest)` over all.
+#[derive(Clone, Copy)]
+pub(super) struct Softmax {
+    max: f64,
+    sum: f64,
+}
+
+impl Softmax {
+    /// The softmax with one more logit.
+    fn with(self, logit: f64) -> Self {
+        if logit == f64::NEG_INFINITY {
+            self
+        } else if logit > self.max {
+            // An infinite logit leaves the softmax undefined.
+            let own = if logit.is_finite() { 1.0 } else { f64::NAN };
+            Self { max: logit, sum: self.sum * (self.max - logit).exp() + own }
+        } else {
+            Self { sum: self.sum + (logit - self.max).exp(), ..self }
+        }
     }
-    let max = logits.iter().copied().fold(f64::NEG_INFINITY, f64::max);
-    let terms: Vec<f64> = logits.iter().map(|logit| (logit - max).exp()).collect();
-    let sum: f64 = terms.iter().sum();
-    (terms.into_iter().map(|term| term / sum).collect(), max + sum.ln())
+
+    /// The probability of one of its logits; zero if all are -inf.
+    pub fn probability(self, logit: f64) -> f64 {
+        if self.sum == 0.0 { 0.0 } else { (logit - self.max).exp() / self.sum }
+    }
+
+    /// The logarithm of the denominator.
+    pub fn lse(self) -> f64 {
+        self.max + self.sum.ln()
+    }
+}
+
+impl FromIterator<f64> for Softmax {
+    fn from_iter<I: IntoIterator<Item = f64>>(logits: I) -> Self {
+        logits.into_iter().fold(Self { max: f64::NEG_INFINITY, sum: 0.0 }, Self::with)
+    }
 }
 
 /// The largest finite magnitude, or zero.

@@ -143,7 +143,7 @@ fn attention_options() {
     let d = &device();
     let dense = || attention(&[2, 4, 6, 64], &[2, 9, 3, 64]);
     refused(dense().scale(f32::INFINITY).plan(d), "scale", Value, "finite");
-    refused(dense().softcap(0.0).plan(d), "softcap", Value, "positive");
+    refused(dense().softcap(-1.0).plan(d), "softcap", Value, "positive");
     refused(dense().splits(0).plan(d), "splits", Value, "at least 1");
     refused(dense().max_q_len(3).plan(d), "max_q_len", Value, "4 tokens");
     refused(dense().max_kv_len(8).plan(d), "max_kv_len", Value, "9 tokens");

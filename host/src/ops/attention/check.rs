@@ -161,7 +161,7 @@ impl operation::Call for Attention<'_> {
             max_q_len: max_q_len.max(1),
             max_kv_len,
             scale: options.scale.unwrap_or_else(|| f64::from(q_sizes.head_dim).sqrt().recip() as f32),
-            softcap: options.softcap,
+            softcap: options.softcap.filter(|&cap| cap != 0.0),
             window_left,
             window_right: if options.causal { Some(0) } else { window_right },
             sinks: check_vector(
@@ -258,8 +258,8 @@ impl Options<'_> {
             Self { scale: Some(scale), .. } if !scale.is_finite() => {
                 refuse("scale", &scale, "it must be finite")
             }
-            Self { softcap: Some(cap), .. } if !(cap.is_finite() && cap > 0.0) => {
-                refuse("softcap", &cap, "it must be positive and finite")
+            Self { softcap: Some(cap), .. } if !(cap.is_finite() && cap >= 0.0) => {
+                refuse("softcap", &cap, "it must be positive and finite, or 0 for no cap")
             }
             Self { splits: Some(splits), .. } if !(1..=MAX_LEN).contains(&splits) => {
                 refuse("splits", &splits, "it must be at least 1, and below 2^31")

@@ -100,7 +100,8 @@ impl<'a> Attention<'a> {
         self
     }
 
-    /// Replaces each scaled score by `cap * tanh(score / cap)`, before the mask. `cap` is positive.
+    /// Replaces each scaled score by `cap * tanh(score / cap)`, before the mask. `cap` is positive, or 0 to
+    /// leave the scores as they are.
     pub fn softcap(mut self, cap: f32) -> Self {
         self.options.softcap = Some(cap);
         self

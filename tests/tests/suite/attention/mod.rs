@@ -5,6 +5,7 @@ mod extremes;
 mod faults;
 mod merge;
 mod options;
+mod reference;
 mod serving;
 
 use ferrofuse_tests::Suite;
@@ -17,6 +18,7 @@ pub fn register(suite: &mut Suite) {
     serving::register(suite);
     bad_indices::register(suite);
     merge::register(suite);
+    reference::register(suite);
 }
 
 /// Every way to keep keys whose lengths differ. Pages of 16 can be fetched by TMA, and pages of 5 cannot.

@@ -9,8 +9,8 @@ use super::{BOTH_ALGORITHMS, DECODE_AND_PREFILL, UNEVEN_KEYS};
 pub fn register(suite: &mut Suite) {
     suite.seeded(&name!(random), 600, 200, random);
     register!(suite.each_path:
-        every_head_size, tile_edges, head_ratios, windows, scales, softcaps, sinks, page_sizes,
-        empty_tensors);
+        every_head_size, tile_edges, head_ratios, windows, scales, softcaps, softcap_of_zero, sinks,
+        page_sizes, empty_tensors);
     register!(suite.gpu_only: model_sizes);
 }
 
@@ -100,6 +100,15 @@ fn softcaps(target: &Target) -> Outcome {
         ..AttentionCase::new(&[(sq, 90)])
     });
     check_cases(target, cases)
+}
+
+fn softcap_of_zero(target: &Target) -> Outcome {
+    ferrofuse_tests::check_all(DECODE_AND_PREFILL, |sq| {
+        let uncapped = AttentionCase::new(&[(sq, 90)]);
+        AttentionCase { softcap: Some(0.0), ..uncapped.clone() }
+            .check(target)?
+            .same_as(&uncapped.check(target)?)
+    })
 }
 
 fn sinks(target: &Target) -> Outcome {
