@@ -9,9 +9,9 @@
 //! as a whole. Each states its contract, and why its body keeps the contracts of what it calls, under
 //! `# Safety`. Two terms recur:
 //!
-//! - *Launched as planned*: the grid, block, shared memory and parameters are those that the planner of
+//! - *Launched as planned*: the grid, CTA size, shared memory and parameters are those that the planner of
 //!   `ferrofuse` derived from checked views, and that memory stays alive while the kernel runs.
-//! - *Collective*: every thread of the warp, warpgroup or block makes the same call together.
+//! - *Collective*: every thread of the warp, warpgroup or CTA makes the same call together.
 
 #![no_std]
 #![cfg_attr(
@@ -26,21 +26,24 @@
 #[cfg(not(target_arch = "nvptx64"))]
 pub const SOURCE_DIR: &str = env!("CARGO_MANIFEST_DIR");
 
-#[macro_use]
-pub mod abi;
-
+// Macros are visible only below their module, and the kernel table in `abi` uses those of `ptx` and `entry`.
 #[cfg(target_arch = "nvptx64")]
 #[macro_use]
 pub mod ptx;
 #[cfg(target_arch = "nvptx64")]
-pub mod attention;
-#[cfg(target_arch = "nvptx64")]
-pub mod dual_gemm;
-#[cfg(target_arch = "nvptx64")]
+#[macro_use]
 mod entry;
-#[cfg(target_arch = "nvptx64")]
-pub mod nvfp4;
-#[cfg(target_arch = "nvptx64")]
-pub mod probes;
+
+pub mod abi;
 #[cfg(target_arch = "nvptx64")]
 pub mod tile;
+
+// Each family of kernels is compiled apart, so that an edit to one does not rebuild the others.
+#[cfg(family = "attention")]
+pub mod attention;
+#[cfg(family = "gemm")]
+pub mod dual_gemm;
+#[cfg(any(family = "gemm", family = "quantize"))]
+pub mod nvfp4;
+#[cfg(family = "probes")]
+pub mod probes;

@@ -7,31 +7,26 @@
 //! | `FERROFUSE_RUST_SRC` | The `library` folder of Rust's sources, if the toolchain has none. |
 //! | `FERROFUSE_KERNELS` | Build only kernels whose names hold one of these comma-separated parts. |
 
+mod cache;
 mod compile;
+mod files;
 mod module;
 
+use std::collections::{HashMap, HashSet};
 use std::error::Error;
 use std::fmt::Write;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use ferrofuse_gpu::abi::variants::{Arch, VARIANTS, Variant};
+use ferrofuse_gpu::abi::Arch;
+use ferrofuse_gpu::abi::table::{FAMILIES, VARIANTS};
+
+use crate::module::Module;
 
 type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
 
-/// One PTX module to make.
-#[derive(Clone, Copy)]
-struct Module {
-    variant: &'static Variant,
-    arch: Arch,
-}
-
-impl Module {
-    fn file_name(self) -> String {
-        format!("{}.{}.ptx", self.variant.name, self.arch.target())
-    }
-}
+/// Each built module's deflated PTX, by its file name.
+type Deflated = HashMap<String, Vec<u8>>;
 
 /// Reads a variable, and makes Cargo run this script again when it changes.
 fn setting(name: &str) -> Option<String> {
@@ -39,60 +34,73 @@ fn setting(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
-fn is_selected(module: Module, filter: Option<&str>) -> bool {
-    module.variant.archs.contains(module.arch)
-        && filter.is_none_or(|parts| parts.split(',').any(|part| module.file_name().contains(part)))
+/// The host finds a kernel's row, and so its parameter type, by its name.
+fn check_names() -> Result<()> {
+    let mut names = HashSet::new();
+    match VARIANTS.iter().find(|variant| !names.insert(variant.name)) {
+        Some(variant) => Err(format!("two kernels are named {}", variant.name).into()),
+        None => Ok(()),
+    }
+}
+
+fn read_ready(ptx_dir: &Path, is_selected: impl Fn(Module) -> bool) -> Result<Deflated> {
+    println!("cargo::rerun-if-changed={}", ptx_dir.display());
+    let modules =
+        FAMILIES.iter().flat_map(|family| Arch::ALL.iter().flat_map(|&arch| Module::all(family, arch)));
+    let names = modules.filter(|&module| is_selected(module)).map(Module::file_name);
+    names.map(|name| files::read(&ptx_dir.join(&name)).map(|ptx| (name, module::deflate(&ptx)))).collect()
+}
+
+fn compile(gpu_dir: &Path, out_dir: &Path, is_selected: impl Fn(Module) -> bool) -> Result<Deflated> {
+    println!("cargo::rerun-if-changed={}", gpu_dir.join("src").display());
+    let cache = setting("FERROFUSE_PTX_CACHE").map_or_else(|| out_dir.join("cache"), PathBuf::from);
+    let mut deflated = Deflated::new();
+    for cached in cache::fill(&std::path::absolute(cache)?, gpu_dir, is_selected)? {
+        // `scripts/package` reads these lines.
+        println!("ptx: {}", cached.ptx.display());
+        deflated.insert(cached.module.file_name(), files::read(&cached.deflated)?);
+    }
+    Ok(deflated)
 }
 
 /// Writes `modules.rs`: for each variant and architecture, its deflated PTX, or nothing.
-fn embed(ptx_dir: &Path, out_dir: &Path, filter: Option<&str>) -> Result<()> {
+fn embed(deflated: &Deflated, out_dir: &Path) -> Result<()> {
     let mut table = String::from("[\n");
-    for variant in VARIANTS {
+    for &variant in &VARIANTS {
         table.push('[');
-        for arch in Arch::ALL {
-            let module = Module { variant, arch };
-            if is_selected(module, filter) {
-                let source = ptx_dir.join(module.file_name());
-                let text = fs::read(&source).map_err(|error| format!("{}: {error}", source.display()))?;
-                let packed = out_dir.join(module.file_name() + ".deflate");
-                fs::write(&packed, miniz_oxide::deflate::compress_to_vec(&text, 2))?;
-                write!(table, "Some(include_bytes!({packed:?})), ")?;
+        for &arch in Arch::ALL {
+            let name = Module { variant, arch }.file_name();
+            if let Some(bytes) = deflated.get(&name) {
+                let path = out_dir.join(name + ".deflate");
+                files::update(&path, bytes)?;
+                write!(table, "Some(include_bytes!({path:?})), ")?;
             } else {
                 table.push_str("None, ");
             }
         }
         table.push_str("],\n");
     }
-    Ok(fs::write(out_dir.join("modules.rs"), table + "]\n")?)
+    files::update(&out_dir.join("modules.rs"), (table + "]\n").as_bytes())
 }
 
 fn build() -> Result<()> {
+    check_names()?;
     let crate_dir = PathBuf::from(std::env::var("CARGO_MANIFEST_DIR")?);
     let out_dir = PathBuf::from(std::env::var("OUT_DIR")?);
     let is_package = crate_dir.join("Cargo.toml.orig").exists();
     let gpu_dir =
         if is_package { PathBuf::from(ferrofuse_gpu::SOURCE_DIR) } else { crate_dir.join("../gpu") };
     let filter = setting("FERROFUSE_KERNELS");
+    let is_selected = |module: Module| {
+        filter.as_ref().is_none_or(|parts| parts.split(',').any(|part| module.file_name().contains(part)))
+    };
     // Only `scripts/package` adds `ptx/`. In a checkout the sources win over one that it left behind.
     let packaged = Some(crate_dir.join("ptx")).filter(|ptx| is_package && ptx.exists());
-    let ptx_dir = match setting("FERROFUSE_PTX_DIR").map(PathBuf::from).or(packaged) {
-        Some(ready) => {
-            println!("cargo::rerun-if-changed={}", ready.display());
-            ready
-        }
-        None => {
-            println!("cargo::rerun-if-changed={}", gpu_dir.join("src").display());
-            let modules: Vec<Module> = VARIANTS
-                .iter()
-                .flat_map(|variant| Arch::ALL.map(|arch| Module { variant, arch }))
-                .filter(|&module| is_selected(module, filter.as_deref()))
-                .collect();
-            let cache = setting("FERROFUSE_PTX_CACHE").map_or_else(|| out_dir.join("cache"), PathBuf::from);
-            compile::compile(&gpu_dir, &std::path::absolute(cache)?, &modules)?
-        }
+    let deflated = match setting("FERROFUSE_PTX_DIR").map(PathBuf::from).or(packaged) {
+        Some(ptx_dir) => read_ready(&ptx_dir, is_selected)?,
+        None => compile(&gpu_dir, &out_dir, is_selected)?,
     };
-    println!("ptx: {}", ptx_dir.display());
-    embed(&ptx_dir, &out_dir, filter.as_deref())
+    embed(&deflated, &out_dir)
 }
 
 fn main() -> ExitCode {

@@ -45,7 +45,7 @@ pub unsafe fn launch(
     parameters: &[u8],
 ) -> Result<()> {
     // SAFETY: the caller's promise.
-    stream.enqueue(std::iter::empty(), |launcher| unsafe { launcher.launch(kernel, config, parameters) })
+    stream.enqueue(std::iter::empty(), |launcher| unsafe { launcher.launch_raw(kernel, config, parameters) })
 }
 
 /// Queues a kernel that reads all of `data` and writes next to nothing, which flushes L2 if `data` is large.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use ferrofuse::Kernel;
-use ferrofuse_gpu::abi::variants::{VARIANTS, index_of};
+use ferrofuse_gpu::abi::table::VARIANTS;
 use rayon::prelude::*;
 
 use super::assembler::{self, assemble, figure};
@@ -62,11 +62,12 @@ fn kind_of(opcode: &str) -> String {
 fn measure(kernel: &'static Kernel, tools: &Tools) -> Result<Stats> {
     let text = kernel.ptx();
     let ptx = tally(listing::opcodes(text).map(kind_of));
-    let variant = &VARIANTS[index_of(kernel.name()).expect("every kernel is in the table")];
+    let variant = VARIANTS.iter().find(|variant| variant.name == kernel.name());
+    let resources = variant.expect("every kernel is in the table").resources;
     let mut figures = vec![
-        ("threads", variant.bounds.threads as usize),
-        ("blocks/SM", variant.bounds.blocks as usize),
-        ("shared bytes", variant.family.shared_bytes() as usize),
+        ("threads", resources.bounds.threads as usize),
+        ("blocks/SM", resources.bounds.blocks as usize),
+        ("shared bytes", resources.shared_bytes as usize),
         ("PTX instructions", ptx.values().sum()),
     ];
     let mut sass = Mix::new();

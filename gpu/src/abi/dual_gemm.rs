@@ -1,5 +1,7 @@
 //! Parameters, tiles and shared-memory layouts of the dual GEMM kernels.
 
+pub mod kernels;
+
 use super::nvfp4::Nvfp4Matrix;
 use super::swizzle::{PANEL_COLUMNS, PANEL_ROW_BYTES};
 use super::{Bounds, Divisor, HOPPER_SHARED_BYTES, Matrix, TensorMap, inbox_bytes, ring_bytes};
@@ -314,7 +316,11 @@ impl Nvfp4Tile {
             + warp * self.weight_stages * Self::WEIGHT_STAGE_BYTES
     }
 
-    pub const fn shared_bytes(self, warps: u32) -> u32 {
+    pub const fn shared_bytes_for(self, warps: u32) -> u32 {
         self.weight_offset(warps)
+    }
+
+    pub const fn shared_bytes(self) -> u32 {
+        self.shared_bytes_for(self.max_warps)
     }
 }

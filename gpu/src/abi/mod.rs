@@ -1,4 +1,4 @@
-//! What host and device must agree on: parameter structs, shared-memory layouts and the variant table.
+//! What host and device must agree on: parameter structs, shared-memory layouts and the table of kernels.
 
 /// Declares parameter structs: C layout, and on the host plain bytes with no padding.
 macro_rules! params {
@@ -10,17 +10,28 @@ macro_rules! params {
     )+};
 }
 
-pub mod attention;
+#[macro_use]
+mod arch;
+#[cfg(not(target_arch = "nvptx64"))]
+#[macro_use]
+pub mod table;
+
 mod divisor;
-pub mod dual_gemm;
 pub mod nvfp4;
-pub mod probes;
-pub mod quantize;
 pub mod status;
 pub mod swizzle;
-#[macro_use]
-pub mod variants;
 
+// The host sees every family of kernels. A compilation for the GPU sees only its own.
+#[cfg(any(family = "attention", not(target_arch = "nvptx64")))]
+pub mod attention;
+#[cfg(any(family = "gemm", not(target_arch = "nvptx64")))]
+pub mod dual_gemm;
+#[cfg(any(family = "probes", not(target_arch = "nvptx64")))]
+pub mod probes;
+#[cfg(any(family = "quantize", not(target_arch = "nvptx64")))]
+pub mod quantize;
+
+pub use arch::{Arch, Archs};
 pub use divisor::Divisor;
 
 /// A 16-bit element type.

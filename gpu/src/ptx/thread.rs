@@ -3,7 +3,7 @@
 use core::arch::asm;
 
 /// Whether this is the build for Hopper, as opposed to the one for every card from Ampere on.
-pub const HOPPER: bool = cfg!(target_feature = "sm_90a");
+pub const HOPPER: bool = cfg!(gpu_arch = "sm_90a");
 
 // SAFETY: the signatures are LLVM's, and reading a special register has no precondition.
 unsafe extern "C" {

@@ -1,16 +1,18 @@
 //! The embedded kernels.
 
 use std::fmt;
+use std::marker::PhantomData;
+use std::ops::Deref;
 use std::sync::OnceLock;
 
-use ferrofuse_gpu::abi::Dtype;
-use ferrofuse_gpu::abi::variants::{Family, VARIANTS, Variant};
+use ferrofuse_gpu::abi::table::{Plain, ROWS, Tiled, VARIANTS, Variant};
+use ferrofuse_gpu::abi::{self, Dtype};
 
-/// A family of kernels, by the instructions that it uses.
+/// An instruction set that kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Arch {
-    /// `mma.sync` and `cp.async`, for every card from Ampere on.
+    /// `mma.sync` and `cp.async`, for every GPU from Ampere on.
     Sm80,
     /// `wgmma` and TMA, for Hopper alone.
     Sm90a,
@@ -25,16 +27,36 @@ impl fmt::Display for Arch {
     }
 }
 
+impl Arch {
+    /// The same architecture as the kernel table names it.
+    const fn in_table(self) -> abi::Arch {
+        match self {
+            Self::Sm80 => abi::Arch::Sm80,
+            Self::Sm90a => abi::Arch::Sm90a,
+        }
+    }
+
+    const fn from_table(arch: abi::Arch) -> Self {
+        match arch {
+            abi::Arch::Sm80 => Self::Sm80,
+            abi::Arch::Sm90a => Self::Sm90a,
+        }
+    }
+}
+
+const ARCHS: usize = abi::Arch::ALL.len();
+
 /// Each variant's deflated PTX for each architecture, where it was built.
-static MODULES: [[Option<&[u8]>; 2]; VARIANTS.len()] = include!(concat!(env!("OUT_DIR"), "/modules.rs"));
+static MODULES: [[Option<&[u8]>; ARCHS]; ROWS] = include!(concat!(env!("OUT_DIR"), "/modules.rs"));
 
 static TEXTS: [OnceLock<String>; Kernel::COUNT] = [const { OnceLock::new() }; Kernel::COUNT];
 
-static KERNELS: [Kernel; Kernel::COUNT] = {
-    let mut kernels = [const { Kernel { index: 0 } }; Kernel::COUNT];
+static KERNELS: [[Kernel; ARCHS]; ROWS] = {
+    let mut kernels = [const { [const { Kernel { row: 0, arch: abi::Arch::ALL[0] } }; ARCHS] }; ROWS];
     let mut index = 0;
     while index < Kernel::COUNT {
-        kernels[index].index = index;
+        let (row, column) = (index / ARCHS, index % ARCHS);
+        kernels[row][column] = Kernel { row, arch: abi::Arch::ALL[column] };
         index += 1;
     }
     kernels
@@ -42,44 +64,27 @@ static KERNELS: [Kernel; Kernel::COUNT] = {
 
 /// One compiled kernel.
 pub struct Kernel {
-    /// Twice its row in the variant table, plus its architecture.
-    index: usize,
+    /// Its row in the kernel table.
+    row: usize,
+    arch: abi::Arch,
 }
-
-/// The kernel of the variant table's row `$name`, for an architecture. A wrong name does not compile.
-macro_rules! named_kernel {
-    ($name:literal, $arch:expr) => {
-        $crate::Kernel::of(
-            const { ferrofuse_gpu::abi::variants::index_of($name).expect("no such kernel") },
-            $arch,
-        )
-    };
-}
-pub(crate) use named_kernel;
 
 impl Kernel {
-    pub(crate) const COUNT: usize = 2 * VARIANTS.len();
+    pub(crate) const COUNT: usize = ROWS * ARCHS;
 
-    /// The kernel of a row of the variant table.
-    pub(crate) fn of(row: usize, arch: Arch) -> &'static Self {
-        &KERNELS[2 * row + arch as usize]
-    }
-
-    /// The tiled kernels that a planner may choose from.
-    pub(crate) fn tiled(arch: Arch, dtype: Dtype) -> impl Iterator<Item = (&'static Self, Family)> {
-        let target = ferrofuse_gpu::abi::variants::Arch::ALL[arch as usize];
-        let rows = VARIANTS.iter().enumerate();
-        rows.filter(move |(_, variant)| variant.dtype == Some(dtype) && variant.archs.contains(target))
-            .map(move |(row, variant)| (Self::of(row, arch), variant.family))
+    /// The kernel of a row of the kernel table, if that row is compiled for `arch`.
+    fn of(row: usize, arch: Arch) -> Option<&'static Self> {
+        let arch = arch.in_table();
+        VARIANTS[row].archs.contains(arch).then(|| &KERNELS[row][arch as usize])
     }
 
     /// This kernel's own number, below [`Self::COUNT`].
     pub(crate) fn index(&self) -> usize {
-        self.index
+        self.row * ARCHS + self.arch as usize
     }
 
     pub(crate) fn variant(&self) -> &'static Variant {
-        &VARIANTS[self.index / 2]
+        VARIANTS[self.row]
     }
 
     /// Whether it can start before the launch ahead of it has ended, as all that are built for Hopper can.
@@ -88,7 +93,7 @@ impl Kernel {
     }
 
     fn deflated(&self) -> Option<&'static [u8]> {
-        MODULES[self.index / 2][self.index % 2]
+        MODULES[self.row][self.arch as usize]
     }
 
     /// The name of its entry point.
@@ -98,12 +103,12 @@ impl Kernel {
 
     /// What it is compiled for.
     pub fn arch(&self) -> Arch {
-        [Arch::Sm80, Arch::Sm90a][self.index % 2]
+        Arch::from_table(self.arch)
     }
 
     /// Its PTX.
     pub fn ptx(&self) -> &str {
-        TEXTS[self.index].get_or_init(|| match self.deflated() {
+        TEXTS[self.index()].get_or_init(|| match self.deflated() {
             Some(deflated) => miniz_oxide::inflate::decompress_to_vec(deflated)
                 .ok()
                 .and_then(|bytes| String::from_utf8(bytes).ok())
@@ -119,12 +124,59 @@ impl fmt::Debug for Kernel {
     }
 }
 
+/// A kernel whose entry point takes a `P`. Only the kernel table can make one, from the type that it also gives to
+/// the entry point, so a launch with another kernel's parameters does not compile.
+pub(crate) struct TypedKernel<P> {
+    kernel: &'static Kernel,
+    params: PhantomData<P>,
+}
+
+impl<P> TypedKernel<P> {
+    /// The build of a plain kernel for `arch`, which its row must list.
+    pub fn plain(plain: Plain<P>, arch: Arch) -> Self {
+        let kernel = Kernel::of(plain.row(), arch).expect("the planner asks only for what the table lists");
+        Self { kernel, params: PhantomData }
+    }
+
+    /// The builds of a tiled kernel for `arch` and `dtype`, each with its tile. There may be none.
+    pub fn tiled<T: Copy>(
+        tiled: Tiled<P, T>,
+        arch: Arch,
+        dtype: Dtype,
+    ) -> impl Iterator<Item = (Self, T)> + Clone {
+        tiled.rows().filter(move |&(row, _)| VARIANTS[row].dtype == Some(dtype)).filter_map(
+            move |(row, tile)| Some((Self { kernel: Kernel::of(row, arch)?, params: PhantomData }, tile)),
+        )
+    }
+
+    /// The kernel without its type, for a [`Plan`](crate::Plan) or for loading.
+    pub fn untyped(self) -> &'static Kernel {
+        self.kernel
+    }
+}
+
+impl<P> Clone for TypedKernel<P> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<P> Copy for TypedKernel<P> {}
+
+impl<P> Deref for TypedKernel<P> {
+    type Target = Kernel;
+
+    fn deref(&self) -> &Kernel {
+        self.kernel
+    }
+}
+
 /// Every kernel in this build.
 pub fn kernels() -> impl Iterator<Item = &'static Kernel> {
     built().filter(|kernel| !kernel.name().starts_with(ferrofuse_gpu::abi::probes::PREFIX))
 }
 
-/// [`kernels`], and the probes that the suite compares the simulator with.
+/// [`kernels`], and the probes with which the tests compare the simulator to a GPU.
 pub(crate) fn built() -> impl Iterator<Item = &'static Kernel> {
-    KERNELS.iter().filter(|kernel| kernel.deflated().is_some())
+    KERNELS.as_flattened().iter().filter(|kernel| kernel.deflated().is_some())
 }

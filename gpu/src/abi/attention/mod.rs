@@ -1,5 +1,6 @@
 //! Parameters of the attention kernels.
 
+pub mod kernels;
 mod order;
 mod split;
 mod tiles;

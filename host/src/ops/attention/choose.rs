@@ -2,14 +2,14 @@
 
 use std::cell::RefCell;
 
-use ferrofuse_gpu::abi::attention::{MmaTile, UNBOUNDED, WgmmaTile, Window};
-use ferrofuse_gpu::abi::variants::Family;
+use ferrofuse_gpu::abi::attention::{MmaParams, MmaTile, UNBOUNDED, WgmmaParams, WgmmaTile, Window, kernels};
 
 use super::problem::{Keys, Problem};
 use crate::ops::cost::{self, Cheapest, L2_RATE, Load};
 use crate::ops::memo::Memo;
 use crate::ops::tuning;
 use crate::runtime::device::DeviceFacts;
+use crate::runtime::kernel::TypedKernel;
 use crate::{Arch, DType, Kernel, Result};
 
 /// The most parts that the planner cuts a sequence into.
@@ -18,10 +18,26 @@ pub(super) const MOST_SPLITS: u32 = 128;
 /// Longer caches are planned as if they were this long, so the workspace stops changing there.
 const LONGEST_CACHE: u32 = 1 << 17;
 
+/// An attention kernel, with its tile.
+#[derive(Clone, Copy)]
+pub(super) enum MainLoop {
+    Wgmma(TypedKernel<WgmmaParams>, WgmmaTile),
+    Mma(TypedKernel<MmaParams>, MmaTile),
+}
+
+impl MainLoop {
+    pub fn kernel(self) -> &'static Kernel {
+        match self {
+            Self::Wgmma(kernel, _) => kernel.untyped(),
+            Self::Mma(kernel, _) => kernel.untyped(),
+        }
+    }
+}
+
 /// A kernel, with what the planner needs to know of it.
 #[derive(Clone, Copy)]
 pub(super) struct Choice {
-    pub kernel: &'static Kernel,
+    pub main_loop: MainLoop,
     pub rows: u32,
     pub keys: u32,
     /// Query heads that share the rows of a tile.
@@ -60,23 +76,23 @@ struct Shape {
     device: DeviceFacts,
 }
 
-/// The variants for a head size: those of each family that pad it least.
-pub(super) fn variants(
-    dtype: DType,
+/// The builds of a kernel that pad a head size least.
+fn least_padded<P, T: Copy>(
+    all: impl Iterator<Item = (TypedKernel<P>, T)> + Clone,
     head_dim: u32,
-    arch: Arch,
-) -> impl Iterator<Item = (&'static Kernel, Family)> {
-    let size = |family: Family| match family {
-        Family::AttentionMma(tile) => Some((0, tile.head_dim)),
-        Family::AttentionWgmma(tile) => Some((1, tile.head_dim)),
-        _ => None,
-    };
-    let mut least = [u32::MAX; 2];
-    for (family, size) in Kernel::tiled(arch, dtype.computed_as()).filter_map(|(_, family)| size(family)) {
-        least[family] = least[family].min(if size >= head_dim { size } else { u32::MAX });
-    }
-    Kernel::tiled(arch, dtype.computed_as())
-        .filter(move |&(_, family)| size(family).is_some_and(|(family, size)| size == least[family]))
+    size: fn(T) -> u32,
+) -> impl Iterator<Item = (TypedKernel<P>, T)> {
+    let least = all.clone().map(|(_, tile)| size(tile)).filter(|&size| size >= head_dim).min();
+    all.filter(move |&(_, tile)| Some(size(tile)) == least)
+}
+
+/// The variants for a head size: those of each main loop that pad it least.
+pub(super) fn variants(dtype: DType, head_dim: u32, arch: Arch) -> impl Iterator<Item = MainLoop> {
+    let dtype = dtype.computed_as();
+    let wgmma = least_padded(TypedKernel::tiled(kernels::WGMMA, arch, dtype), head_dim, |tile| tile.head_dim);
+    let mma = least_padded(TypedKernel::tiled(kernels::MMA, arch, dtype), head_dim, |tile| tile.head_dim);
+    let wgmma = wgmma.map(|(kernel, tile)| MainLoop::Wgmma(kernel, tile));
+    wgmma.chain(mma.map(|(kernel, tile)| MainLoop::Mma(kernel, tile)))
 }
 
 impl Problem {
@@ -129,13 +145,13 @@ impl Shape {
         let mut best = Cheapest::new();
         // The tall tiles without TMA are built for the older cards alone.
         let arch = if self.suits_tma || self.batch.q_len <= 64 { self.device.arch } else { Arch::Sm80 };
-        for (kernel, family) in
-            variants(self.dtype, self.head_dim, arch).filter(|(kernel, _)| tuning::allows_kernel(kernel))
+        for main_loop in
+            variants(self.dtype, self.head_dim, arch).filter(|it| tuning::allows_kernel(it.kernel()))
         {
-            let choice = match family {
-                Family::AttentionWgmma(tile) if self.suits_tma => self.wgmma(kernel, tile),
-                Family::AttentionMma(tile) => self.mma(kernel, tile),
-                _ => continue,
+            let choice = match main_loop {
+                MainLoop::Wgmma(kernel, tile) if self.suits_tma => self.wgmma(kernel, tile),
+                MainLoop::Wgmma(..) => continue,
+                MainLoop::Mma(kernel, tile) => self.mma(kernel, tile),
             };
             if choice.load.resident > 0 {
                 self.price(choice, &mut best);
@@ -144,7 +160,7 @@ impl Shape {
         best.take()
     }
 
-    fn wgmma(&self, kernel: &'static Kernel, tile: WgmmaTile) -> Choice {
+    fn wgmma(&self, kernel: TypedKernel<WgmmaParams>, tile: WgmmaTile) -> Choice {
         let scores = (tile.rows * tile.keys) as f32;
         // The tensor cores, then the 16 exponentials a cycle. A third warpgroup hides more of the shorter.
         let (tensor, softmax) = (scores * tile.head_dim as f32 / 1024.0, scores / 16.0);
@@ -158,7 +174,7 @@ impl Shape {
             Load { once: 0.4 * busy, ..Load::per_step(1, busy, busy, tile.stages(), overhead) }
         };
         Choice {
-            kernel,
+            main_loop: MainLoop::Wgmma(kernel, tile),
             rows: tile.rows,
             keys: tile.keys,
             packing: 1,
@@ -170,7 +186,7 @@ impl Shape {
         }
     }
 
-    fn mma(&self, kernel: &'static Kernel, tile: MmaTile) -> Choice {
+    fn mma(&self, kernel: TypedKernel<MmaParams>, tile: MmaTile) -> Choice {
         let (scores, threads) = ((tile.rows * tile.keys) as f32, tile.bounds().threads);
         // Each warp reads its keys from shared memory, for however few rows it has.
         let (tensor, shared) = (
@@ -190,7 +206,7 @@ impl Shape {
             750.0 * warps,
         );
         Choice {
-            kernel,
+            main_loop: MainLoop::Mma(kernel, tile),
             rows: tile.rows,
             keys: tile.keys,
             packing: self.q_heads / self.kv_heads,

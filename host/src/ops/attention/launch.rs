@@ -4,15 +4,18 @@ use std::f32::consts::LOG2_E;
 
 use bytemuck::Zeroable;
 use ferrofuse_gpu::abi::Divisor;
-use ferrofuse_gpu::abi::attention::{self as abi, Class, Common, HELPER_THREADS, Lengths, Output, Scoring};
+use ferrofuse_gpu::abi::attention::{
+    self as abi, Class, Common, HELPER_THREADS, Lengths, Output, Scoring, kernels,
+};
 use ferrofuse_gpu::abi::swizzle::PANEL_COLUMNS;
 
+use super::choose::MainLoop;
 use super::plan::{self, Pass, Plan, SHORT_QUERIES};
 use super::problem::{Heads, Keys, MergeProblem, Problem};
 use crate::ops::{cost, operation};
 use crate::runtime::backend::{LaunchConfig, Launcher};
 use crate::runtime::device::DeviceFacts;
-use crate::runtime::kernel::named_kernel;
+use crate::runtime::kernel::TypedKernel;
 use crate::{Kernel, Result};
 
 /// Log2 of how large a weight may get before its row is rescaled. Far below f16's limit.
@@ -200,69 +203,83 @@ impl operation::Problem for Problem {
     fn summary(plan: &Plan) -> crate::Plan {
         let [short, long] = plan.passes.map(|pass| pass.map(|pass| pass.choice));
         crate::Plan {
-            main: long.or(short).map(|choice| choice.kernel),
+            main: long.or(short).map(|choice| choice.main_loop.kernel()),
             tile: long.or(short).map_or([0, 0], |choice| [choice.rows, choice.keys]),
             splits: plan.splits,
             workspace: plan.workspace as usize,
             ..crate::Plan::launching([
-                plan.prepare,
-                short.map(|choice| choice.kernel),
-                long.map(|choice| choice.kernel),
-                plan.combine,
+                plan.prepare.map(TypedKernel::untyped),
+                short.map(|choice| choice.main_loop.kernel()),
+                long.map(|choice| choice.main_loop.kernel()),
+                plan.combine.map(TypedKernel::untyped),
             ])
         }
     }
 
     unsafe fn launch(&self, plan: &Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
         // Encoding a map can fail, so it comes before any launch.
-        let mut encoded = [None, None];
-        for (params, pass) in encoded.iter_mut().zip(&plan.passes) {
-            if let Some(pass) = pass.as_ref().filter(|pass| pass.choice.persistent) {
-                *params = Some(self.wgmma_params(pass, self.common(plan, pass, workspace), launcher)?);
-            }
+        let mut ready = [None, None];
+        for (ready, pass) in ready.iter_mut().zip(&plan.passes) {
+            let Some(pass) = pass else { continue };
+            let common = self.common(plan, pass, workspace);
+            let launch = match pass.choice.main_loop {
+                MainLoop::Wgmma(kernel, _) => {
+                    Ready::Wgmma(kernel, self.wgmma_params(pass, common, launcher)?)
+                }
+                MainLoop::Mma(kernel, _) => {
+                    let [q, k, v] = [self.q, self.k, self.v].map(|heads| heads.to_abi(2));
+                    let cluster = Divisor::new(pass.cluster);
+                    Ready::Mma(kernel, abi::MmaParams { q, k, v, common, cluster, unused: 0 })
+                }
+            };
+            *ready = Some((pass, launch));
         }
         let mut first = true;
-        let mut launch = |kernel: &'static Kernel, config: LaunchConfig, params: &[u8]| {
-            let config = if std::mem::take(&mut first) { config } else { config.after_own(kernel) };
-            // SAFETY: the parameters describe the caller's views, and the parts of the workspace that the
-            // plan sized for them. The kernels check every index that they read from the device.
-            unsafe { launcher.launch(kernel, &config, params) }
+        let mut in_order = |kernel: &Kernel, config: LaunchConfig| {
+            if std::mem::take(&mut first) { config } else { config.after_own(kernel) }
         };
-        if let Some(kernel) = plan.prepare {
-            let config = LaunchConfig::new(1, HELPER_THREADS, abi::PREPARE_SHARED_BYTES);
-            launch(kernel, config, bytemuck::bytes_of(&self.prepare_params(plan, workspace)))?;
-        }
-        for (pass, encoded) in plan.passes.iter().zip(&encoded) {
-            let Some(pass @ Pass { choice, .. }) = pass else { continue };
-            let mut config =
-                LaunchConfig::new(pass.blocks, choice.kernel.variant().bounds.threads, choice.shared_bytes);
-            config.cluster = pass.cluster;
-            if let Some(params) = encoded {
-                launch(choice.kernel, config, bytemuck::bytes_of(params))?;
-            } else {
-                let [q, k, v] = [self.q, self.k, self.v].map(|heads| heads.to_abi(2));
-                let (common, cluster) = (self.common(plan, pass, workspace), Divisor::new(pass.cluster));
-                let params = abi::MmaParams { q, k, v, common, cluster, unused: 0 };
-                launch(choice.kernel, config, bytemuck::bytes_of(&params))?;
+        // SAFETY: the parameters describe the caller's views, and the parts of the workspace that the
+        // plan sized for them. The kernels check every index that they read from the device.
+        unsafe {
+            if let Some(kernel) = plan.prepare {
+                let config = LaunchConfig::new(1, HELPER_THREADS, abi::PREPARE_SHARED_BYTES);
+                launcher.launch(kernel, &in_order(&kernel, config), &self.prepare_params(plan, workspace))?;
             }
+            for (pass, launch) in ready.iter().flatten() {
+                let kernel = pass.choice.main_loop.kernel();
+                let threads = kernel.variant().resources.bounds.threads;
+                let config = LaunchConfig::new(pass.blocks, threads, pass.choice.shared_bytes);
+                let config = in_order(kernel, LaunchConfig { cluster: pass.cluster, ..config });
+                match launch {
+                    Ready::Wgmma(kernel, params) => launcher.launch(*kernel, &config, params)?,
+                    Ready::Mma(kernel, params) => launcher.launch(*kernel, &config, params)?,
+                }
+            }
+            let Some(kernel) = plan.combine else { return Ok(()) };
+            let (params, blocks) = self.combine_params(plan, workspace);
+            launcher.launch(kernel, &in_order(&kernel, LaunchConfig::new(blocks, HELPER_THREADS, 0)), &params)
         }
-        let Some(kernel) = plan.combine else { return Ok(()) };
-        let (params, blocks) = self.combine_params(plan, workspace);
-        launch(kernel, LaunchConfig::new(blocks, HELPER_THREADS, 0), bytemuck::bytes_of(&params))
     }
+}
+
+/// An attention kernel with its parameters.
+#[allow(clippy::large_enum_variant, reason = "a call must not allocate")]
+enum Ready {
+    Wgmma(TypedKernel<abi::WgmmaParams>, abi::WgmmaParams),
+    Mma(TypedKernel<abi::MmaParams>, abi::MmaParams),
 }
 
 impl operation::Problem for MergeProblem {
     /// The kernel, and the rows.
-    type Plan = (&'static Kernel, u32);
+    type Plan = (TypedKernel<abi::MergeParams>, u32);
 
     fn plan(&self, device: &DeviceFacts) -> Result<Self::Plan> {
         let rows = cost::index(u128::from(self.batch * self.tokens) * u128::from(self.heads), "rows")?;
-        Ok((named_kernel!("attention_merge", device.arch), rows))
+        Ok((TypedKernel::plain(kernels::MERGE, device.arch), rows))
     }
 
     fn summary(&(kernel, _): &Self::Plan) -> crate::Plan {
-        crate::Plan::launching([Some(kernel)])
+        crate::Plan::launching([Some(kernel.untyped())])
     }
 
     unsafe fn launch(&self, &(kernel, rows): &Self::Plan, _: u64, launcher: &Launcher<'_>) -> Result<()> {
@@ -281,6 +298,6 @@ impl operation::Problem for MergeProblem {
         };
         let config = LaunchConfig::new(rows.div_ceil(HELPER_THREADS >> lane_bits), HELPER_THREADS, 0);
         // SAFETY: the parameters describe the caller's views, and the kernel keeps within `rows` of them.
-        unsafe { launcher.launch(kernel, &config, bytemuck::bytes_of(&params)) }
+        unsafe { launcher.launch(kernel, &config, &params) }
     }
 }

@@ -4,14 +4,16 @@
 //! When lengths that matter are on the device, a *listed* plan has a first kernel write the work down.
 
 use ferrofuse_gpu::abi::Divisor;
-use ferrofuse_gpu::abi::attention::{self as abi, Class, Item, Order, Prefetch, Schedule, Splitting};
+use ferrofuse_gpu::abi::attention::{
+    self as abi, Class, Item, Order, Prefetch, Schedule, Splitting, kernels,
+};
 
-use super::choose::{self, Batch, Choice, MOST_SPLITS};
+use super::choose::{self, Batch, Choice, MOST_SPLITS, MainLoop};
 use super::problem::{Keys, Problem};
 use crate::ops::cost::{self, Workspace};
 use crate::ops::tuning;
 use crate::runtime::device::DeviceFacts;
-use crate::runtime::kernel::named_kernel;
+use crate::runtime::kernel::TypedKernel;
 use crate::{Arch, DType, Kernel, Result};
 
 /// In a listed plan, sequences with at most this many queries go to a kernel of their own.
@@ -38,11 +40,11 @@ pub(super) struct Pass {
 }
 
 pub(crate) struct Plan {
-    pub(super) prepare: Option<&'static Kernel>,
+    pub(super) prepare: Option<TypedKernel<abi::PrepareParams>>,
     /// In a listed plan, for short sequences and for long ones. An even plan has only the second.
     pub(super) passes: [Option<Pass>; 2],
     pub(super) prefetch: Option<Prefetch>,
-    pub(super) combine: Option<&'static Kernel>,
+    pub(super) combine: Option<TypedKernel<abi::CombineParams>>,
     /// The most parts that a sequence has, and the most queries that a split one has.
     pub(super) splits: u32,
     pub(super) split_queries: u32,
@@ -57,13 +59,13 @@ pub(crate) struct Plan {
 pub(super) fn kernels_for(dtype: DType, head_dim: u32, device: &DeviceFacts) -> Result<Vec<&'static Kernel>> {
     let arch = device.arch;
     let mut kernels = vec![
-        named_kernel!("attention_prepare", arch),
-        named_kernel!("attention_combine", arch),
-        named_kernel!("attention_merge", arch),
+        TypedKernel::plain(kernels::PREPARE, arch).untyped(),
+        TypedKernel::plain(kernels::COMBINE, arch).untyped(),
+        TypedKernel::plain(kernels::MERGE, arch).untyped(),
     ];
-    kernels.extend(choose::variants(dtype, head_dim, arch).map(|(kernel, _)| kernel));
+    kernels.extend(choose::variants(dtype, head_dim, arch).map(MainLoop::kernel));
     if arch != Arch::Sm80 {
-        kernels.extend(choose::variants(dtype, head_dim, Arch::Sm80).map(|(kernel, _)| kernel));
+        kernels.extend(choose::variants(dtype, head_dim, Arch::Sm80).map(MainLoop::kernel));
     }
     Ok(kernels)
 }
@@ -268,10 +270,10 @@ pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
         )?;
     }
     Ok(Plan {
-        prepare: listed.then(|| named_kernel!("attention_prepare", device.arch)),
+        prepare: listed.then(|| TypedKernel::plain(kernels::PREPARE, device.arch)),
         passes,
         prefetch: passes[1].filter(|_| !listed).and_then(|even| p.prefetch(device, &even, splits)),
-        combine: (partials > 0).then(|| named_kernel!("attention_combine", device.arch)),
+        combine: (partials > 0).then(|| TypedKernel::plain(kernels::COMBINE, device.arch)),
         splits,
         split_queries,
         sequences: workspace.reserve(if listed && partials > 0 {

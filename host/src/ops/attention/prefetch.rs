@@ -35,7 +35,10 @@ impl Problem {
     /// that are read first.
     pub(super) fn prefetch(&self, device: &DeviceFacts, pass: &Pass, splits: u32) -> Option<Prefetch> {
         let reads_all = !self.has_unused_slots() && self.window_left.is_none() && self.max_kv_len > 0;
-        if pass.choice.kernel.arch() != Arch::Sm90a || !reads_all || !tuning::allows("prefetch", 1) {
+        if pass.choice.main_loop.kernel().arch() != Arch::Sm90a
+            || !reads_all
+            || !tuning::allows("prefetch", 1)
+        {
             return None;
         }
         let keys = |tensor: Heads| self.packed_bytes(tensor, self.max_kv_len, self.kv_heads);

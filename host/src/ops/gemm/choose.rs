@@ -2,8 +2,9 @@
 
 use std::cell::RefCell;
 
-use ferrofuse_gpu::abi::dual_gemm::{self as abi, MmaTile, Nvfp4Tile, WgmmaTile};
-use ferrofuse_gpu::abi::variants::Family;
+use ferrofuse_gpu::abi::dual_gemm::{
+    self as abi, MmaParams, MmaTile, Nvfp4Params, Nvfp4Tile, WgmmaParams, WgmmaTile, kernels,
+};
 use ferrofuse_gpu::abi::{Dtype, MOST_CLUSTER_BLOCKS, nvfp4};
 
 use super::problem::Problem;
@@ -11,16 +12,47 @@ use crate::ops::cost::{self, Cheapest, L2_RATE, Load};
 use crate::ops::memo::Memo;
 use crate::ops::tuning;
 use crate::runtime::device::DeviceFacts;
+use crate::runtime::kernel::TypedKernel;
 use crate::{Arch, DType, Kernel, Result};
 
 /// Parts of K are at least this long, and at most this many.
 const LEAST_SPLIT_K: u32 = 512;
 const MOST_SPLITS: u32 = 16;
 
+/// A kernel that multiplies, with its tile.
+#[derive(Clone, Copy)]
+pub(super) enum MainLoop {
+    Wgmma(TypedKernel<WgmmaParams>, WgmmaTile),
+    Mma(TypedKernel<MmaParams>, MmaTile),
+    Nvfp4(TypedKernel<Nvfp4Params>, Nvfp4Tile),
+}
+
+impl MainLoop {
+    /// Those for NVFP4 weights if `packed`, and else those for 16-bit weights.
+    pub fn all(arch: Arch, dtype: Dtype, packed: bool) -> impl Iterator<Item = Self> {
+        let wgmma =
+            TypedKernel::tiled(kernels::WGMMA, arch, dtype).map(|(kernel, tile)| Self::Wgmma(kernel, tile));
+        let mma = TypedKernel::tiled(kernels::MMA, arch, dtype).map(|(kernel, tile)| Self::Mma(kernel, tile));
+        let nvfp4 = [kernels::NVFP4_WGMMA, kernels::NVFP4_MMA]
+            .into_iter()
+            .flat_map(move |tiled| TypedKernel::tiled(tiled, arch, dtype))
+            .map(|(kernel, tile)| Self::Nvfp4(kernel, tile));
+        wgmma.chain(mma).chain(nvfp4).filter(move |main_loop| matches!(main_loop, Self::Nvfp4(..)) == packed)
+    }
+
+    pub fn kernel(self) -> &'static Kernel {
+        match self {
+            Self::Wgmma(kernel, _) => kernel.untyped(),
+            Self::Mma(kernel, _) => kernel.untyped(),
+            Self::Nvfp4(kernel, _) => kernel.untyped(),
+        }
+    }
+}
+
 /// A kernel, and one way to launch it.
 #[derive(Clone, Copy)]
 pub(super) struct Choice {
-    pub kernel: &'static Kernel,
+    pub main_loop: MainLoop,
     /// A block's rows and columns of C.
     pub tile: [u32; 2],
     pub threads: u32,
@@ -32,7 +64,7 @@ pub(super) struct Choice {
 impl Choice {
     /// Whether the parts of K are the blocks of a cluster, which add them up without another launch.
     pub fn clustered(&self) -> bool {
-        matches!(self.kernel.variant().family, Family::GemmNvfp4(_)) && self.kernel.arch() == Arch::Sm90a
+        matches!(self.main_loop, MainLoop::Nvfp4(kernel, _) if kernel.arch() == Arch::Sm90a)
     }
 }
 
@@ -73,20 +105,20 @@ fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
     let (rows, n, k) = ((p.batch * p.m) as f32, p.n as f32, p.k as f32);
     let bytes = 2.0 * matrices * n * k * if p.packed { 0.5625 } else { 2.0 } + 2.0 * rows * (n + k);
     let mut search = Search { shape: p, bytes, best: Cheapest::new() };
-    let of = |arch: Arch| Kernel::tiled(arch, p.dtype);
+    let of = |arch: Arch| MainLoop::all(arch, p.dtype, p.packed);
     // A few rows only stream the weights, and the kernel without TMA starts sooner.
     let few_rows = p.m <= p.groups.map_or(16, |groups| groups.saturating_mul(4));
     let streaming = few_rows
         .then(|| of(Arch::Sm80))
         .into_iter()
         .flatten()
-        .filter(|(_, family)| matches!(family, Family::GemmMma(tile) if tile.rows == 16));
-    for (kernel, family) in of(p.arch).chain(streaming).filter(|(kernel, _)| tuning::allows_kernel(kernel)) {
-        match family {
-            Family::GemmWgmma(tile) if !p.packed => search.wgmma(kernel, tile),
-            Family::GemmMma(tile) if !p.packed => search.mma(kernel, tile),
-            Family::GemmNvfp4(tile) if p.packed => search.nvfp4(kernel, tile),
-            _ => {}
+        .filter(|main_loop| matches!(main_loop, MainLoop::Mma(_, tile) if tile.rows == 16));
+    for main_loop in of(p.arch).chain(streaming).filter(|main_loop| tuning::allows_kernel(main_loop.kernel()))
+    {
+        match main_loop {
+            MainLoop::Wgmma(kernel, tile) => search.wgmma(kernel, tile),
+            MainLoop::Mma(kernel, tile) => search.mma(kernel, tile),
+            MainLoop::Nvfp4(kernel, tile) => search.nvfp4(kernel, tile),
         }
     }
     search.best.take()
@@ -135,7 +167,8 @@ impl Search<'_> {
                 ..load
             };
             if load.resident > 0 {
-                let start = if choice.kernel.arch() == Arch::Sm90a { cost::TMA_START } else { 0.0 };
+                let start =
+                    if choice.main_loop.kernel().arch() == Arch::Sm90a { cost::TMA_START } else { 0.0 };
                 self.best.offer(start + load.cycles(device) + finish, (choice, splits));
             }
         }
@@ -146,15 +179,20 @@ impl Search<'_> {
         rows.min(self.shape.m) as f32
     }
 
-    fn wgmma(&mut self, kernel: &'static Kernel, tile: WgmmaTile) {
+    fn wgmma(&mut self, kernel: TypedKernel<WgmmaParams>, tile: WgmmaTile) {
         let (rows, weights) = (tile.rows as f32, 2.0 * tile.columns as f32);
         // Each warpgroup reads its A and all the weights from shared memory, at 128 bytes a cycle.
         let (tensor, shared) = (rows * weights / 32.0, rows / 64.0 * (64.0 + weights));
         let loads = 128.0 * (weights + self.loaded(tile.rows)) / L2_RATE;
         let busy = tensor.max(0.9 * shared).max(loads) + 0.25 * loads;
         let (threads, shared_bytes) = (tile.bounds().threads, tile.shared_bytes());
-        let choice =
-            Choice { kernel, tile: [tile.rows, tile.columns], threads, shared_bytes, step: abi::STEP };
+        let choice = Choice {
+            main_loop: MainLoop::Wgmma(kernel, tile),
+            tile: [tile.rows, tile.columns],
+            threads,
+            shared_bytes,
+            step: abi::STEP,
+        };
         let epilogue = rows * weights / 16.0 + 400.0;
         let load = Load::per_step(1, busy, 300.0, tile.stages() - 1, epilogue);
         if !tile.in_turns {
@@ -166,33 +204,43 @@ impl Search<'_> {
         }
     }
 
-    fn mma(&mut self, kernel: &'static Kernel, tile: MmaTile) {
+    fn mma(&mut self, kernel: TypedKernel<MmaParams>, tile: MmaTile) {
         let (threads, shared_bytes) = (tile.bounds().threads, tile.shared_bytes());
         let tensor = (tile.rows * tile.columns) as f32 / 10.0;
         let shared = (threads / 32 * (tile.warp_rows + 2 * tile.warp_columns)) as f32;
         let l2 = 128.0 * (self.loaded(tile.rows) + 2.0 * tile.columns as f32) / L2_RATE;
         let busy = tensor.max(shared).max(l2) + 0.1 * (shared + l2);
-        let choice =
-            Choice { kernel, tile: [tile.rows, tile.columns], threads, shared_bytes, step: abi::STEP };
+        let choice = Choice {
+            main_loop: MainLoop::Mma(kernel, tile),
+            tile: [tile.rows, tile.columns],
+            threads,
+            shared_bytes,
+            step: abi::STEP,
+        };
         let resident = cost::resident(&self.shape.device, threads, 255, shared_bytes);
         self.offer(choice, Load::per_step(resident, busy, busy + 150.0, tile.stages - 1, 3000.0));
     }
 
-    fn nvfp4(&mut self, kernel: &'static Kernel, tile: Nvfp4Tile) {
+    fn nvfp4(&mut self, kernel: TypedKernel<Nvfp4Params>, tile: Nvfp4Tile) {
         /// Cycles that four warps take to load and decode a step.
         const DECODE: f32 = 560.0;
         let tensor = tile.tokens as f32 * if kernel.arch() == Arch::Sm90a { 8.0 } else { 16.0 };
         for warps in (4..=tile.max_warps).step_by(4).filter(|&warps| tuning::allows("warps", warps)) {
             let (threads, shared_bytes, columns) =
-                (tile.threads(warps), tile.shared_bytes(warps), warps * Nvfp4Tile::WARP_COLUMNS);
+                (tile.threads(warps), tile.shared_bytes_for(warps), warps * Nvfp4Tile::WARP_COLUMNS);
             let l2 =
                 (512.0 * self.loaded(tile.tokens) + (warps * Nvfp4Tile::WEIGHT_STAGE_BYTES) as f32) / L2_RATE;
             let busy = ((warps / 4) as f32
                 * (tensor.max(DECODE) + 0.5 * tensor.min(DECODE) * (DECODE / tensor).min(1.0)))
             .max(l2)
                 + 0.1 * l2;
-            let choice =
-                Choice { kernel, tile: [tile.tokens, columns], threads, shared_bytes, step: nvfp4::STEP };
+            let choice = Choice {
+                main_loop: MainLoop::Nvfp4(kernel, tile),
+                tile: [tile.tokens, columns],
+                threads,
+                shared_bytes,
+                step: nvfp4::STEP,
+            };
             let resident = cost::resident(
                 &self.shape.device,
                 threads,

@@ -6,14 +6,15 @@ use ferrofuse_gpu::abi::dual_gemm::{
 };
 use ferrofuse_gpu::abi::nvfp4::{self, Nvfp4Matrix};
 use ferrofuse_gpu::abi::swizzle::PANEL_COLUMNS;
-use ferrofuse_gpu::abi::variants::Family;
 use ferrofuse_gpu::abi::{Divisor, Matrix, TensorMap};
 
+use super::choose::MainLoop;
 use super::plan::{self, Plan};
 use super::problem::{Alpha, Input, Problem};
 use crate::ops::operation;
 use crate::runtime::backend::{LaunchConfig, Launcher};
 use crate::runtime::device::DeviceFacts;
+use crate::runtime::kernel::TypedKernel;
 use crate::{DType, Result};
 
 impl Problem {
@@ -103,7 +104,7 @@ impl Problem {
     unsafe fn launch_nvfp4(
         &self,
         plan: &Plan,
-        panels: u32,
+        (kernel, tile): (TypedKernel<Nvfp4Params>, abi::Nvfp4Tile),
         config: LaunchConfig,
         output: Output,
         workspace: u64,
@@ -124,13 +125,13 @@ impl Problem {
             whole_steps: if aligned(&gate) && aligned(&up) { self.k / nvfp4::STEP } else { 0 },
             unused: 0,
         };
-        if choice.kernel.overlaps() {
+        if kernel.overlaps() {
             let sizes = [PANEL_COLUMNS, rows, schedule.steps * (nvfp4::STEP / PANEL_COLUMNS)];
             params.tokens_map = launcher.tile_map(
                 address,
                 sizes,
                 &[row_stride, 128],
-                [PANEL_COLUMNS, choice.tile[0], panels],
+                [PANEL_COLUMNS, choice.tile[0], tile.panels],
             )?;
         }
         if let Some(staging) = plan.stage {
@@ -146,12 +147,10 @@ impl Problem {
             };
             let config = LaunchConfig::new(staging.blocks, staging.threads, 0);
             // SAFETY: it reads A, and writes the steps that the plan reserved.
-            unsafe { launcher.launch(staging.kernel, &config, bytemuck::bytes_of(&stage))? };
+            unsafe { launcher.launch(staging.kernel, &config, &stage)? };
         }
         // SAFETY: the schedule keeps it within the weights, the staged rows and the output.
-        unsafe {
-            launcher.launch(choice.kernel, &config.after_own(choice.kernel), bytemuck::bytes_of(&params))
-        }
+        unsafe { launcher.launch(kernel, &config.after_own(&kernel), &params) }
     }
 }
 
@@ -163,16 +162,16 @@ impl operation::Problem for Problem {
     }
 
     fn summary(plan: &Plan) -> crate::Plan {
-        let main = Some(plan.choice.kernel);
+        let main = Some(plan.choice.main_loop.kernel());
         crate::Plan {
             main,
             tile: plan.choice.tile,
             splits: plan.schedule.splits.get(),
             workspace: plan.workspace as usize,
             ..crate::Plan::launching([
-                plan.stage.map(|stage| stage.kernel),
+                plan.stage.map(|stage| stage.kernel.untyped()),
                 main,
-                plan.finish.map(|(kernel, _)| kernel),
+                plan.finish.map(|(kernel, _)| kernel.untyped()),
             ])
         }
     }
@@ -182,22 +181,22 @@ impl operation::Problem for Problem {
         let cluster = if choice.clustered() { plan.schedule.splits.get() } else { 1 };
         let config =
             LaunchConfig { cluster, ..LaunchConfig::new(plan.blocks, choice.threads, choice.shared_bytes) };
-        match choice.kernel.variant().family {
-            Family::GemmWgmma(tile) => {
+        match choice.main_loop {
+            MainLoop::Wgmma(kernel, tile) => {
                 let params = self.wgmma_params(plan, tile, output, launcher)?;
                 // SAFETY: the maps describe the views, and the schedule keeps plain stores within C.
-                unsafe { launcher.launch(choice.kernel, &config, bytemuck::bytes_of(&params))? }
+                unsafe { launcher.launch(kernel, &config, &params)? }
             }
             // SAFETY: the caller's promise.
-            Family::GemmNvfp4(tile) => unsafe {
-                self.launch_nvfp4(plan, tile.panels, config, output, workspace, launcher)?
+            MainLoop::Nvfp4(kernel, tile) => unsafe {
+                self.launch_nvfp4(plan, (kernel, tile), config, output, workspace, launcher)?
             },
-            _ => {
+            MainLoop::Mma(kernel, _) => {
                 let [a, gate, up] =
                     [&self.a, &self.weights[0], &self.weights[1]].map(|input| self.operand(input).values);
                 let params = MmaParams { a, gate, up, output, schedule: plan.schedule };
                 // SAFETY: the schedule has the views' sizes, and the kernel keeps within them.
-                unsafe { launcher.launch(choice.kernel, &config, bytemuck::bytes_of(&params))? }
+                unsafe { launcher.launch(kernel, &config, &params)? }
             }
         }
         let Some((kernel, _)) = plan.finish else { return Ok(()) };
@@ -205,6 +204,6 @@ impl operation::Problem for Problem {
         let params = FinishParams { output, m, n, splits: plan.schedule.splits.get(), elements };
         let config = LaunchConfig::new(elements.div_ceil(abi::FINISH_THREADS), abi::FINISH_THREADS, 0);
         // SAFETY: it reads the partial sums that were just written, and writes C.
-        unsafe { launcher.launch(kernel, &config.after_own(kernel), bytemuck::bytes_of(&params)) }
+        unsafe { launcher.launch(kernel, &config.after_own(&kernel), &params) }
     }
 }

@@ -1,21 +1,22 @@
 //! Turns the chosen kernel into launches, a schedule and a workspace.
 
-use ferrofuse_gpu::abi::dual_gemm::{STAGE_STEPS, STAGE_THREADS, Schedule};
-use ferrofuse_gpu::abi::variants::Family;
+use ferrofuse_gpu::abi::dual_gemm::{
+    FinishParams, STAGE_STEPS, STAGE_THREADS, Schedule, StageParams, kernels,
+};
 use ferrofuse_gpu::abi::{Divisor, Matrix, nvfp4};
 
-use super::choose::{Choice, choose};
+use super::choose::{Choice, MainLoop, choose};
 use super::problem::Problem;
 use crate::ops::cost::{self, Workspace};
 use crate::ops::tuning;
 use crate::runtime::device::DeviceFacts;
-use crate::runtime::kernel::named_kernel;
+use crate::runtime::kernel::TypedKernel;
 use crate::{Arch, DType, Kernel, Result};
 
 /// The launch that stages A.
 #[derive(Clone, Copy)]
 pub(super) struct Staging {
-    pub kernel: &'static Kernel,
+    pub kernel: TypedKernel<StageParams>,
     /// Its result's place in the workspace.
     pub offset: u64,
     pub blocks: u32,
@@ -28,28 +29,23 @@ pub(crate) struct Plan {
     pub(super) blocks: u32,
     pub(super) stage: Option<Staging>,
     /// The kernel that finishes a split sum, with the partial sums at their offset in the workspace.
-    pub(super) finish: Option<(&'static Kernel, Matrix)>,
+    pub(super) finish: Option<(TypedKernel<FinishParams>, Matrix)>,
     pub(super) workspace: u64,
 }
 
 /// Every kernel that a plan for these types can name.
 pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Result<Vec<&'static Kernel>> {
     let (arch, packed) = (device.arch, weights == DType::Nvfp4);
-    let mut kernels = vec![named_kernel!("dual_gemm_finish", arch)];
-    let of = |arch: Arch| Kernel::tiled(arch, a.computed_as());
-    let pick = |(kernel, family): (&'static Kernel, Family)| match family {
-        Family::GemmWgmma(_) | Family::GemmMma(_) if !packed => Some(kernel),
-        Family::GemmNvfp4(_) if packed => Some(kernel),
-        _ => None,
-    };
-    kernels.extend(of(arch).filter_map(pick));
+    let mut all = vec![TypedKernel::plain(kernels::FINISH, arch).untyped()];
+    let of = |arch: Arch| MainLoop::all(arch, a.computed_as(), packed).map(MainLoop::kernel);
+    all.extend(of(arch));
     if packed {
-        kernels.push(named_kernel!("dual_gemm_stage", arch));
+        all.push(TypedKernel::plain(kernels::STAGE, arch).untyped());
     } else if arch != Arch::Sm80 {
-        kernels.push(named_kernel!("dual_gemm_finish", Arch::Sm80));
-        kernels.extend(of(Arch::Sm80).filter_map(pick));
+        all.push(TypedKernel::plain(kernels::FINISH, Arch::Sm80).untyped());
+        all.extend(of(Arch::Sm80));
     }
-    Ok(kernels)
+    Ok(all)
 }
 
 /// The schedule, and how many tiles it can have.
@@ -90,21 +86,20 @@ fn schedule(p: &Problem, device: &DeviceFacts, choice: &Choice, splits: u32) -> 
 pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
     let (choice, splits) = choose(p, device)?;
     let (schedule, tiles) = schedule(p, device, &choice, splits)?;
-    let (arch, family, rows) =
-        (choice.kernel.arch(), choice.kernel.variant().family, u64::from(p.batch * p.m));
-    let persistent = matches!(family, Family::GemmWgmma(_));
+    let (arch, rows) = (choice.main_loop.kernel().arch(), u64::from(p.batch * p.m));
+    let persistent = matches!(choice.main_loop, MainLoop::Wgmma(..));
     let blocks = if persistent { tiles.min(device.sm_count) } else { tiles };
 
     let mut workspace = Workspace::default();
     let mut stage = None;
-    if matches!(family, Family::GemmNvfp4(_)) && p.k > 0 {
+    if matches!(choice.main_loop, MainLoop::Nvfp4(..)) && p.k > 0 {
         let units = cost::index(u128::from(rows) * u128::from(schedule.steps), "runs of 256 activations")?;
         // Blocks of nearly the full size, as many on each SM.
         let (warps, full) = (rows as u32 * schedule.steps.div_ceil(STAGE_STEPS), STAGE_THREADS / 32);
         let rounds = warps.div_ceil(full * device.sm_count);
         let each = if rounds > 1 { warps.div_ceil(rounds * device.sm_count) } else { full };
         stage = Some(Staging {
-            kernel: named_kernel!("dual_gemm_stage", arch),
+            kernel: TypedKernel::plain(kernels::STAGE, arch),
             offset: workspace.reserve(u64::from(units) * u64::from(2 * nvfp4::STEP)),
             blocks: warps.div_ceil(each),
             threads: 32 * each,
@@ -116,7 +111,7 @@ pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
         let row_stride = 8 * u64::from(p.n.next_multiple_of(2));
         let address = workspace.reserve(u64::from(schedule.splits.get()) * rows * row_stride);
         finish = Some((
-            named_kernel!("dual_gemm_finish", arch),
+            TypedKernel::plain(kernels::FINISH, arch),
             Matrix { address, row_stride, batch_stride: rows * row_stride },
         ));
     }

@@ -1,14 +1,14 @@
 //! Planning and launching the conversions to and from NVFP4.
 
 use ferrofuse_gpu::abi::nvfp4::BLOCK;
-use ferrofuse_gpu::abi::quantize::{CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams, F32};
+use ferrofuse_gpu::abi::quantize::{CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams, F32, kernels};
 use ferrofuse_gpu::abi::{Divisor, Dtype};
 
 use super::{GlobalScale, Packed};
 use crate::ops::operation::Problem;
 use crate::runtime::backend::{LaunchConfig, Launcher};
 use crate::runtime::device::DeviceFacts;
-use crate::runtime::kernel::named_kernel;
+use crate::runtime::kernel::TypedKernel;
 use crate::runtime::memory::{Argument, Arguments, Extent};
 use crate::{Arch, DType, Kernel, Plan, Result, ScaleLayout, Stream, View};
 
@@ -104,13 +104,18 @@ impl Conversion {
 /// One kernel with its parameters, which lack only the workspace.
 #[derive(Clone, Copy)]
 pub(crate) struct Pass {
-    kernel: &'static Kernel,
+    kernel: TypedKernel<ConvertParams>,
     params: ConvertParams,
     blocks: u32,
 }
 
 impl Pass {
-    fn new(kernel: &'static Kernel, mut params: ConvertParams, groups: u32, block_limit: u32) -> Self {
+    fn new(
+        kernel: TypedKernel<ConvertParams>,
+        mut params: ConvertParams,
+        groups: u32,
+        block_limit: u32,
+    ) -> Self {
         let blocks_per_group =
             params.runs_per_group.div_ceil(CONVERT_THREADS).min(block_limit / groups).max(1);
         params.blocks_per_group = Divisor::new(blocks_per_group);
@@ -118,7 +123,12 @@ impl Pass {
     }
 
     fn amax(params: ConvertParams, groups: u32, device: &DeviceFacts) -> Self {
-        Self::new(all_kernels(device.arch)[0], params, groups, device.sm_count * AMAX_BLOCKS_PER_SM)
+        Self::new(
+            TypedKernel::plain(kernels::AMAX, device.arch),
+            params,
+            groups,
+            device.sm_count * AMAX_BLOCKS_PER_SM,
+        )
     }
 
     /// # Safety
@@ -128,14 +138,8 @@ impl Pass {
             dependent: self.kernel.overlaps(),
             ..LaunchConfig::new(self.blocks, CONVERT_THREADS, CONVERT_SHARED_BYTES)
         };
-        // SAFETY: the caller's promise. All three kernels take these parameters, and wait for the launch ahead.
-        unsafe {
-            launcher.launch(
-                self.kernel,
-                &config,
-                bytemuck::bytes_of(&ConvertParams { maxima, ..self.params }),
-            )
-        }
+        // SAFETY: the caller's promise. All three kernels wait for the launch ahead.
+        unsafe { launcher.launch(self.kernel, &config, &ConvertParams { maxima, ..self.params }) }
     }
 }
 
@@ -148,8 +152,9 @@ impl Problem for Conversion {
         let amax = measures.then(|| Pass::amax(self.params, self.groups, device));
         let mut params = numbered(self.params, self.padded, self.groups);
         params.maxima_per_group = amax.map_or(0, |amax| amax.params.blocks_per_group.get());
-        let [_, quantize, dequantize] = all_kernels(device.arch);
-        let convert = if self.direction == Direction::Dequantize { dequantize } else { quantize };
+        let convert =
+            if self.direction == Direction::Dequantize { kernels::DEQUANTIZE } else { kernels::QUANTIZE };
+        let convert = TypedKernel::plain(convert, device.arch);
         Ok((amax, Pass::new(convert, params, self.groups, device.sm_count * CONVERT_BLOCKS_PER_SM)))
     }
 
@@ -157,7 +162,7 @@ impl Problem for Conversion {
         Plan {
             tile: [1, CONVERT_THREADS * BLOCK],
             workspace: amax.map_or(0, |amax| 4 * amax.blocks as usize),
-            ..Plan::launching([amax.map(|amax| amax.kernel), Some(convert.kernel)])
+            ..Plan::launching([amax.map(|amax| amax.kernel.untyped()), Some(convert.kernel.untyped())])
         }
     }
 
@@ -174,11 +179,8 @@ impl Problem for Conversion {
 
 /// The kernels that measure, quantise and dequantise.
 pub(super) fn all_kernels(arch: Arch) -> [&'static Kernel; 3] {
-    [
-        named_kernel!("nvfp4_amax", arch),
-        named_kernel!("nvfp4_quantize", arch),
-        named_kernel!("nvfp4_dequantize", arch),
-    ]
+    [kernels::AMAX, kernels::QUANTIZE, kernels::DEQUANTIZE]
+        .map(|plain| TypedKernel::plain(plain, arch).untyped())
 }
 
 /// Queues the measuring pass alone, which reads all of `data`.

@@ -5,6 +5,7 @@ use std::ops::Range;
 use ferrofuse_gpu::abi;
 
 use super::{Backend, RawStream};
+use crate::runtime::kernel::TypedKernel;
 use crate::{Kernel, Result};
 
 /// The shape of one launch.
@@ -137,9 +138,23 @@ impl Launcher<'_> {
     /// Queues `kernel`.
     ///
     /// # Safety
-    /// `parameters` is the kernel's parameter struct. With it and `config`, the kernel touches only memory
-    /// that stays valid, and free of conflicting work, until it has run.
-    pub unsafe fn launch(
+    /// With `params` and `config`, the kernel touches only memory that stays valid, and free of conflicting work,
+    /// until it has run.
+    pub unsafe fn launch<P: bytemuck::NoUninit>(
+        &self,
+        kernel: TypedKernel<P>,
+        config: &LaunchConfig,
+        params: &P,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise, and `P` is this kernel's parameter struct.
+        unsafe { self.launch_raw(kernel.untyped(), config, bytemuck::bytes_of(params)) }
+    }
+
+    /// [`Self::launch`] without the check of the parameters' type, for the tests.
+    ///
+    /// # Safety
+    /// As [`Self::launch`], and `parameters` is the kernel's parameter struct.
+    pub unsafe fn launch_raw(
         &self,
         kernel: &'static Kernel,
         config: &LaunchConfig,

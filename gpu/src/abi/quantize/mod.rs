@@ -1,5 +1,7 @@
 //! Parameters of the conversions to and from NVFP4.
 
+pub mod kernels;
+
 use super::nvfp4::Nvfp4Matrix;
 use super::{Divisor, Matrix};
 

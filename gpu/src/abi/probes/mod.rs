@@ -1,5 +1,7 @@
 //! The interface of the probes: small kernels that the suite runs on both a card and the simulator.
 
+pub mod kernels;
+
 use super::TensorMap;
 
 /// The names of probes start with this, and the library does not list them.
