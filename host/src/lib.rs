@@ -43,6 +43,7 @@
 
 #![warn(missing_docs)]
 
+mod activation;
 mod element;
 mod error;
 mod ops;
@@ -53,6 +54,7 @@ pub mod testing;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
+pub use activation::Activation;
 pub use element::{DType, Element, Float, Float16, Index};
 pub use error::{ArgumentKind, Error, Result, SimulatorReport};
 #[doc(no_inline)]

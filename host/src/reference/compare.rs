@@ -60,7 +60,7 @@ impl Expected {
     /// Compares the evaluated elements with those of `actual`, which is the whole dense result.
     ///
     /// An expected NaN or infinity must be met exactly. An infinity also passes where a value within the
-    /// tolerance would overflow the result's type.
+    /// tolerance would overflow the result's type; [`Comparison::overflowed`] counts those.
     ///
     /// # Errors
     /// If `actual` has the wrong number of elements.
@@ -69,12 +69,13 @@ impl Expected {
         values.require_shape("the result", &self.shape())?;
         let precision = values.precision();
         let mut places: Vec<_> = self.axes.iter().map(|&(name, _)| (name, BTreeSet::new())).collect();
-        let (mut wrong, mut worst) = (0, None::<Worst>);
+        let (mut wrong, mut overflowed, mut worst) = (0, 0, None::<Worst>);
         for &Element { offset, value: expected, slack } in &self.elements {
             let actual = f64::from(values.get(offset));
             let allowed =
                 if expected.is_finite() { slack + self.ulps * precision.ulp(expected) } else { 0.0 };
             let (passed, share) = judge(actual, expected, allowed, precision);
+            overflowed += usize::from(passed && actual.is_infinite() && expected.is_finite());
             if !passed {
                 wrong += 1;
                 for ((_, seen), index) in places.iter_mut().zip(self.index(offset)) {
@@ -85,7 +86,7 @@ impl Expected {
                 worst = Some(Worst { index: self.index(offset), actual, expected, allowed, share });
             }
         }
-        Ok(Comparison { checked: self.elements.len(), wrong, worst, places })
+        Ok(Comparison { checked: self.elements.len(), wrong, overflowed, worst, places })
     }
 
     fn shape(&self) -> Vec<usize> {
@@ -137,6 +138,7 @@ pub struct Worst {
 pub struct Comparison {
     checked: usize,
     wrong: usize,
+    overflowed: usize,
     worst: Option<Worst>,
     /// For each axis, the indices at which some element is wrong.
     places: Vec<(&'static str, BTreeSet<usize>)>,
@@ -158,6 +160,13 @@ impl Comparison {
         self.wrong
     }
 
+    /// How many elements have a finite value that is too large for the result's type, and so hold an infinity.
+    ///
+    /// That is the correctly rounded result, so they pass, but a caller may want a wider type.
+    pub fn overflowed(&self) -> usize {
+        self.overflowed
+    }
+
     /// The worst element, unless none was compared.
     pub fn worst(&self) -> Option<&Worst> {
         self.worst.as_ref()
@@ -167,6 +176,9 @@ impl Comparison {
 impl fmt::Display for Comparison {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} of {} elements wrong", self.wrong, self.checked)?;
+        if self.overflowed > 0 {
+            write!(f, "; {} overflowed to infinity", self.overflowed)?;
+        }
         if let Some(Worst { index, actual, expected, allowed, share }) = &self.worst {
             write!(f, "; worst at {index:?}: {actual:.6e}, expected {expected:.6e}")?;
             write!(f, " within {allowed:.2e} ({share:.2} of that)")?;

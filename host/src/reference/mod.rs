@@ -17,7 +17,7 @@
 
 mod attention;
 mod compare;
-mod dual_gemm;
+mod gemm;
 mod merge;
 pub mod nvfp4;
 mod pick;
@@ -26,7 +26,7 @@ mod values;
 
 pub use attention::{Attention, ExpectedAttention};
 pub use compare::{Comparison, Expected, Worst};
-pub use dual_gemm::DualGemm;
+pub use gemm::{DualGemm, Linear};
 pub use merge::merge;
 pub use pick::Pick;
 pub use values::Values;
@@ -68,8 +68,8 @@ fn ranges(name: &str, offsets: &[i32], total: usize) -> Result<Vec<std::ops::Ran
     Ok(offsets.windows(2).map(|pair| pair[0] as usize..pair[1] as usize).collect())
 }
 
-/// The sum of `term(x[i], y[i])` in f64, kept in eight running sums so that it vectorises.
-fn sum_pairs(x: &[f32], y: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
+/// The sum of `term(x[i], y[i])` in f64, kept in eight accumulators so that it vectorises.
+fn sum_pairs(x: &[impl Into<f64> + Copy], y: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
     let ((x_chunks, x_rest), (y_chunks, y_rest)) = (x.as_chunks::<8>(), y.as_chunks::<8>());
     let mut sums = [0.0; 8];
     for (x, y) in x_chunks.iter().zip(y_chunks) {
@@ -80,6 +80,6 @@ fn sum_pairs(x: &[f32], y: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
     sums.iter().sum::<f64>() + x_rest.iter().zip(y_rest).map(|(&x, &y)| term(x.into(), y.into())).sum::<f64>()
 }
 
-fn dot(x: &[f32], y: &[f32]) -> f64 {
+fn dot(x: &[impl Into<f64> + Copy], y: &[f32]) -> f64 {
     sum_pairs(x, y, |x, y| x * y)
 }

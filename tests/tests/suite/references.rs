@@ -3,48 +3,18 @@
 use anyhow::ensure;
 use ferrofuse::reference::{Attention, DualGemm, Expected, Pick, Values, merge, nvfp4};
 use ferrofuse_tests::{Outcome, Random, Suite, register};
-use half::{bf16, f16};
+use half::f16;
 
 pub fn register(suite: &mut Suite) {
     register!(suite.once:
-        dual_gemm_forms, dual_gemm_rule, attention_masks, attention_options, attention_caches, attention_rule,
+        attention_masks, attention_options, attention_caches, attention_rule,
         merge_weights, samples_agree, bad_arguments, nvfp4_decoding, nvfp4_rounding, blocked_scales);
 }
 
-const SILU_1: f64 = 0.731_058_578_630_004_9;
-const SILU_2: f64 = 1.761_594_155_955_764_7;
-
-fn holds(expected: &Expected, values: &[f64]) -> Outcome {
+pub fn holds(expected: &Expected, values: &[f64]) -> Outcome {
     let found = expected.to_vec();
     let close = |(x, y): (&f64, &f64)| x == y || (x - y).abs() < 1e-6;
     ensure!(found.len() == values.len() && found.iter().zip(values).all(close), "{found:?}, not {values:?}");
-    Ok(())
-}
-
-fn dual_gemm_forms() -> Outcome {
-    let all = |problem: DualGemm| problem.evaluate(Pick::All, Pick::All);
-    let (a, gate, up) = (vec![1.0, 2.0], vec![1.0, 0.5], vec![3.0, 5.0]);
-    holds(&all(DualGemm::new(&a, &gate, &up, [1, 1, 2]))?, &[13.0 * SILU_2])?;
-    holds(&all(DualGemm::new(&a, &gate, &up, [1, 1, 2]).alphas(&[0.5], &[-2.0]))?, &[-26.0 * SILU_1])?;
-    holds(&all(DualGemm::new(&a, &gate, &up, [1, 1, 1]).batched(2))?, &[3.0 * SILU_1, 10.0 * SILU_1])?;
-    let grouped = DualGemm::new(&a, &gate, &up, [2, 1, 1]).grouped(&[1, 1, 2]).alphas(&[9.0, 2.0], &[1.0]);
-    holds(&all(grouped)?, &[0.0, 10.0 * SILU_2])
-}
-
-fn dual_gemm_rule() -> Outcome {
-    let (ones, up) = (vec![1.0; 2], vec![2.0, 1e5]);
-    let expected = DualGemm::new(&ones[..1], &ones, &up, [1, 2, 1]).evaluate(Pick::All, Pick::All)?;
-    let off_by = |ulps| f16::from_bits(f16::from_f64(2.0 * SILU_1).to_bits() + ulps);
-    ensure!(expected.compare(&vec![off_by(0), f16::INFINITY])?.passed(), "73,106 overflows f16");
-    ensure!(expected.compare(&vec![f16::NAN, f16::NEG_INFINITY])?.wrong() == 2);
-    ensure!(expected.compare(&vec![bf16::from_f64(2.0 * SILU_1), bf16::INFINITY])?.wrong() == 1);
-    let comparison = expected.compare(&vec![off_by(2), f16::INFINITY])?;
-    ensure!(
-        comparison.worst().is_some_and(|worst| worst.index == [0, 0] && worst.share > 1.0),
-        "{comparison}"
-    );
-    ensure!(comparison.to_string().starts_with("1 of 2 elements wrong"), "{comparison}");
-    ensure!(expected.with_tolerance(0.0, 1e-2).compare(&vec![off_by(2), f16::INFINITY])?.passed());
     Ok(())
 }
 

@@ -3,12 +3,14 @@
 mod faults;
 mod grouped;
 mod nvfp4;
+mod references;
 mod shapes;
 
 use ferrofuse_tests::dual_gemm::{GemmCase, Inputs};
 use ferrofuse_tests::{Case, Outcome, Suite, Target, every};
 
 pub fn register(suite: &mut Suite) {
+    references::register(suite);
     shapes::register(suite);
     faults::register(suite);
     nvfp4::register(suite);
