@@ -1,14 +1,13 @@
-"""Times one case: every entrant in turn, round after round."""
+"""Times one case: every entrant in turn, round after round. None of it needs PyTorch."""
 
 from __future__ import annotations
 
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import cache, partial
+from functools import partial
 
-import theirs
-from ours import Program
+from ours import Burst, Server
 from results import Row
 
 
@@ -19,55 +18,62 @@ def describe(error: Exception) -> str:
 
 @dataclass
 class Entrant:
-    """One side of a comparison. After a failure it takes no more turns."""
+    """One side of a comparison. After a failure it runs no more bursts."""
 
-    burst: Callable[[], tuple[str, list[float]]]
-    kernel: str = ""
-    micros: list[float] = field(default_factory=list)
+    burst: Callable[[], Burst]
+    bursts: list[Burst] = field(default_factory=list)
     error: str | None = None
 
-    def take_turn(self) -> None:
-        """Runs one burst."""
+    def run_burst(self) -> None:
+        """Runs one burst, and keeps its result or its failure."""
         if self.error is None:
             try:
-                self.kernel, micros = self.burst()
-                self.micros += micros
+                self.bursts.append(self.burst())
             except Exception as error:
                 self.error = describe(error)
 
+    def median(self) -> float:
+        """The median time of all its launches."""
+        return statistics.median(micros for burst in self.bursts for micros in burst.micros)
 
-def _peer_entrant(timer: theirs.Timer, peer: theirs.Peer, launches: int) -> Entrant:
-    captured = cache(partial(theirs.Captured, peer.run))
-    return Entrant(lambda: ("", timer.checked_burst(peer, captured(), launches)))
+
+# For each of our variants, what it is compared with, by name. Variants may share entrants.
+Rivals = list[dict[str, Entrant]]
 
 
-def contest(program: Program, timer: theirs.Timer, index: int, rounds: int) -> list[Row]:
+def baselines(server: Server, index: int, name: str) -> Rivals:
+    """The plainer problem of ours that stands in for a peer."""
+    variants = range(len(server.variants))
+    return [{name: Entrant(partial(server.burst, index, variant, True))} for variant in variants]
+
+
+def other_build(server: Server, index: int, other: Server) -> Rivals:
+    """The same case in another build, on the same architecture's kernels. Tunings apply to this build only."""
+    its_index = [case.name for case in other.cases].index(server.cases[index].name)
+    variants = range(len(other.variants))
+    entrants = [Entrant(partial(other.burst, its_index, variant, False)) for variant in variants]
+    tunings = len(server.variants) // len(other.variants)
+    return [{"other build": entrant} for entrant in entrants for _ in range(tunings)]
+
+
+def contest(server: Server, index: int, rivals: Rivals, rounds: int) -> list[Row]:
     """A row for each of our variants."""
-    case = program.cases[index]
-    variants = range(len(program.variants))
-    ours = [Entrant(partial(program.burst, index, variant, False)) for variant in variants]
-    if case.baseline:
-        others = [Entrant(partial(program.burst, index, variant, True)) for variant in variants]
-        rivals = [{case.baseline: entrant} for entrant in others]
-    else:
-        try:
-            peers = theirs.peers(case.problem)
-            named = {name: _peer_entrant(timer, peer, case.launches) for name, peer in peers.items()}
-        except Exception as error:
-            named = {"peers": Entrant(lambda: ("", []), error=describe(error))}
-        others, rivals = list(named.values()), [named for _ in variants]
-
-    order = ours + others
+    case = server.cases[index]
+    ours = [Entrant(partial(server.burst, index, variant, False)) for variant in range(len(server.variants))]
+    others = {id(entrant): entrant for named in rivals for entrant in named.values()}
+    order = [*ours, *others.values()]
     for _ in range(rounds):
         for entrant in order:
-            entrant.take_turn()
+            entrant.run_burst()
         order.reverse()
 
     rows = []
-    for variant, entrant, its_rivals in zip(program.variants, ours, rivals, strict=True):
-        row = Row(case.set, case.shape, variant, case.flops, case.bytes, entrant.kernel)
-        row.micros = None if entrant.error else statistics.median(entrant.micros)
-        row.peers = {name: statistics.median(it.micros) for name, it in its_rivals.items() if not it.error}
+    for variant, entrant, its_rivals in zip(server.variants, ours, rivals, strict=True):
+        row = Row(case.set, case.shape, variant, case.flops, case.bytes)
+        if entrant.bursts:
+            row.kernel, row.memory = entrant.bursts[0].kernel, entrant.bursts[0].memory
+        row.micros = None if entrant.error else entrant.median()
+        row.peers = {name: it.median() for name, it in its_rivals.items() if not it.error}
         row.errors = {name: it.error for name, it in {"ours": entrant, **its_rivals}.items() if it.error}
         rows.append(row)
     return rows

@@ -14,7 +14,7 @@ class BurstError(Exception):
 
 @dataclass(frozen=True)
 class Method:
-    """How a burst is run. The program states it, so that the peers cannot drift from it."""
+    """How a burst is run. The CLI states it, so that the peers cannot drift from it."""
 
     rounds: int
     rest_ms: int
@@ -36,16 +36,33 @@ class Case:
     # Set where PyTorch has no peer: the name of the plainer problem of ours that stands in.
     baseline: str | None
 
+    @property
+    def name(self) -> str:
+        """The set and the shape, which name the same problem in every build."""
+        return f"{self.set} {self.shape}"
 
-class Program:
+
+@dataclass(frozen=True)
+class Burst:
+    """What one burst measured."""
+
+    kernel: str
+    # Each launch's time.
+    micros: list[float]
+    # For a whole model: the bytes of GPU memory `in_use`, and those of its `weights`, `cache` and `activations`.
+    memory: dict[str, int] | None = None
+
+
+class Server:
     """The coprocess. A kernel that faults or hangs ends it, and the next request starts another."""
 
-    def __init__(self, command: list[str]) -> None:
-        self._command = command
-        self._process, programme = self._start()
-        self.method = Method(**programme["method"])
-        self.cases = [Case(**case) for case in programme["cases"]]
-        self.variants: list[str] = programme["variants"]
+    def __init__(self, path: str, arguments: list[str]) -> None:
+        self.path = path
+        self._command = [path, "bench", "--serve", *arguments]
+        self._process, schedule = self._start()
+        self.method = Method(**schedule["method"])
+        self.cases = [Case(**case) for case in schedule["cases"]]
+        self.variants: list[str] = schedule["variants"]
 
     def _start(self) -> tuple[subprocess.Popen[str], dict[str, Any]]:
         process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -66,29 +83,31 @@ class Program:
         assert self._process.stdout is not None
         line = self._process.stdout.readline()
         if not line:
-            raise BurstError(f"the program ended with status {self._process.wait()}")
+            raise BurstError(f"the CLI ended with status {self._process.wait()}")
         reply: dict[str, Any] = json.loads(line)
         if "failed" in reply:
             if reply["failed"]["fatal"]:
                 self._process.wait()
             raise BurstError(reply["failed"]["message"])
+        if "skipped" in reply:
+            raise BurstError(reply["skipped"]["message"])
         return reply
 
     def begin_setup(self) -> None:
-        """Has the program make its data and compile its kernels, without waiting for it."""
+        """Has the CLI make its data and compile its kernels, without waiting for it."""
         self._send("precompile")
 
     def finish_setup(self) -> str:
-        """Waits for `begin_setup`, and returns the card's name."""
+        """Waits for `begin_setup`, and returns the GPU's name."""
         return str(self._receive()["ready"]["device"])
 
-    def burst(self, case: int, variant: int, baseline: bool) -> tuple[str, list[float]]:
-        """Times one burst: the kernel's name, and each launch's microseconds."""
+    def burst(self, case: int, variant: int, baseline: bool) -> Burst:
+        """Times one burst."""
         self._send({"burst": {"case": case, "variant": variant, "baseline": baseline}})
         timed = self._receive()["timed"]
-        return timed["kernel"], timed["micros"]
+        return Burst(timed["kernel"], timed["micros"], timed.get("memory"))
 
     def close(self) -> None:
-        """Lets the program end."""
+        """Lets the CLI end."""
         if self._process.poll() is None:
             self._process.communicate()

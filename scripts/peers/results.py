@@ -24,6 +24,7 @@ class Row:
     micros: float | None = None
     peers: dict[str, float] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
+    memory: dict[str, int] | None = None
 
     @property
     def group(self) -> str:
@@ -34,6 +35,13 @@ class Row:
     def fastest(self) -> str | None:
         """The name of the fastest peer."""
         return min(self.peers, key=self.peers.__getitem__, default=None)
+
+    @property
+    def memory_ratio(self) -> float | None:
+        """For a whole model: the GPU memory in use, over its weights, cache and activations together."""
+        if self.memory is None:
+            return None
+        return self.memory["in_use"] / sum(self.memory[part] for part in ("weights", "cache", "activations"))
 
     def ratio(self, peer: str | None = None) -> float | None:
         """A peer's time over ours; by default the fastest peer's."""
@@ -64,6 +72,7 @@ class Summary:
 class Results:
     """A whole run."""
 
+    # The GPU's name.
     card: str
     software: str
     command: str
@@ -101,7 +110,7 @@ class Results:
         ]
 
     def rate(self, row: Row) -> tuple[str, float] | None:
-        """A row's rate in the unit that limits it, and its share of the card's measured limit."""
+        """A row's rate in the unit that limits it, and its share of the GPU's measured limit."""
         if not (row.micros and self.peak_tflops and self.peak_tbps):
             return None
         tflops, tbps = row.flops / row.micros / 1e6, row.bytes / row.micros / 1e6

@@ -6,7 +6,7 @@ from results import Results, Row
 
 Table = list[list[str]]
 
-CASE_HEADER = ["shape", "ours, us", "peer, us", "peer", "ratio", "rate", "of limit", "vs flash"]
+CASE_HEADER = ["shape", "ours, us", "peer, us", "peer", "ratio", "rate", "of limit", "vs flash", "memory"]
 
 
 def _number(value: float | None, form: str) -> str:
@@ -14,7 +14,7 @@ def _number(value: float | None, form: str) -> str:
 
 
 def _times(ratio: float | None) -> str:
-    return _number(ratio, "{:.2f}x")
+    return _number(ratio, "{:.3f}x")
 
 
 def case_cells(results: Results, row: Row) -> list[str]:
@@ -29,6 +29,7 @@ def case_cells(results: Results, row: Row) -> list[str]:
         rate,
         _number(share, "{:.0%}"),
         _times(row.ratio("flash")),
+        _number(row.memory_ratio, "{:.1%}"),
     ]
 
 
@@ -43,7 +44,9 @@ def summary_table(results: Results) -> Table:
 
 
 def heading(results: Results) -> str:
-    """The card, the software and the measured limits."""
+    """The GPU, the software and the measured limits."""
+    if results.peak_tflops is None and results.peak_tbps is None:
+        return f"{results.card}; {results.software}"
     tflops, tbps = _number(results.peak_tflops, "{:.0f}"), _number(results.peak_tbps, "{:.2f}")
     return f"{results.card}; {results.software}; measured limits {tflops} TFLOP/s and {tbps} TB/s"
 

@@ -10,7 +10,7 @@ from results import Results, Row
 from tables import markdown_report, terminal_report
 
 
-def example():
+def example() -> Results:
     rows = [
         Row("gemm-decode", "M1", "", 1e6, 40e6, "k", 20.0, {"cublas": 80.0}),
         Row("gemm-prefill", "M512", "", 4e9, 1e6, "k", 10.0, {"cublas": 10.0}),
@@ -21,24 +21,24 @@ def example():
 
 
 class ResultsTest(unittest.TestCase):
-    def test_a_set_is_judged_by_each_cases_fastest_peer(self):
+    def test_a_set_is_judged_by_each_cases_fastest_peer(self) -> None:
         summaries = {it.name: (it.cases, round(it.mean, 9), it.worst) for it in example().summaries()}
         self.assertEqual(summaries["gemm, all"], (2, 2.0, 1.0))
         self.assertEqual(summaries["attention [sm80]"], (2, 0.5, 0.5))
         self.assertEqual([it.worst for it in example().summaries("flash")], [None, None, 2.0, None])
 
-    def test_a_rate_is_in_the_unit_that_limits_it(self):
+    def test_a_rate_is_in_the_unit_that_limits_it(self) -> None:
         results = example()
         self.assertEqual(results.rate(results.rows[0]), ("2.00 TB/s", 0.5))
         self.assertEqual(results.rate(results.rows[1]), ("400 TFLOP/s", 0.5))
 
-    def test_a_failed_case_shows_everywhere(self):
+    def test_a_failed_case_shows_everywhere(self) -> None:
         self.assertIn("FAILED attention [sm80] S2: ours: wrong result", terminal_report(example()))
         self.assertIn("| attention [sm80] | 1 of 2 |", markdown_report(example()))
         texts = [node.text for node in ElementTree.fromstring(chart(example()))]
         self.assertLessEqual({"failed", "S<1>", "4.00"}, set(texts))
 
-    def test_a_saved_run_reads_back(self):
+    def test_a_saved_run_reads_back(self) -> None:
         with tempfile.TemporaryDirectory() as folder:
             example().save(Path(folder) / "run.json")
             self.assertEqual(Results.load(Path(folder) / "run.json"), example())

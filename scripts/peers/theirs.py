@@ -1,14 +1,14 @@
-"""The peers: cuBLAS with a compiled gate, and SDPA on its cuDNN and flash back ends.
+"""The peers: cuBLAS, with a compiled gate where there is one; SDPA on cuDNN and on flash; and a decoder.
 
-Run as a program with pairs of `ROWS WIDTH`, it compiles those shapes' gates into Inductor's cache and ends.
+Run by itself with a JSON list of problems, it compiles their functions into Inductor's cache and ends.
 """
 
 from __future__ import annotations
 
+import gc
+import json
 import sys
-import time
-from collections.abc import Callable
-from dataclasses import dataclass
+import traceback
 from functools import partial
 from typing import Any
 
@@ -16,56 +16,32 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from ours import BurstError, Method
+from decoder import Decoder, compiled_swiglu, swiglu
+from timing import Peer, random
 
 SDPA_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
-# Far above bf16's rounding, far below a wrong result.
-LARGEST_RELATIVE_ERROR = 0.03
-
-
-@dataclass(frozen=True)
-class Peer:
-    """A way to compute a case, with one row of its result worked out in f32."""
-
-    run: Callable[[], torch.Tensor]
-    pick: Callable[[torch.Tensor], torch.Tensor]
-    expected: torch.Tensor
-
-
-def _gate(both: torch.Tensor) -> torch.Tensor:
-    gate, up = both.chunk(2, dim=-1)
-    return F.silu(gate) * up
-
-
-# Each shape gets its own kernel: one compiled for dynamic shapes would be slower.
-compiled_gate = torch.compile(_gate, dynamic=False, fullgraph=True)
-torch._dynamo.config.recompile_limit = 256
-
-
-def _random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
 
 def _dual_gemm(problem: dict[str, Any]) -> dict[str, Peer]:
     m, n, k, offsets = problem["m"], problem["n"], problem["k"], problem["offsets"]
-    a = _random(m, k)
+    a = random(m, k)
     if offsets is None:
-        name, weights = "cublas", _random(2 * n, k)
+        name, weights = "cublas", random(2 * n, k)
         first = weights
         multiply = partial(F.linear, a, weights)
     else:
-        name, weights = "grouped_mm", _random(len(offsets) - 1, 2 * n, k)
+        name, weights = "grouped_mm", random(len(offsets) - 1, 2 * n, k)
         first = weights[next(group for group, end in enumerate(offsets[1:]) if end > 0)]
         ends = torch.tensor(offsets[1:], device="cuda", dtype=torch.int32)
         multiply = partial(torch._grouped_mm, a, weights.transpose(1, 2), offs=ends)
-    expected = _gate((first.float() * a[0].float()).sum(dim=1))
-    return {name: Peer(lambda: compiled_gate(multiply()), lambda c: c[0], expected)}
+    expected = swiglu((first.float() * a[0].float()).sum(dim=1))
+    return {name: Peer(lambda: compiled_swiglu(multiply()), lambda c: c[0], expected)}
 
 
 def _attention(problem: dict[str, Any]) -> dict[str, Peer]:
     batch, size = problem["batch"], problem["head_size"]
-    q = _random(batch, problem["queries"], problem["q_heads"], size).transpose(1, 2)
-    k, v = (_random(batch, problem["keys"], problem["kv_heads"], size).transpose(1, 2) for _ in range(2))
+    q = random(batch, problem["queries"], problem["q_heads"], size).transpose(1, 2)
+    k, v = (random(batch, problem["keys"], problem["kv_heads"], size).transpose(1, 2) for _ in range(2))
     # The last query sees every key, causal or not.
     scores = (k[-1, -1].float() * q[-1, -1, -1].float()).sum(dim=1) * size**-0.5
     expected = (scores.softmax(dim=0)[:, None] * v[-1, -1].float()).sum(dim=0)
@@ -81,79 +57,28 @@ def _attention(problem: dict[str, Any]) -> dict[str, Peer]:
     }
 
 
+def _linear(problem: dict[str, Any]) -> dict[str, Peer]:
+    a, weights = random(problem["m"], problem["k"]), random(problem["n"], problem["k"])
+    expected = (weights.float() * a[0].float()).sum(dim=1)
+    return {"cublas": Peer(partial(F.linear, a, weights), lambda c: c[0], expected)}
+
+
+def _model(problem: dict[str, Any]) -> dict[str, Peer]:
+    decoder = Decoder(problem)
+    # Roundings add up through the layers. Logits that have nothing to do with the right ones are off by 1.4.
+    peer = Peer(decoder.forward, lambda logits: logits[-1], decoder.plain_logits(), largest_relative_error=0.25)
+    return {"pytorch": peer}
+
+
 def peers(problem: dict[str, Any]) -> dict[str, Peer]:
     """The peers of a problem by name, on fresh random data. NVFP4 cases get bf16 operands."""
+    if problem["op"] == "model":
+        # The model before this one may be held by a reference cycle, and two may not fit.
+        gc.collect()
     # Earlier graphs' memory is only given back on request.
     torch.cuda.empty_cache()
-    return _dual_gemm(problem) if problem["op"] == "dual-gemm" else _attention(problem)
-
-
-class Captured:
-    """A function's launches as a CUDA graph, with the tensor that they write."""
-
-    def __init__(self, run: Callable[[], torch.Tensor]) -> None:
-        self._run = run  # It owns the inputs.
-        run()
-        torch.cuda.synchronize()
-        self.graph = torch.cuda.CUDAGraph()
-        self.graph.capture_begin()
-        try:
-            self.output = run()
-        finally:
-            self.graph.capture_end()
-
-
-class Timer:
-    """Runs bursts step for step as `ferrofuse bench` does."""
-
-    def __init__(self, method: Method) -> None:
-        self._method = method
-        # The default stream cannot be captured.
-        self._stream = torch.cuda.Stream()
-        torch.cuda.set_stream(self._stream)
-        self._flush = Captured(torch.zeros(method.flush_bytes // 4, device="cuda").amax)
-        self._events: list[torch.cuda.Event] = []
-
-    def burst(self, work: Captured, launches: int) -> list[float]:
-        """Each launch's microseconds."""
-        total = self._method.warm_ups + launches
-        while len(self._events) < 2 * total:
-            self._events.append(torch.cuda.Event(enable_timing=True))
-            self._events[-1].record(self._stream)  # An event is only created by its first use.
-        pairs = list(zip(self._events[0 : 2 * total : 2], self._events[1 : 2 * total : 2], strict=True))
-        torch.cuda.synchronize()
-        time.sleep(self._method.rest_ms / 1000)
-        for _ in range(self._method.lead_in):
-            self._flush.graph.replay()
-        for start, end in pairs:
-            self._flush.graph.replay()
-            start.record(self._stream)
-            work.graph.replay()
-            end.record(self._stream)
-        torch.cuda.synchronize()
-        return [1000 * start.elapsed_time(end) for start, end in pairs[self._method.warm_ups :]]
-
-    def checked_burst(self, peer: Peer, work: Captured, launches: int) -> list[float]:
-        """A burst whose result is compared with the peer's expected row."""
-        peer.pick(work.output).fill_(float("nan"))
-        micros = self.burst(work, launches)
-        error = float((peer.pick(work.output).float() - peer.expected).norm() / peer.expected.norm())
-        if not error <= LARGEST_RELATIVE_ERROR:
-            raise BurstError(f"wrong result: relative error {error:.3g}")
-        return micros
-
-    def limits(self) -> tuple[float, float]:
-        """The card's TFLOP/s in a large bf16 GEMM, and its TB/s in a large read or copy."""
-
-        def best_micros(run: Callable[[], torch.Tensor]) -> float:
-            return min(self.burst(Captured(run), 5))
-
-        side = 8192
-        tflops = 2 * side**3 / best_micros(partial(F.linear, _random(side, side), _random(side, side))) / 1e6
-        source = torch.randn(1 << 29, device="cuda")
-        read = source.nbytes / best_micros(source.amax)
-        copy = 2 * source.nbytes / best_micros(partial(torch.empty_like(source).copy_, source))
-        return tflops, max(read, copy) / 1e6
+    makers = {"dual-gemm": _dual_gemm, "linear": _linear, "attention": _attention, "model": _model}
+    return makers[problem["op"]](problem)
 
 
 def versions() -> str:
@@ -162,13 +87,19 @@ def versions() -> str:
     return f"PyTorch {torch.__version__}, cuDNN {cudnn // 10000}.{cudnn // 100 % 100}"
 
 
-def compile_gate(rows: int, width: int) -> None:
-    """Compiles the gate for `[rows, width]` results."""
-    compiled_gate(_random(rows, 2 * width))
+def compile_for(problem: dict[str, Any]) -> None:
+    """Compiles the functions that a dual GEMM's or a model's peer calls."""
+    if problem["op"] == "model":
+        Decoder({**problem, "model": {**problem["model"], "layers": 1}}).forward()
+    else:
+        compiled_swiglu(random(problem["m"], 2 * problem["n"]))
     torch.cuda.synchronize()
 
 
 if __name__ == "__main__":
-    sizes = [int(size) for size in sys.argv[1:]]
-    for shape in zip(sizes[::2], sizes[1::2], strict=True):
-        compile_gate(*shape)
+    for one in json.loads(sys.argv[1]):
+        try:
+            compile_for(one)
+        except Exception:
+            # The case will report its failure in one line. This says where it comes from.
+            traceback.print_exc()
