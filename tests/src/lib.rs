@@ -4,6 +4,7 @@
 
 pub mod attention;
 pub mod dual_gemm;
+mod floats;
 mod halves;
 mod harness;
 pub mod merge;
@@ -15,6 +16,7 @@ mod tensor;
 mod watch;
 mod workspace;
 
+pub use floats::{FLOAT_TYPES, FloatTensor, Floats};
 pub use halves::{HALF_TYPES, HalfTensor, Halves};
 pub use harness::{Outcome, Suite, check_all, skip};
 pub use operation::{Action, Case, Loaded, check_cases, every, passes, same};
