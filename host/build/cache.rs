@@ -24,6 +24,13 @@ pub struct Cached {
     pub deflated: PathBuf,
 }
 
+impl Cached {
+    fn new(dir: &Path, module: Module) -> Self {
+        let ptx = dir.join(module.file_name());
+        Self { module, deflated: ptx.with_added_extension("deflate"), ptx }
+    }
+}
+
 /// A family's modules for one architecture.
 struct Folder<'a> {
     path: PathBuf,
@@ -44,50 +51,64 @@ impl<'a> Folder<'a> {
         let path = cache.join(format!("{}.{}.{key}", family.name, compiler.arch.target()));
         Ok(Self { path, family, compiler, sources })
     }
-
-    fn place(&self, module: Module) -> Cached {
-        let ptx = self.path.join(module.file_name());
-        Cached { module, deflated: ptx.with_added_extension("deflate"), ptx }
-    }
 }
 
 /// One run of rustc. Every build divides a folder into the same runs, and each run has its own lock.
 struct Run<'a> {
     folder: &'a Folder<'a>,
-    number: usize,
+    /// Where its lock and its temporary files are.
+    work_dir: PathBuf,
     wanted: Vec<Cached>,
 }
 
-impl Run<'_> {
-    fn missing(&self) -> Vec<&Cached> {
-        self.wanted.iter().filter(|cached| !cached.deflated.exists()).collect()
+impl<'a> Run<'a> {
+    /// The run that makes those of `modules` that are selected.
+    fn new(folder: &'a Folder<'a>, modules: &[Module], is_selected: impl Fn(Module) -> bool) -> Self {
+        let in_dir = |dir: &Path| Self {
+            folder,
+            work_dir: dir.join(modules[0].variant.name),
+            wanted: Vec::from_iter(
+                modules.iter().filter(|&&it| is_selected(it)).map(|&it| Cached::new(dir, it)),
+            ),
+        };
+        // LLVM specialises the helpers in `core` to all their callers, so a kernel's code depends a little on the
+        // others in its run. What a partial run makes is kept apart, and so never reaches a full build.
+        let whole = in_dir(&folder.path);
+        if whole.wanted.len() == modules.len() || whole.is_complete() {
+            whole
+        } else {
+            in_dir(&folder.path.join("partial"))
+        }
     }
 
-    /// Makes the missing modules. If another build is making them, it waits only if it is `patient`.
+    fn is_complete(&self) -> bool {
+        self.wanted.iter().all(|cached| cached.deflated.exists())
+    }
+
+    /// Makes the modules, unless they are there. If another build is making them, it waits only if it is `patient`.
     fn complete(&self, patient: bool) -> Result<()> {
-        if self.missing().is_empty() {
+        if self.is_complete() {
             return Ok(());
         }
-        let work_dir = self.folder.path.join(format!("run-{}", self.number));
+        let work_dir = &self.work_dir;
         let lock = files::lock_file(&work_dir.with_extension("lock"))?;
         match lock.try_lock() {
             Err(TryLockError::WouldBlock) if patient => lock.lock()?,
             Err(TryLockError::WouldBlock) => return Ok(()),
             locked => locked?,
         }
-        let missing = self.missing();
-        if missing.is_empty() {
+        if self.is_complete() {
             return Ok(());
         }
         // rustc gets a copy of exactly what was hashed, so an edit during the build cannot end up under this hash.
         for (name, contents) in &self.folder.sources {
             files::update(&work_dir.join(name), contents)?;
         }
-        let names = Vec::from_iter(missing.iter().map(|cached| cached.module.variant.name));
-        let assembly = self.folder.compiler.assembly(&work_dir, self.folder.family.name, &names);
+        let names = Vec::from_iter(self.wanted.iter().map(|cached| cached.module.variant.name));
+        let assembly = self.folder.compiler.assembly(work_dir, self.folder.family.name, &names);
         fs::remove_dir_all(work_dir)?;
         let assembly = assembly?;
-        for cached in missing {
+        for cached in &self.wanted {
             let ptx = module::extract(&assembly, cached.module)?;
             files::update(&cached.ptx, ptx.as_bytes())?;
             files::update(&cached.deflated, &module::deflate(ptx.as_bytes()))?;
@@ -125,10 +146,7 @@ pub fn fill(cache: &Path, gpu_dir: &Path, is_selected: impl Fn(Module) -> bool) 
     for folder in &folders {
         let modules = Vec::from_iter(Module::all(folder.family, folder.compiler.arch));
         let run_kernels = modules.len().div_ceil(modules.len().div_ceil(RUN_KERNELS));
-        for (number, modules) in modules.chunks(run_kernels).enumerate() {
-            let wanted = modules.iter().copied().filter(|&module| is_selected(module));
-            runs.push(Run { folder, number, wanted: wanted.map(|module| folder.place(module)).collect() });
-        }
+        runs.extend(modules.chunks(run_kernels).map(|modules| Run::new(folder, modules, &is_selected)));
     }
     // Long runs go first, so that the threads end together.
     runs.sort_by_key(|run| std::cmp::Reverse(run.wanted.len()));

@@ -117,6 +117,10 @@ impl Compiler {
 
         flags.push("--crate-name=ferrofuse_gpu".into());
         flags.push(format!("--cfg=gpu_arch=\"{}\"", arch.target()));
+        // The ABI for LLVM's intrinsics has a name of its own in newer compilers, which are to accept no other.
+        if output_of(rustc().arg("--print=calling-conventions"))?.lines().any(|abi| abi == "llvm-intrinsic") {
+            flags.push("--cfg=llvm_intrinsic_abi".into());
+        }
         // `scripts/check-gpu` hands this file to rustc and clippy.
         files::update(&cache.join("flags").join(arch.target()), flags.join("\n").as_bytes())?;
         Ok(Self { arch, key: files::key((core_key, KERNEL_FLAGS)), flags })
