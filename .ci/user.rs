@@ -1,4 +1,4 @@
-//! A new user's first program: both operations, on the simulator.
+//! A new user's first use: both operations, on the simulator.
 
 use ferrofuse::{Attention, Buffer, Device, DualGemm, SimulatorOptions, f16};
 

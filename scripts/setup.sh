@@ -92,7 +92,7 @@ need_libcuda() {
     export CUDA_LIBRARY_PATH=$TOOLS/cuda-link
 }
 
-# Puts ptxas and cuobjdump on PATH, in a version that knows every card that the gate assembles for.
+# Puts ptxas and cuobjdump on PATH, in a version that knows every GPU that the gate assembles for.
 need_ptxas() {
     PATH=$TOOLS/ptxas/bin:$PATH:/usr/local/cuda/bin
     if have ptxas && [[ $(ptxas --help) == *sm_120* ]]; then return; fi
@@ -101,7 +101,7 @@ need_ptxas() {
     hash -r
 }
 
-# Sets up a build for this machine, and sets FEATURES to its cargo flags. A program with the `cuda`
+# Sets up a build for this machine, and sets FEATURES to its cargo flags. An executable with the `cuda`
 # feature cannot start without a driver, so a toolkit alone does not count.
 # shellcheck disable=SC2034
 need_native_build() {
@@ -109,6 +109,15 @@ need_native_build() {
     need_rust_sources
     FEATURES=()
     if find_driver >/dev/null; then need_libcuda; else FEATURES=(--no-default-features); fi
+}
+
+# Where there is a GPU, makes the tests use it or fail. Left to choose, some of them would only use the simulator.
+require_gpu_if_present() {
+    [ -z "${FERROFUSE_BACKEND:-}" ] && [ -n "${CUDA_VISIBLE_DEVICES-all}" ] && find_driver >/dev/null || return 0
+    if compgen -G '/dev/nvidia[0-9]*' >/dev/null || [[ $(nvidia-smi --list-gpus 2>/dev/null) == GPU* ]]; then
+        say "there is a GPU, so FERROFUSE_BACKEND is cuda"
+        export FERROFUSE_BACKEND=cuda
+    fi
 }
 
 # cargo_artifacts FLAG...: builds, and prints cargo's JSON line for each executable.
@@ -119,5 +128,5 @@ cargo_artifacts() {
 # Reads those lines, and prints the executables' paths.
 executables() { sed 's/.*"executable":"\([^"]*\)".*/\1/'; }
 
-# build_program FLAG...: builds ferrofuse, and prints its path.
-build_program() { cargo_artifacts --package ferrofuse-cli "$@" | executables; }
+# build_cli FLAG...: builds ferrofuse, and prints its path.
+build_cli() { cargo_artifacts --package ferrofuse-cli "$@" | executables; }

@@ -8,4 +8,5 @@ mod commands;
 mod dual_gemm;
 mod files;
 mod nvfp4;
+mod released_file;
 mod support;
