@@ -5,10 +5,11 @@ use ferrofuse::{Arch, Device, Error, SimulatorOptions};
 
 use crate::failure::{Failure, Result};
 use crate::progress::Progress;
+use crate::text::say;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 pub enum ArchName {
-    /// The kernels for every card from Ampere on
+    /// The kernels for every GPU from Ampere on
     #[value(alias = "sm_80")]
     Sm80,
     /// The kernels for Hopper
@@ -51,7 +52,7 @@ pub fn open(backend: Backend, arch: Option<ArchName>, flops: Option<f64>) -> Res
     };
     let device = with_arch(&device, arch)?;
     let kind = if device.is_simulator() { "simulator" } else { "cuda" };
-    eprintln!("backend: {kind} ({}, {} kernels){remark}", device.name(), device.arch());
+    say!("backend: {kind} ({}, {} kernels){remark}", device.name(), device.arch());
     Ok(device)
 }
 
@@ -59,7 +60,7 @@ pub fn with_arch(device: &Device, arch: Option<ArchName>) -> Result<Device> {
     Ok(device.with_arch(arch.map_or(device.arch(), Arch::from))?)
 }
 
-/// A simulator that shows its progress. The blocks of a persistent kernel all finish at the end, so a good
+/// A simulator that shows its progress. The CTAs of a persistent kernel all finish at the end, so a good
 /// estimate needs the tensor cores' `flops` in all.
 pub fn simulator(flops: Option<f64>) -> Device {
     const STEPS: u64 = 10_000;

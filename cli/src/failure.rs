@@ -32,7 +32,7 @@ impl fmt::Display for Failure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::BadInput(message) | Self::Other(message) => f.write_str(message),
-            Self::OutputClosed => f.write_str("the output was closed"),
+            Self::OutputClosed => f.write_str("standard output was closed before the result was written"),
         }
     }
 }

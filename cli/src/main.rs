@@ -1,10 +1,14 @@
-//! The `ferrofuse` program.
+//! The `ferrofuse` CLI.
+
+// These panic if the write fails. Use `say!` and `writeln!`.
+#![warn(clippy::print_stderr, clippy::print_stdout)]
 
 mod backend;
 mod bench;
 mod check;
 mod failure;
 mod files;
+mod interrupt;
 mod job;
 mod precompile;
 mod progress;
@@ -19,6 +23,7 @@ use std::process::ExitCode;
 use clap::{Parser, Subcommand};
 use failure::Failure;
 use ferrofuse_model::checkpoint::memory;
+use text::say;
 
 /// Fused dual GEMM and attention on NVIDIA GPUs
 #[derive(Parser)]
@@ -49,19 +54,33 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    let outcome = match Arguments::parse().command {
-        Command::Check(arguments) => check::run(&arguments),
-        Command::Run(operation) => run::run(&operation),
-        Command::Quantize(arguments) => quantize::run(&arguments),
-        Command::Bench(arguments) => bench::run(&arguments),
-        Command::Ptx(command) => ptx::run(&command),
-        Command::Precompile(arguments) => precompile::run(&arguments),
+    let outcome = match Arguments::try_parse() {
+        Ok(arguments) => dispatch(arguments.command),
+        Err(usage) if usage.use_stderr() => usage.exit(),
+        // Help and the version are results like any other.
+        Err(text) => may_be_cut_short(text.print().map_err(Failure::from)),
     };
     match outcome {
-        Ok(()) | Err(Failure::OutputClosed) => ExitCode::SUCCESS,
+        Ok(()) => ExitCode::SUCCESS,
         Err(failure) => {
-            eprintln!("error: {failure}");
+            say!("error: {failure}");
             failure.exit_code()
         }
     }
+}
+
+fn dispatch(command: Command) -> failure::Result<()> {
+    match command {
+        Command::Check(arguments) => check::run(&arguments),
+        Command::Run(operation) => run::run(*operation),
+        Command::Quantize(arguments) => quantize::run(&arguments),
+        Command::Bench(arguments) => bench::run(&arguments),
+        Command::Ptx(command) => may_be_cut_short(ptx::run(&command)),
+        Command::Precompile(arguments) => precompile::run(&arguments),
+    }
+}
+
+/// For text to look things up in, whose reader may stop once it has seen enough, as `head` does.
+fn may_be_cut_short(outcome: failure::Result<()>) -> failure::Result<()> {
+    if matches!(outcome, Err(Failure::OutputClosed)) { Ok(()) } else { outcome }
 }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use ferrofuse::{Device, Kernel, kernels, testing};
 
 use crate::failure::Result;
+use crate::text::say;
 
 /// Each process has a context, which costs time and device memory.
 const MOST_PROCESSES: usize = 16;
@@ -31,7 +32,7 @@ pub fn run(Arguments { parts, share }: &Arguments) -> Result<()> {
     }
     for kernel in share.iter().filter_map(|&index| kernels().nth(index)) {
         if let Err(why) = testing::load(&device, kernel) {
-            eprintln!("{} does not load: {why}", kernel.name());
+            say!("{} does not load: {why}", kernel.name());
         }
     }
     Ok(())

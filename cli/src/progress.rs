@@ -6,6 +6,8 @@ use std::time::{Duration, Instant};
 
 use indicatif::{HumanDuration, ProgressBar, ProgressStyle};
 
+use crate::text::say;
+
 /// Work shorter than this shows nothing.
 const QUIET: Duration = Duration::from_secs(2);
 const BETWEEN_LINES: Duration = Duration::from_secs(10);
@@ -50,7 +52,7 @@ impl Progress {
             bar.set_message(estimate);
             bar.set_position(done);
         } else {
-            eprintln!("{}: {estimate}", self.doing);
+            say!("{}: {estimate}", self.doing);
             task.next_report = elapsed + BETWEEN_LINES;
         }
     }

@@ -11,7 +11,7 @@ use super::protocol::{Entrant, Reply, Request};
 use super::timer::METHOD;
 use super::{Programme, Variant};
 use crate::failure::{Failure, Result};
-use crate::text::print_row;
+use crate::text::{print_row, say};
 
 const WIDTHS: [usize; 5] = [19, 34, 8, 8, 6];
 
@@ -69,7 +69,7 @@ pub fn run(programme: &Programme, as_json: bool) -> Result<()> {
     let mut server = Server::start()?;
     match server.ask(&Request::Precompile) {
         Reply::Failed { message, .. } => return Err(Failure::Other(message)),
-        Reply::Ready { device } => eprintln!("backend: cuda ({device})"),
+        Reply::Ready { device } => say!("backend: cuda ({device})"),
         Reply::Timed { .. } => unreachable!("nothing was timed"),
     }
     if !as_json {

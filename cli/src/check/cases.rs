@@ -4,11 +4,18 @@ use ferrofuse::reference::nvfp4::scales_to_blocked;
 use ferrofuse::{ScaleLayout, bf16, f16};
 
 use crate::failure::Result;
-use crate::job::{AttentionJob, DualGemmJob, GlobalScale, Half, Job, Operand, Tensor};
+use crate::job::{Attention, DualGemm, Gemm, Half, Input, Job, Operand, Tensor};
 use crate::random::Random;
 
 pub fn normal<T: Half>(random: &mut Random, shape: &[usize], deviation: f32) -> Tensor<T> {
     Tensor::from_fn(shape, || T::round(deviation * random.normal()))
+}
+
+fn list<T: Copy>(values: &[T]) -> Input
+where
+    Tensor<T>: Into<Input>,
+{
+    Tensor::list(values.to_vec()).into()
 }
 
 /// How an operand of a dual GEMM is stored.
@@ -18,22 +25,18 @@ enum Form {
     Nvfp4(ScaleLayout),
 }
 
-fn operand<T: Half>(
-    random: &mut Random,
-    form: Form,
-    rows: &[usize],
-    k: usize,
-    size: f32,
-) -> Result<Operand<T>> {
+fn operand<T: Half>(random: &mut Random, form: Form, rows: &[usize], k: usize, size: f32) -> Result<Operand> {
     let shape = |per_byte: usize| [rows, &[k / per_byte]].concat();
-    let Form::Nvfp4(layout) = form else { return Ok(Operand::Dense(normal(random, &shape(1), size))) };
+    let Form::Nvfp4(layout) = form else {
+        return Ok(Input::from(normal::<T>(random, &shape(1), size)).into());
+    };
     let codes = Tensor::from_fn(&shape(2), || random.codes());
     let mut scales = Tensor::from_fn(&shape(16), || random.scale());
     if layout == ScaleLayout::Blocked {
-        scales = Tensor::list(scales_to_blocked(&scales.data, [1, codes.leading(1), k], 0x7F)?);
+        scales = Tensor::list(scales_to_blocked(&scales.data, [1, rows.iter().product(), k], 0x7F)?);
     }
-    let global = GlobalScale { values: vec![size * (0.1 * random.normal()).exp()], divides: false };
-    Ok(Operand::Nvfp4 { codes, scales, layout, global: Some(global) })
+    let global_scale = list(&[size * (0.1 * random.normal()).exp()]);
+    Ok(Operand::nvfp4(codes.into(), scales.into(), layout, global_scale))
 }
 
 /// `a_rows` and `b_rows` are the shapes of A and of the weights, without K.
@@ -46,26 +49,25 @@ fn gemm<T: Half>(
 ) -> Result<Box<dyn Job>> {
     let random = &mut Random::new(k as u64);
     let a = operand::<T>(random, forms[0], a_rows, k, 1.0)?;
-    let mut weights = || operand(random, forms[1], b_rows, k, (k as f32).sqrt().recip());
-    let offsets = (!offsets.is_empty()).then(|| Tensor::list(offsets.to_vec()));
-    Ok(Box::new(DualGemmJob::<T, T>::new([a, weights()?, weights()?], offsets)))
+    let mut weights = || operand::<T>(random, forms[1], b_rows, k, (k as f32).sqrt().recip());
+    let gemm = Gemm { a, group_offsets: (!offsets.is_empty()).then(|| list(offsets)), ..Gemm::default() };
+    Ok(Box::new(DualGemm { gemm, b1: weights()?, b2: weights()?, ..DualGemm::default() }))
 }
 
-fn attention<T: Half>(q: &[usize], kv: &[usize], options: impl FnOnce(&mut AttentionJob<T>)) -> Box<dyn Job> {
+fn attention<T: Half>(q: &[usize], kv: &[usize], options: impl FnOnce(&mut Attention)) -> Box<dyn Job> {
     let random = &mut Random::new(0);
-    let mut job = AttentionJob::new(normal(random, q, 1.0), normal(random, kv, 1.0), normal(random, kv, 1.0));
+    let [q, k, v] = [q, kv, kv].map(|shape| normal::<T>(random, shape, 1.0).into());
+    let mut job = Attention { q, k, v, ..Attention::default() };
     options(&mut job);
     Box::new(job)
 }
 
 /// Deals all the pages out, shuffled, to sequences of these lengths.
-fn in_pages<T>(job: &mut AttentionJob<T>, lengths: &[i32]) {
+fn in_pages(job: &mut Attention, lengths: &[i32]) {
     let pages = job.k.shape[0];
-    job.page_table = Some(Tensor {
-        shape: vec![lengths.len(), pages / lengths.len()],
-        data: Random::new(0).permutation(pages),
-    });
-    job.kv_lens = Some(Tensor::list(lengths.to_vec()));
+    let shape = vec![lengths.len(), pages / lengths.len()];
+    job.page_table = Some(Tensor { shape, data: Random::new(0).permutation(pages) }.into());
+    job.kv_lens = Some(list(lengths));
 }
 
 pub fn jobs() -> Result<Vec<(&'static str, Box<dyn Job>)>> {
@@ -89,8 +91,8 @@ pub fn jobs() -> Result<Vec<(&'static str, Box<dyn Job>)>> {
         (
             "attention, bf16, D 256, window, softcap, sinks",
             attention::<bf16>(&[1, 170, 2, 256], &[1, 170, 1, 256], |job| {
-                (job.window, job.softcap) = ([Some(70), Some(9)], Some(5.0));
-                job.sinks = Some(Tensor::list(vec![2.5, -1.0]));
+                (job.window, job.softcap) = (Some([Some(70), Some(9)]), Some(5.0));
+                job.sinks = Some(list(&[2.5f32, -1.0]));
             }),
         ),
         (
@@ -106,7 +108,7 @@ pub fn jobs() -> Result<Vec<(&'static str, Box<dyn Job>)>> {
             "attention, f16, ragged and paged, causal",
             attention::<f16>(&[151, 2, 64], &[80, 5, 1, 64], |job| {
                 in_pages(job, &[198, 61]);
-                (job.causal, job.q_offsets) = (true, Some(Tensor::list(vec![0, 150, 151])));
+                (job.causal, job.q_offsets) = (true, Some(list(&[0, 150, 151])));
             }),
         ),
     ])

@@ -9,7 +9,7 @@ use crate::backend::{self, ArchName, Backend};
 use crate::failure::{Failure, Result};
 use crate::job::{self, Job, Target, Verdict};
 use crate::precompile;
-use crate::text::print_row;
+use crate::text::{print_row, say};
 
 const WIDTHS: [usize; 3] = [50, 6, 11];
 
@@ -25,9 +25,10 @@ pub struct Arguments {
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let device = backend::open(arguments.backend, arguments.arch, None)?;
-    let (stream, jobs) = (device.stream()?, cases::jobs()?);
+    let (stream, mut jobs) = (device.stream()?, cases::jobs()?);
+    jobs.iter_mut().try_for_each(|(_, job)| job.settle(None))?;
     if !device.is_simulator() {
-        let plans = jobs.iter().filter_map(|(_, job)| job.call(Target::Plan(&device)).ok());
+        let plans = jobs.iter().filter_map(|(_, job)| job.call(&Target::plan(&device)).ok());
         precompile::fill_cache(&device, plans.flat_map(|(plan, _)| plan.kernels()))?;
     }
 
@@ -48,10 +49,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             }
             Err(why) => (false, "-".to_owned(), String::new(), why.to_string()),
         };
-        // The exit status is the verdict, so it must not depend on whether anyone reads the table.
-        let _ = print_row(&[name, if passed { "ok" } else { "FAILED" }, &share, &kernels], &WIDTHS);
+        print_row(&[name, if passed { "ok" } else { "FAILED" }, &share, &kernels], &WIDTHS)?;
         if !passed {
-            eprintln!("{name}: {reason}");
+            say!("{name}: {reason}");
             failed += 1;
         }
     }
@@ -63,6 +63,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 }
 
 fn check_job(job: &dyn Job, stream: &Stream) -> Result<(Plan, Verdict)> {
-    let (plan, results) = job.call(Target::Run(stream))?;
+    let (plan, results) = job.call(&Target::run(stream))?;
     Ok((plan, job::verify(job, &results)?))
 }

@@ -3,13 +3,35 @@
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
+use std::sync::Arc;
 
-use super::{Archive, Stored};
+use ferrofuse_model::checkpoint::{Archive, same_file};
+
+use super::{Checkpoint, Stored};
 use crate::failure::{Result, refuse};
 use crate::text::nearest;
 
-/// Finds a TENSOR argument, which is `FILE` or `FILE:NAME`, and the archive in which to look for its companions.
-pub fn locate(argument: &OsStr) -> Result<(Archive, Stored)> {
+/// A tensor, and the checkpoint in which to look for its companions.
+#[derive(Clone)]
+pub struct Found {
+    pub stored: Stored,
+    pub checkpoint: Arc<Checkpoint>,
+}
+
+impl Found {
+    /// Another tensor of the same checkpoint.
+    pub fn beside(&self, name: &str) -> Result<Option<Self>> {
+        Ok(self.checkpoint.find(name)?.map(|stored| Self { stored, checkpoint: self.checkpoint.clone() }))
+    }
+
+    /// Whether both are one tensor, however they were named.
+    pub fn is(&self, other: &Self) -> bool {
+        self.stored.name == other.stored.name && same_file(&self.stored.path, &other.stored.path)
+    }
+}
+
+/// Finds a TENSOR argument, which is `FILE` or `FILE:NAME`.
+pub fn locate(argument: &OsStr) -> Result<Found> {
     let (path, name) = split(argument);
     let archive = Archive::open(path)?;
     let names = archive.names();
@@ -25,7 +47,9 @@ pub fn locate(argument: &OsStr) -> Result<(Archive, Stored)> {
         ),
     };
     match archive.find(name)? {
-        Some(stored) => Ok((archive, stored)),
+        Some(stored) => {
+            Ok(Found { checkpoint: Arc::new(Checkpoint::around(archive, &stored.path)?), stored })
+        }
         None => refuse!("{} has no tensor named `{name}`; the nearest are:{}", path.display(), listed(name)),
     }
 }

@@ -5,12 +5,14 @@ use std::io::{self, BufWriter, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
+use ferrofuse_model::checkpoint::folder;
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 use tempfile::NamedTempFile;
 
-use super::Stored;
+use super::Checkpoint;
 use crate::failure::{Failure, Result, refuse};
+use crate::interrupt::removed_on_signal;
 
 /// A tensor to write.
 pub struct Entry<'a> {
@@ -25,17 +27,19 @@ pub struct Output {
 }
 
 impl Output {
-    /// Refuses, before any long work, a path that cannot be written or that holds one of the `inputs`.
-    pub fn new<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a Stored>) -> Result<Self> {
+    /// Refuses, before any long work, a path that cannot be written or that is part of a checkpoint being read.
+    pub fn new<'a>(path: &Path, read: impl IntoIterator<Item = &'a Checkpoint>) -> Result<Self> {
         // A link is followed, so that it stays a link.
         let output = Self { path: path.canonicalize().unwrap_or_else(|_| path.to_owned()) };
         let names_folder = path.as_os_str().as_encoded_bytes().last().is_none_or(|&last| last == b'/');
         if names_folder || output.path.metadata().is_ok_and(|facts| !facts.is_file()) {
             refuse!("--out `{}` is not a regular file", path.display());
         }
-        let overwritten = |input: &&Stored| input.path.canonicalize().is_ok_and(|path| path == output.path);
-        if let Some(input) = inputs.into_iter().find(overwritten) {
-            refuse!("--out {} holds the input {input}, which would be lost", path.display());
+        if read.into_iter().any(|checkpoint| checkpoint.holds(&output.path)) {
+            refuse!(
+                "--out {} holds an input or is part of an input's checkpoint, and would be lost",
+                path.display()
+            );
         }
         match output.draft() {
             Ok(_) => Ok(output),
@@ -46,12 +50,16 @@ impl Output {
         }
     }
 
-    /// A file beside the output, so that renaming it is atomic. It is removed if dropped.
+    /// A file beside the output, so that renaming it is atomic. It is removed if dropped, and on a signal.
     fn draft(&self) -> io::Result<NamedTempFile> {
-        let folder = self.path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
         let permissions =
             fs::metadata(&self.path).map_or(Permissions::from_mode(0o666), |it| it.permissions());
-        tempfile::Builder::new().prefix(".ferrofuse-").permissions(permissions).tempfile_in(folder)
+        removed_on_signal(|| {
+            tempfile::Builder::new()
+                .prefix(".ferrofuse-")
+                .permissions(permissions)
+                .tempfile_in(folder(&self.path))
+        })
     }
 
     pub fn write(self, entries: Vec<Entry<'_>>) -> Result<()> {

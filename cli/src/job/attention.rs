@@ -1,48 +1,105 @@
-//! Attention on host tensors.
+//! Attention.
 
-use ferrofuse::reference::{self, Expected, Pick};
-use ferrofuse::{Attention, Plan, Status};
+use ferrofuse::{Attention as Call, Plan, bf16, f16, reference};
 use safetensors::Dtype;
 
-use super::{Elements, Half, Job, Product, Target, Tensor, padded, steps};
-use crate::failure::Result;
+use super::{Elements, Half, HalfName, Input, Job, Product, Reference, Target};
+use super::{padded, parse_number, steps, with};
+use crate::failure::{Result, refuse};
+use crate::files::Role;
+use crate::text::say;
 
-/// The options are those of [`Attention`].
-pub struct AttentionJob<T> {
-    pub q: Tensor<T>,
-    pub k: Tensor<T>,
-    pub v: Tensor<T>,
+/// On the CPU, a page table that names the same pages again and again may give a sequence this many keys.
+const MOST_REPEATED_KEYS: usize = 1 << 24;
+
+#[derive(clap::Args, Default)]
+#[group(skip)]
+pub struct Attention {
+    /// Queries: [B, Sq, Hq, D], or [total, Hq, D] with --q-offsets
+    #[arg(long, value_name = "TENSOR")]
+    pub q: Input,
+    /// Keys: [B, Sk, Hkv, D], [total, Hkv, D] with --kv-offsets, or [pages, page, Hkv, D] with --page-table
+    #[arg(long, value_name = "TENSOR")]
+    pub k: Input,
+    /// Values, shaped as the keys
+    #[arg(long, value_name = "TENSOR")]
+    pub v: Input,
+    /// Q, K, V and the output have their heads before their tokens, as in PyTorch: [B, H, S, D]
+    #[arg(long)]
+    pub heads_first: bool,
+    /// Hide the keys after each query's place; the last query's place is the last key
+    #[arg(long)]
     pub causal: bool,
+    /// Multiply the scores by this [default: 1/sqrt(D)]
+    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
     pub scale: Option<f32>,
-    pub window: [Option<usize>; 2],
+    /// Show only LEFT keys before a query's place and RIGHT after it; -1 is unbounded
+    #[arg(long, value_name = "LEFT,RIGHT", allow_hyphen_values = true, value_parser = parse_window)]
+    pub window: Option<[Option<usize>; 2]>,
+    /// Turn each score into X * tanh(score / X); 0 is off
+    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
     pub softcap: Option<f32>,
-    pub sinks: Option<Tensor<f32>>,
+    /// One logit for each query head, which joins the softmax's denominator
+    #[arg(long, value_name = "TENSOR")]
+    pub sinks: Option<Input>,
+    /// Cut the keys into N splits; 1 is a single pass [default: chosen for the problem]
+    #[arg(long, value_name = "N")]
     pub splits: Option<usize>,
-    pub kv_lens: Option<Tensor<i32>>,
-    pub page_table: Option<Tensor<i32>>,
-    pub q_offsets: Option<Tensor<i32>>,
-    pub kv_offsets: Option<Tensor<i32>>,
+    /// How many keys of each sequence are in use: [B]
+    #[arg(long, value_name = "TENSOR")]
+    pub kv_lens: Option<Input>,
+    /// Each sequence's pages: [B, max_pages]
+    #[arg(long, value_name = "TENSOR")]
+    pub page_table: Option<Input>,
+    /// Where each sequence's queries start: [B + 1]
+    #[arg(long, value_name = "TENSOR")]
+    pub q_offsets: Option<Input>,
+    /// Where each sequence's keys start: [B + 1]
+    #[arg(long, value_name = "TENSOR")]
+    pub kv_offsets: Option<Input>,
+    /// Make each sequence's bits independent of the others in the batch
+    #[arg(long)]
     pub batch_invariant: bool,
+    #[arg(skip)]
+    pub half: HalfName,
 }
 
-impl<T> AttentionJob<T> {
-    pub fn new(q: Tensor<T>, k: Tensor<T>, v: Tensor<T>) -> Self {
-        Self {
-            q,
-            k,
-            v,
-            causal: false,
-            scale: None,
-            window: [None; 2],
-            softcap: None,
-            sinks: None,
-            splits: None,
-            kv_lens: None,
-            page_table: None,
-            q_offsets: None,
-            kv_offsets: None,
-            batch_invariant: false,
-        }
+fn parse_window(text: &str) -> std::result::Result<[Option<usize>; 2], String> {
+    let side = |text: &str| match text.trim() {
+        "-1" => Ok(None),
+        side => side.parse().map(Some).map_err(|_| format!("`{side}` is neither a count of keys nor -1")),
+    };
+    let (left, right) = text.split_once(',').ok_or("it takes two numbers, such as 4095,0 or -1,16")?;
+    Ok([side(left)?, side(right)?])
+}
+
+impl Attention {
+    fn call_as<T: Half>(&self, target: &Target<'_>) -> Result<(Plan, Vec<Elements>)>
+    where
+        Vec<T>: Into<Elements>,
+    {
+        let (q, k, v) = (target.view::<T>(&self.q)?, target.view(&self.k)?, target.view(&self.v)?);
+        let (mut out, mut lse) = (target.zeros::<T>(&self.q.shape)?, target.zeros::<f32>(&self.lse_shape())?);
+        let [left, right] = self.window.unwrap_or_default();
+        let mut call = Call::new::<T>(q, k, v, out.reborrow())
+            .lse(lse.reborrow())
+            .causal(self.causal)
+            .window(left, right)
+            .batch_invariant(self.batch_invariant);
+        call = with(call, self.scale, Call::scale);
+        call = with(call, self.softcap, Call::softcap);
+        call = with(call, self.splits, Call::splits);
+        call = with(call, target.optional::<f32>(&self.sinks)?, Call::sinks);
+        call = with(call, target.optional::<i32>(&self.kv_lens)?, Call::kv_lens);
+        call = with(call, target.optional::<i32>(&self.page_table)?, Call::page_table);
+        call = with(call, target.optional::<i32>(&self.q_offsets)?, Call::q_offsets);
+        call = with(call, target.optional::<i32>(&self.kv_offsets)?, Call::kv_offsets);
+        call = with(call, self.q_lengths().map(longest), Call::max_q_len);
+        call = with(call, self.kv_lengths().map(longest), Call::max_kv_len);
+
+        let plan = call.plan(target.device)?;
+        target.launch(|stream, status| call.status(status).run(stream))?;
+        Ok((plan, vec![target.fetch::<T>(&out)?, target.fetch::<f32>(&lse)?]))
     }
 
     /// `[B, Hq, Sq]`, or `[Hq, total]` for a ragged Q.
@@ -50,64 +107,102 @@ impl<T> AttentionJob<T> {
         [self.q.back(3), self.q.back(1), self.q.back(2)][usize::from(self.q_offsets.is_some())..].to_vec()
     }
 
-    /// Each sequence's queries, where they differ.
+    fn batch(&self) -> usize {
+        self.q_offsets.as_ref().map_or(self.q.back(3), |offsets| offsets.back(0).saturating_sub(1))
+    }
+
+    /// Each sequence's queries, where they differ. The list is empty until the offsets have been read.
     fn q_lengths(&self) -> Option<Vec<usize>> {
         self.q_offsets.as_ref().map(|offsets| steps(offsets).collect())
     }
 
     /// Each sequence's keys, where they do not simply fill its room in K.
     fn kv_lengths(&self) -> Option<Vec<usize>> {
-        let given = |lens: &Tensor<i32>| lens.data.iter().map(|&len| len.max(0) as usize).collect();
+        let given = |lens: &Input| lens.elements::<i32>().iter().map(|&len| len.max(0) as usize).collect();
         self.kv_lens.as_ref().map(given).or_else(|| Some(steps(self.kv_offsets.as_ref()?).collect()))
     }
-}
 
-/// Applies a builder's method if its argument is there.
-fn with<B, A>(builder: B, argument: Option<A>, method: impl FnOnce(B, A) -> B) -> B {
-    match argument {
-        Some(argument) => method(builder, argument),
-        None => builder,
+    /// The keys that one sequence has room for.
+    fn room(&self) -> usize {
+        self.page_table.as_ref().map_or(1, |table| table.back(0)).saturating_mul(self.k.back(2))
+    }
+
+    /// The queries and keys of each sequence or, if all are alike, of one.
+    fn lengths(&self) -> Vec<(usize, usize)> {
+        let (queries, room) = (self.q.back(2), self.room());
+        match (self.q_lengths(), self.kv_lengths()) {
+            (Some(queries), Some(keys)) => queries.into_iter().zip(keys).collect(),
+            (Some(queries), None) => queries.into_iter().map(|queries| (queries, room)).collect(),
+            (None, Some(keys)) => keys.into_iter().map(|keys| (queries, keys)).collect(),
+            (None, None) => vec![(queries, room)],
+        }
+    }
+
+    /// The most keys that the queries of one sequence see between them.
+    fn most_keys_seen(&self) -> usize {
+        let left = self.window.unwrap_or_default()[0].unwrap_or(usize::MAX);
+        let lengths = self.lengths().into_iter().filter(|&(queries, _)| queries > 0 && self.q.leading(0) > 0);
+        lengths
+            .map(|(queries, keys)| keys.min(self.room()).min(left.saturating_add(queries)))
+            .max()
+            .unwrap_or(0)
     }
 }
 
-impl<T: Half> Job for AttentionJob<T> {
+fn longest(lengths: Vec<usize>) -> usize {
+    lengths.into_iter().max().unwrap_or(0)
+}
+
+impl Job for Attention {
+    fn settle(&mut self, dtype: Option<HalfName>) -> Result<()> {
+        self.half = HalfName::choose(dtype, &[&self.q, &self.k, &self.v])?;
+        for input in [&mut self.q, &mut self.k, &mut self.v] {
+            input.role = Some(Role::Activations);
+            if self.heads_first {
+                input.take_heads_first();
+            }
+        }
+        Ok(())
+    }
+
     fn products(&self) -> Vec<Product> {
+        let out = Product::new("out", self.half.stored(), self.q.shape.clone());
         vec![
-            Product { name: "out", dtype: T::STORED, shape: self.q.shape.clone() },
-            Product { name: "lse", dtype: Dtype::F32, shape: self.lse_shape() },
+            Product { heads_first: self.heads_first, ..out },
+            Product::new("lse", Dtype::F32, self.lse_shape()),
         ]
     }
 
-    fn call(&self, target: Target<'_>) -> Result<(Plan, Vec<Elements>)> {
-        let (q, k, v) = (target.place(&self.q)?, target.place(&self.k)?, target.place(&self.v)?);
-        let (mut out, mut lse) = (target.zeros::<T>(&self.q.shape)?, target.zeros::<f32>(&self.lse_shape())?);
-        let sinks = target.place_any(self.sinks.as_ref())?;
-        let indices = [&self.kv_lens, &self.page_table, &self.q_offsets, &self.kv_offsets];
-        let indices = indices.iter().map(|it| target.place_any(it.as_ref())).collect::<Result<Vec<_>>>()?;
-        let index = |which: usize| indices[which].as_ref().map(|it| it.view()).transpose();
+    fn call(&self, target: &Target<'_>) -> Result<(Plan, Vec<Elements>)> {
+        match self.half {
+            HalfName::F16 => self.call_as::<f16>(target),
+            HalfName::Bf16 => self.call_as::<bf16>(target),
+        }
+    }
 
-        let mut call = Attention::new(q.view()?, k.view()?, v.view()?, out.view_mut()?)
-            .lse(lse.view_mut()?)
-            .causal(self.causal)
-            .window(self.window[0], self.window[1])
-            .batch_invariant(self.batch_invariant);
-        call = with(call, self.scale, Attention::scale);
-        call = with(call, self.softcap, Attention::softcap);
-        call = with(call, self.splits, Attention::splits);
-        call = with(call, sinks.as_ref().map(|it| it.view()).transpose()?, Attention::sinks);
-        call = with(call, index(0)?, Attention::kv_lens);
-        call = with(call, index(1)?, Attention::page_table);
-        call = with(call, index(2)?, Attention::q_offsets);
-        call = with(call, index(3)?, Attention::kv_offsets);
-        call = with(call, self.q_lengths().into_iter().flatten().max(), Attention::max_q_len);
-        call = with(call, self.kv_lengths().into_iter().flatten().max(), Attention::max_kv_len);
+    fn announce(&self) {
+        let count = |lengths: Option<Vec<usize>>, all: usize| {
+            lengths.map_or(all.to_string(), |lengths| format!("up to {}", longest(lengths)))
+        };
+        let (queries, keys) =
+            (count(self.q_lengths(), self.q.back(2)), count(self.kv_lengths(), self.room()));
+        let (batch, q_heads, kv_heads, size) = (self.batch(), self.q.back(1), self.k.back(1), self.q.back(0));
+        let layout = if self.heads_first { "heads first" } else { "tokens before heads; see --heads-first" };
+        say!(
+            "sizes: batch {batch}, {queries} queries, {keys} keys, {q_heads} query heads, {kv_heads} KV heads, \
+             head size {size} ({layout})"
+        );
+    }
 
-        let plan = call.plan(target.device())?;
-        let Target::Run(stream) = target else { return Ok((plan, Vec::new())) };
-        let mut status = Status::new(stream)?;
-        call.status(&status).run(stream)?;
-        status.check(stream)?;
-        Ok((plan, vec![T::erase(out.view()?.to_vec(stream)?), Elements::F32(lse.view()?.to_vec(stream)?)]))
+    fn check_values(&self, on_cpu: bool) -> Result<()> {
+        let (seen, slots) = (self.most_keys_seen(), self.k.leading(2));
+        if on_cpu && seen > slots.max(MOST_REPEATED_KEYS) {
+            refuse!(
+                "the page table repeats the cache's {slots} slots until one sequence has {seen} keys, and the \
+                 simulator and the reference take {MOST_REPEATED_KEYS} of those at most; see --kv-lens"
+            );
+        }
+        Ok(())
     }
 
     fn rows(&self) -> usize {
@@ -115,38 +210,44 @@ impl<T: Half> Job for AttentionJob<T> {
     }
 
     fn flops(&self, tile: [usize; 2]) -> f64 {
-        let (ratio, [left, right]) = (self.q.back(1) / self.k.back(1).max(1), self.window);
+        let (ratio, [left, right]) =
+            (self.q.back(1) / self.k.back(1).max(1), self.window.unwrap_or_default());
         let right = if self.causal { Some(0) } else { right };
-        let pairs = |queries: usize, keys: usize| {
+        let pairs = |&(queries, keys): &(usize, usize)| {
             // The query in the middle sees about the mean.
             let (before, after) = (keys.saturating_sub(queries / 2), keys.min(queries / 2));
             let visible = before.min(left.unwrap_or(before)) + after.min(right.unwrap_or(after));
             padded(queries * ratio, tile[0]) * padded(visible + 1, tile[1])
         };
-        let room = self.page_table.as_ref().map_or(1, |table| table.back(0)).saturating_mul(self.k.back(2));
-        let pairs = match (self.q_lengths(), self.kv_lengths()) {
-            (Some(queries), Some(keys)) => queries.into_iter().zip(keys).map(|(q, k)| pairs(q, k)).sum(),
-            (Some(queries), None) => queries.into_iter().map(|queries| pairs(queries, room)).sum(),
-            (None, Some(keys)) => keys.into_iter().map(|keys| pairs(self.q.back(2), keys)).sum(),
-            (None, None) => self.q.back(3) as f64 * pairs(self.q.back(2), room),
-        };
-        4.0 * pairs * (self.k.back(1) * self.k.back(0)) as f64
+        let lengths = self.lengths();
+        let mean = lengths.iter().map(pairs).sum::<f64>() / lengths.len().max(1) as f64;
+        4.0 * mean * self.batch() as f64 * (self.k.back(1) * self.k.back(0)) as f64
     }
 
-    fn expected(&self, rows: Pick<'_>) -> Result<Vec<Expected>> {
-        fn data<E>(tensor: &Option<Tensor<E>>) -> Option<&[E]> {
-            tensor.as_ref().map(|tensor| &tensor.data[..])
-        }
-        let [q, k, v] = [&self.q, &self.k, &self.v].map(|tensor| T::values(&tensor.data));
-        let [q_shape, kv_shape] =
-            [&self.q, &self.k].map(|tensor| [3, 2, 1, 0].map(|index| tensor.back(index)));
+    fn reference_bytes(&self) -> f64 {
+        // Each thread lists the pages that one head sees, and holds their K and V in f32.
+        let threads = rayon::current_num_threads().min(self.batch() * self.k.back(1));
+        let (seen, page) = (self.most_keys_seen(), self.k.back(2).max(1));
+        let converted = seen.min(self.k.leading(2)) as f64 * (8 * self.k.back(0) + 80) as f64;
+        threads as f64 * (converted + 24.0 * (seen / page) as f64)
+    }
+
+    fn reference(&self) -> Result<Reference<'_>> {
+        let [q, k, v] = [&self.q, &self.k, &self.v].map(|input| self.half.values(input));
+        let [q_shape, kv_shape] = [&self.q, &self.k].map(|input| [3, 2, 1, 0].map(|index| input.back(index)));
         let mut problem = reference::Attention::new(q, k, v, q_shape, kv_shape);
-        (problem.causal, problem.scale, problem.softcap) = (self.causal, self.scale, self.softcap);
-        [problem.window_left, problem.window_right] = self.window;
-        problem.sinks = data(&self.sinks);
-        (problem.kv_lens, problem.page_table) = (data(&self.kv_lens), data(&self.page_table));
-        (problem.q_offsets, problem.kv_offsets) = (data(&self.q_offsets), data(&self.kv_offsets));
-        let expected = problem.evaluate(rows, Pick::All)?;
-        Ok(vec![expected.out, expected.lse])
+        problem.causal = self.causal;
+        problem.scale = self.scale;
+        problem.softcap = self.softcap;
+        [problem.window_left, problem.window_right] = self.window.unwrap_or_default();
+        problem.sinks = self.sinks.as_ref().map(Input::elements);
+        problem.kv_lens = self.kv_lens.as_ref().map(Input::elements);
+        problem.page_table = self.page_table.as_ref().map(Input::elements);
+        problem.q_offsets = self.q_offsets.as_ref().map(Input::elements);
+        problem.kv_offsets = self.kv_offsets.as_ref().map(Input::elements);
+        Ok(Box::new(move |tokens, heads| {
+            let expected = problem.evaluate(tokens, heads)?;
+            Ok(vec![expected.out, expected.lse])
+        }))
     }
 }

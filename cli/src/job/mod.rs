@@ -1,127 +1,101 @@
-//! An operation with its inputs on the host. `run` reads one from files, and `check` makes them up.
+//! The one description of each operation: its flags, its call to the library, and its reference.
+//!
+//! A job is a struct of flags. `run` has clap fill it with tensors from files, and `check` fills it with tensors that
+//! it makes up. To add an option, add a field, and use it in that job's `call` and `reference`. Reading, type checks,
+//! the memory check and the protection of input files all follow from the tensors that `call` asks its [`Target`] for.
 
 mod attention;
-mod dual_gemm;
+mod gemm;
+mod input;
+mod target;
 mod tensor;
+mod verify;
 
-pub use attention::AttentionJob;
-pub use dual_gemm::{DualGemmJob, GlobalScale, Operand};
-use ferrofuse::reference::{Comparison, Expected, Pick};
-use ferrofuse::{Device, Plan, Stream};
+pub use attention::Attention;
+use ferrofuse::Plan;
+use ferrofuse::reference::{Expected, Pick};
+pub use gemm::{DualGemm, Gemm, Operand};
+pub use input::Input;
 use safetensors::Dtype;
-pub use tensor::{Elements, Half, Tensor};
+pub use target::{Target, Use};
+pub use tensor::{Elements, Half, HalfName, Tensor, swap_heads};
+pub use verify::{Verdict, check_indices, reference, reference_bytes, verify};
 
 use crate::failure::Result;
-use crate::progress::Progress;
-
-/// What to do with a job.
-#[derive(Clone, Copy)]
-pub enum Target<'a> {
-    /// Only check and plan it. This needs the inputs' shapes, and not their elements.
-    Plan(&'a Device),
-    Run(&'a Stream),
-}
-
-impl<'a> Target<'a> {
-    fn device(self) -> &'a Device {
-        match self {
-            Self::Plan(device) => device,
-            Self::Run(stream) => stream.device(),
-        }
-    }
-}
 
 /// One of a job's results.
 pub struct Product {
     pub name: &'static str,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
+    /// Whether the file gets it with its heads and tokens swapped.
+    pub heads_first: bool,
 }
 
+impl Product {
+    fn new(name: &'static str, dtype: Dtype, shape: Vec<usize>) -> Self {
+        Self { name, dtype, shape, heads_first: false }
+    }
+
+    pub fn bytes(&self) -> f64 {
+        self.shape.iter().map(|&size| size as f64).product::<f64>() * self.dtype.bitsize() as f64 / 8.0
+    }
+}
+
+/// Evaluates some rows of each result, at some columns or heads.
+type Reference<'a> = Box<dyn Fn(Pick<'_>, Pick<'_>) -> Result<Vec<Expected>> + 'a>;
+
 pub trait Job {
-    /// The results. `call` and `expected` give them in this order.
+    /// Decides, from the files' headers, what the flags leave open: the 16-bit type, and each operand's format.
+    /// It comes before every other method.
+    fn settle(&mut self, dtype: Option<HalfName>) -> Result<()>;
+
+    /// The results. `call` and `reference` give them in this order.
     fn products(&self) -> Vec<Product>;
 
-    /// The plan and, if the job was run, its results.
-    fn call(&self, target: Target<'_>) -> Result<(Plan, Vec<Elements>)>;
+    /// The plan and the results, which are empty if the target only plans.
+    fn call(&self, target: &Target<'_>) -> Result<(Plan, Vec<Elements>)>;
 
-    /// The rows that `expected` picks from.
+    /// Tells the user how the shapes were understood, and warns of what is valid but probably a mistake.
+    fn announce(&self);
+
+    /// Refuses elements that the library would take but should not be given. The inputs have been read.
+    fn check_values(&self, on_cpu: bool) -> Result<()>;
+
+    /// The rows that the reference picks from.
     fn rows(&self) -> usize;
 
     /// About how many operations it takes in tiles of this size, for estimates of time.
     fn flops(&self, tile: [usize; 2]) -> f64;
 
-    fn expected(&self, rows: Pick<'_>) -> Result<Vec<Expected>>;
+    /// About how much memory the reference needs, besides that for the elements that it evaluates.
+    fn reference_bytes(&self) -> f64;
+
+    fn reference(&self) -> Result<Reference<'_>>;
+}
+
+/// Applies a builder's method if its argument is there.
+fn with<B, A>(builder: B, argument: Option<A>, method: impl FnOnce(B, A) -> B) -> B {
+    match argument {
+        Some(argument) => method(builder, argument),
+        None => builder,
+    }
 }
 
 /// The distances between neighbouring offsets.
-fn steps(offsets: &Tensor<i32>) -> impl Iterator<Item = usize> {
-    offsets.data.windows(2).map(|pair| pair[1].abs_diff(pair[0]) as usize)
+fn steps(offsets: &Input) -> impl Iterator<Item = usize> {
+    offsets.elements::<i32>().windows(2).map(|pair| pair[1].abs_diff(pair[0]) as usize)
 }
 
 fn padded(size: usize, tile: usize) -> f64 {
     size.next_multiple_of(tile.max(1)) as f64
 }
 
-/// Evaluates the reference a slice of rows at a time, which bounds its memory and lets it show progress.
-fn in_slices(job: &dyn Job, mut take: impl FnMut(Vec<Expected>) -> Result<()>) -> Result<()> {
-    const FLOPS_PER_SLICE: f64 = 2e9;
-    const ELEMENTS_PER_SLICE: usize = 1 << 22;
-    let elements: usize = job.products().iter().map(|product| product.shape.iter().product::<usize>()).sum();
-    if elements == 0 {
-        return Ok(());
+/// Parses an f32, and refuses a number that would become zero. The library refuses those that become infinite.
+fn parse_number(text: &str) -> std::result::Result<f32, String> {
+    let number: f32 = text.parse().map_err(|why| format!("{why}"))?;
+    if number == 0.0 && text.parse().is_ok_and(|exact: f64| exact != 0.0) {
+        return Err("it is too small for f32, which would hold 0".to_owned());
     }
-    let rows = job.rows();
-    let slices = ((job.flops([1, 1]) / FLOPS_PER_SLICE) as usize).max(elements / ELEMENTS_PER_SLICE);
-    let step = (rows / slices.max(1)).max(64);
-    let progress = Progress::new("evaluating the reference");
-    for start in (0..rows).step_by(step) {
-        progress.set(start as u64, rows as u64);
-        take(job.expected(Pick::Only(&Vec::from_iter(start..rows.min(start + step))))?)?;
-    }
-    Ok(())
-}
-
-/// The reference's results, rounded to their types.
-pub fn reference(job: &dyn Job) -> Result<Vec<Elements>> {
-    let mut results: Vec<Elements> = job.products().iter().map(Elements::zeros).collect();
-    in_slices(job, |slice| {
-        for (result, expected) in results.iter_mut().zip(slice) {
-            expected.values().for_each(|(place, value)| result.set(place, value));
-        }
-        Ok(())
-    })?;
-    Ok(results)
-}
-
-/// How a job's results compare with the reference, over all their elements.
-#[derive(Default)]
-pub struct Verdict {
-    pub checked: usize,
-    pub wrong: usize,
-    /// The largest error, as a share of what that element is allowed.
-    pub worst_share: f64,
-    /// The result that holds that element, and the comparison of the rows around it.
-    pub worst: String,
-}
-
-impl Verdict {
-    pub fn add(&mut self, name: &str, comparison: &Comparison) {
-        self.checked += comparison.checked();
-        self.wrong += comparison.wrong();
-        if let Some(worst) = comparison.worst().filter(|worst| worst.share >= self.worst_share) {
-            (self.worst_share, self.worst) = (worst.share, format!("`{name}`: {comparison}"));
-        }
-    }
-}
-
-pub fn verify(job: &dyn Job, results: &[Elements]) -> Result<Verdict> {
-    let (products, mut verdict) = (job.products(), Verdict::default());
-    in_slices(job, |slice| {
-        for ((product, result), expected) in products.iter().zip(results).zip(slice) {
-            verdict.add(product.name, &expected.compare(result.values())?);
-        }
-        Ok(())
-    })?;
-    Ok(verdict)
+    Ok(number)
 }

@@ -1,42 +1,66 @@
-//! Tensors on the host, and their stand-ins on a device.
+//! Tensors on the host, and their element types.
 
+use clap::ValueEnum;
 use ferrofuse::reference::Values;
-use ferrofuse::{Buffer, Element, Float16, View, ViewMut, bf16, f16};
+use ferrofuse::{Float16, bf16, f16};
 use safetensors::Dtype;
 
-use super::{Product, Target};
-use crate::failure::Result;
+use super::input::Readable;
+use super::{Input, Product};
+use crate::failure::{Result, refuse};
 
 /// `f16` or `bf16`.
-pub trait Half: Float16 + Into<f32> {
-    const STORED: Dtype;
+pub trait Half: Float16 + Readable + Into<f32> {
     fn round(value: f32) -> Self;
-    fn values(elements: &[Self]) -> Values<'_>;
-    fn erase(elements: Vec<Self>) -> Elements;
 }
 
-macro_rules! halves {
-    ($($type:ty: $variant:ident, $stored:ident;)*) => {$(
-        impl Half for $type {
-            const STORED: Dtype = Dtype::$stored;
+impl Half for f16 {
+    fn round(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
 
-            fn round(value: f32) -> Self {
-                Self::from_f32(value)
-            }
+impl Half for bf16 {
+    fn round(value: f32) -> Self {
+        Self::from_f32(value)
+    }
+}
 
-            fn values(elements: &[Self]) -> Values<'_> {
-                elements.into()
-            }
+#[derive(Clone, Copy, Default, PartialEq, Eq, ValueEnum)]
+pub enum HalfName {
+    F16,
+    #[default]
+    Bf16,
+}
 
-            fn erase(elements: Vec<Self>) -> Elements {
-                Elements::$variant(elements)
-            }
+impl HalfName {
+    pub(super) fn stored(self) -> Dtype {
+        match self {
+            Self::F16 => Dtype::F16,
+            Self::Bf16 => Dtype::BF16,
         }
-    )*};
-}
-halves! {
-    f16: F16, F16;
-    bf16: Bf16, BF16;
+    }
+
+    /// The type in which these floating-point tensors are used.
+    pub(super) fn choose(asked: Option<Self>, inputs: &[&Input]) -> Result<Self> {
+        let first = |name: Self| inputs.iter().find(|input| input.dtype == name.stored());
+        match (asked, first(Self::F16), first(Self::Bf16)) {
+            (Some(asked), ..) => Ok(asked),
+            (None, Some(one), Some(other)) => {
+                refuse!("{one} and {other} differ in type; choose one with --dtype")
+            }
+            (None, Some(_), None) => Ok(Self::F16),
+            (None, None, _) => Ok(Self::Bf16),
+        }
+    }
+
+    /// The elements of an input that was read as this type.
+    pub(super) fn values(self, input: &Input) -> Values<'_> {
+        match self {
+            Self::F16 => input.elements::<f16>().into(),
+            Self::Bf16 => input.elements::<bf16>().into(),
+        }
+    }
 }
 
 /// A result's elements.
@@ -45,6 +69,17 @@ pub enum Elements {
     Bf16(Vec<bf16>),
     F32(Vec<f32>),
 }
+
+macro_rules! elements_from {
+    ($($type:ty => $variant:ident),*) => {$(
+        impl From<Vec<$type>> for Elements {
+            fn from(elements: Vec<$type>) -> Self {
+                Self::$variant(elements)
+            }
+        }
+    )*};
+}
+elements_from!(f16 => F16, bf16 => Bf16, f32 => F32);
 
 impl Elements {
     pub(super) fn zeros(product: &Product) -> Self {
@@ -61,6 +96,15 @@ impl Elements {
             Self::F16(elements) => elements[place] = f16::from_f64(value),
             Self::Bf16(elements) => elements[place] = bf16::from_f64(value),
             Self::F32(elements) => elements[place] = value as f32,
+        }
+    }
+
+    /// How many of the elements pass `test`.
+    pub fn count(&self, test: impl Fn(f32) -> bool) -> usize {
+        match self {
+            Self::F16(elements) => elements.iter().filter(|&&it| test(it.into())).count(),
+            Self::Bf16(elements) => elements.iter().filter(|&&it| test(it.into())).count(),
+            Self::F32(elements) => elements.iter().filter(|&&it| test(it)).count(),
         }
     }
 
@@ -81,7 +125,7 @@ impl Elements {
     }
 }
 
-/// A dense row-major tensor. In a job that will only be planned, `data` may be left empty.
+/// A dense row-major tensor.
 #[derive(Clone)]
 pub struct Tensor<T> {
     pub shape: Vec<usize>,
@@ -99,57 +143,21 @@ impl<T> Tensor<T> {
             data: std::iter::repeat_with(draw).take(shape.iter().product()).collect(),
         }
     }
-
-    /// The size of the dimension that is `index` from the last. Missing ones count as 1.
-    pub fn back(&self, index: usize) -> usize {
-        self.shape.iter().rev().nth(index).copied().unwrap_or(1)
-    }
-
-    /// The product of all but the last `dimensions` sizes.
-    pub fn leading(&self, dimensions: usize) -> usize {
-        self.shape.iter().rev().skip(dimensions).product()
-    }
 }
 
-/// A tensor on the target's device, or only its shape if the job is only planned.
-pub(super) enum Placed<T> {
-    Shape(Vec<usize>),
-    Memory(Buffer<T>),
-}
-
-impl Target<'_> {
-    pub(super) fn place<T: Element>(self, tensor: &Tensor<T>) -> Result<Placed<T>> {
-        Ok(match self {
-            Self::Plan(_) => Placed::Shape(tensor.shape.clone()),
-            Self::Run(stream) => Placed::Memory(Buffer::from_slice(stream, &tensor.data, &tensor.shape)?),
-        })
+/// Turns `[.., H, S, D]` into `[.., S, H, D]`, or back. `data` holds the elements, their bytes, or nothing.
+pub fn swap_heads<T: Copy>(shape: &[usize], data: &[T]) -> Tensor<T> {
+    let [ref leading @ .., outer, inner, width] = *shape else {
+        return Tensor { shape: shape.to_vec(), data: data.to_vec() };
+    };
+    let mut swapped = Vec::with_capacity(data.len());
+    if !data.is_empty() {
+        let row_len = data.len() / (leading.iter().product::<usize>() * outer * inner);
+        for matrix in data.chunks(outer * inner * row_len) {
+            for first in 0..inner {
+                matrix.chunks(row_len).skip(first).step_by(inner).for_each(|row| swapped.extend(row));
+            }
+        }
     }
-
-    pub(super) fn place_any<T: Element>(self, tensor: Option<&Tensor<T>>) -> Result<Option<Placed<T>>> {
-        tensor.map(|tensor| self.place(tensor)).transpose()
-    }
-
-    /// Room for a result. Rows that the operation leaves alone stay zero.
-    pub(super) fn zeros<T: Element>(self, shape: &[usize]) -> Result<Placed<T>> {
-        Ok(match self {
-            Self::Plan(_) => Placed::Shape(shape.to_vec()),
-            Self::Run(stream) => Placed::Memory(Buffer::zeros(stream, shape)?),
-        })
-    }
-}
-
-impl<T: Element> Placed<T> {
-    pub fn view(&self) -> Result<View<'_, T>> {
-        Ok(match self {
-            Self::Shape(shape) => View::placeholder(shape)?,
-            Self::Memory(buffer) => buffer.view(),
-        })
-    }
-
-    pub fn view_mut(&mut self) -> Result<ViewMut<'_, T>> {
-        Ok(match self {
-            Self::Shape(shape) => ViewMut::placeholder(shape)?,
-            Self::Memory(buffer) => buffer.view_mut(),
-        })
-    }
+    Tensor { shape: [leading, &[inner, outer, width]].concat(), data: swapped }
 }

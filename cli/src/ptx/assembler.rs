@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use crate::failure::{Failure, Result};
+use crate::interrupt::removed_on_signal;
 
-/// A toolkit program on `PATH`, or in one of the toolkit's usual places.
+/// A tool of the CUDA toolkit, on `PATH`, or in one of the toolkit's usual places.
 pub fn find(tool: &str) -> Option<PathBuf> {
     let on_path = std::env::var_os("PATH").unwrap_or_default();
     let toolkits =
@@ -24,7 +25,7 @@ pub struct Assembled {
 }
 
 pub fn assemble(ptxas: &Path, ptx: &str, target: &str) -> Result<Assembled> {
-    let folder = tempfile::tempdir()?;
+    let folder = removed_on_signal(tempfile::tempdir)?;
     fs::write(folder.path().join("kernel.ptx"), ptx)?;
     let mut command = Command::new(std::path::absolute(ptxas)?);
     command.current_dir(&folder).args([

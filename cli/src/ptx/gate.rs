@@ -6,8 +6,9 @@ use rayon::prelude::*;
 use super::assembler::{self, assemble, figure};
 use super::listing;
 use crate::failure::{Failure, Result};
+use crate::text::say;
 
-/// The cards that the driver will compile a kernel for, its own first.
+/// The GPUs that the driver will compile a kernel for, its own first.
 pub fn targets(kernel: &Kernel) -> &'static [&'static str] {
     if kernel.arch() == Arch::Sm90a {
         &["sm_90a"]
@@ -52,7 +53,7 @@ pub fn run(kernels: &[&'static Kernel]) -> Result<()> {
         let reported = assembled.map_or_else(|why| vec![why.to_string()], |it| defects_in_report(&it.report));
         let defects = [defects_in_ptx(ptx), reported].concat();
         if !defects.is_empty() {
-            eprintln!("{} for {target}: {}", kernel.name(), defects.join("; "));
+            say!("{} for {target}: {}", kernel.name(), defects.join("; "));
         }
         !defects.is_empty()
     };
@@ -60,7 +61,7 @@ pub fn run(kernels: &[&'static Kernel]) -> Result<()> {
     if defective > 0 {
         return Err(Failure::Other(format!("{defective} of {} builds have defects", builds.len())));
     }
-    eprintln!("{} builds of {} kernels are clean", builds.len(), kernels.len());
+    say!("{} builds of {} kernels are clean", builds.len(), kernels.len());
     Ok(())
 }
 

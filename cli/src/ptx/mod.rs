@@ -34,7 +34,7 @@ pub enum Command {
     },
     /// Instruction mix, launch bounds and shared memory; with ptxas, also registers, spills and SASS counts
     Stats(Selection),
-    /// Assemble kernels for every card, and fail on what slows them; for CI, not a stable interface
+    /// Assemble kernels for every GPU, and fail on what slows them; for CI, not a stable interface
     #[command(hide = true)]
     Gate(Selection),
 }

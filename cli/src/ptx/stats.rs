@@ -13,7 +13,7 @@ use super::assembler::{self, assemble, figure};
 use super::listing;
 use crate::failure::Result;
 use crate::progress::Progress;
-use crate::text::print_table;
+use crate::text::{print_table, say};
 
 /// The columns of the table that count PTX instructions, and how those begin.
 const KINDS: [(&str, &[&str]); 4] = [
@@ -88,9 +88,9 @@ pub fn print(kernels: &[&'static Kernel]) -> Result<()> {
     let tools = Tools { ptxas: assembler::find("ptxas"), nvdisasm: assembler::find("nvdisasm") };
     match tools {
         Tools { ptxas: None, .. } => {
-            eprintln!("note: registers, spills and SASS counts need ptxas, which was not found")
+            say!("note: registers, spills and SASS counts need ptxas, which was not found")
         }
-        Tools { nvdisasm: None, .. } => eprintln!("note: SASS counts need nvdisasm, which was not found"),
+        Tools { nvdisasm: None, .. } => say!("note: SASS counts need nvdisasm, which was not found"),
         _ => {}
     }
     let (progress, done) = (Progress::new("assembling"), AtomicU64::new(0));

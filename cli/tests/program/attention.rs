@@ -102,3 +102,21 @@ fn bad_options_and_indices_are_refused() {
         folder.refuses(&format!("{ATTENTION} {flags}"), 2, &[part]);
     }
 }
+
+#[test]
+fn pages_behind_the_window_may_have_been_freed() {
+    let more = [("lens", Tensor::indices(&[1], &[6])), ("table", Tensor::indices(&[1, 3], &[-1, 1, 0]))];
+    let (tensors, paged) = (inputs(&[1, 1], &[2, 2], &more), "--kv-lens in:lens --page-table in:table");
+    assert_sees(&tensors, &format!("{paged} --window 2,0"), &[1, 1, 1], &[&[3, 0, 1]]);
+    Folder::with(&tensors).refuses(
+        &format!("{ATTENTION} {paged} --window 4,0"),
+        2,
+        &["page_table[0, 0] is -1"],
+    );
+}
+
+#[test]
+fn a_softcap_of_zero_is_off() {
+    let folder = Folder::with(&["q", "k", "v"].map(|name| (name, Tensor::random(BF16, &[1, 5, 1, D], 1))));
+    assert_eq!(folder.results(&format!("{ATTENTION} --softcap 0")), folder.results(ATTENTION));
+}

@@ -48,7 +48,7 @@ fn bench_prints_json_lines() {
     assert_eq!(lines.len(), 3);
     for line in lines {
         assert!(line["set"] == "gemm-decode" && line["shape"].is_string() && line["kernel"] != "", "{line}");
-        // No card reads these weights faster.
+        // No GPU reads these weights faster.
         assert!(line["micros"].as_f64().unwrap() > 15.0, "{line}");
     }
 }

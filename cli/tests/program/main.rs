@@ -1,12 +1,18 @@
-//! Drives the `ferrofuse` program as a user would.
+//! Drives the `ferrofuse` CLI as a user would.
 //!
-//! `FERROFUSE_BACKEND` chooses the backend, as for the library's suite, and `FERROFUSE_PROGRAM` names the
-//! program if it has moved since the build.
+//! `FERROFUSE_BACKEND` chooses the backend, as for the library's tests, and `FERROFUSE_PROGRAM` names the
+//! executable if it has moved since the build.
 
 mod attention;
 mod commands;
+mod companions;
 mod dual_gemm;
 mod files;
+mod limits;
 mod nvfp4;
+mod quantize;
 mod released_file;
+mod shards;
 mod support;
+mod warnings;
+mod writing;

@@ -6,8 +6,8 @@ use crate::dual_gemm::{GEMM, product};
 use crate::support::{Folder, Tensor, silu};
 
 /// Two codes for 1, and the e4m3 scale 1.
-const ONES: f64 = 0x22 as f64;
-const ONE: f64 = 0x38 as f64;
+pub const ONES: f64 = 0x22 as f64;
+pub const ONE: f64 = 0x38 as f64;
 
 fn ones() -> Vec<(&'static str, Tensor)> {
     let (codes, scales) = (Tensor::full(U8, &[2, 8], ONES), Tensor::full(F8_E4M3, &[2, 1], ONE));

@@ -1,6 +1,6 @@
-//! A scratch folder, the files in it, and runs of the program there.
+//! A scratch folder, the files in it, and runs of the CLI there.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::PathBuf;
 use std::process::Command;
@@ -23,6 +23,7 @@ impl Tensor {
             Dtype::F16 => f16::from_f64(value).to_le_bytes().to_vec(),
             Dtype::BF16 => bf16::from_f64(value).to_le_bytes().to_vec(),
             Dtype::F32 => (value as f32).to_le_bytes().to_vec(),
+            Dtype::F64 => value.to_le_bytes().to_vec(),
             Dtype::I32 => (value as i32).to_le_bytes().to_vec(),
             Dtype::I64 => (value as i64).to_le_bytes().to_vec(),
             _ => vec![value as u8],
@@ -128,6 +129,30 @@ impl Folder {
         fs::write(self.path(name), safetensors::serialize(views, None).unwrap()).unwrap();
     }
 
+    /// Writes tensors of zeros as holes in the file, so that they may be of any size.
+    pub fn save_zeros(&self, name: &str, tensors: &[(&str, Dtype, &[usize])]) {
+        let mut end = 0;
+        let describe = |&(name, dtype, shape): &(&str, Dtype, &[usize])| {
+            let start = end;
+            end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+            (
+                name.to_owned(),
+                serde_json::json!({"dtype": dtype, "shape": shape, "data_offsets": [start, end]}),
+            )
+        };
+        let header = serde_json::Value::Object(tensors.iter().map(describe).collect()).to_string();
+        fs::write(self.path(name), [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat())
+            .unwrap();
+        let file = fs::File::options().write(true).open(self.path(name)).unwrap();
+        file.set_len((8 + header.len() + end) as u64).unwrap();
+    }
+
+    /// The names of the files at the folder's top.
+    pub fn listing(&self) -> BTreeSet<String> {
+        let entries = fs::read_dir(self.0.path()).unwrap();
+        entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+    }
+
     pub fn load(&self, name: &str) -> BTreeMap<String, Tensor> {
         let bytes = fs::read(self.path(name)).unwrap();
         let owned = |view: TensorView<'_>| Tensor {
@@ -151,9 +176,17 @@ impl Folder {
         command
     }
 
-    /// Runs the program on a line of arguments that hold no spaces.
+    /// Runs the CLI on a line of arguments that hold no spaces.
     pub fn run(&self, line: &str) -> Outcome {
         outcome(self.command().args(line.split_whitespace()))
+    }
+
+    /// The CLI with a line of arguments, which may redirect, in a shell that has first run `setup`.
+    pub fn in_shell(&self, setup: &str, line: &str) -> Command {
+        let mut shell = Command::new("sh");
+        shell.current_dir(self.0.path()).arg("-c").arg(format!("{setup}\nexec \"$0\" {line}"));
+        shell.arg(self.command().get_program());
+        shell
     }
 
     /// The tensors that `ferrofuse run LINE` writes, on the reference and then, verified, on the backend.
@@ -169,7 +202,7 @@ impl Folder {
     #[track_caller]
     pub fn refuses(&self, line: &str, status: i32, parts: &[&str]) {
         fs::write(self.path("out"), "earlier").unwrap();
-        let count = || fs::read_dir(self.0.path()).unwrap().count();
+        let count = || self.listing().len();
         let before = count();
         for backend in ["reference", "sim"] {
             self.run(&format!("run {line} --out out --backend {backend}")).ends(status, parts);

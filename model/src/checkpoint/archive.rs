@@ -47,6 +47,16 @@ impl Archive {
         Ok(Self { path: path.to_owned(), contents })
     }
 
+    /// The file that was opened.
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
+    /// That file, and the shards that it names.
+    pub fn files(&self) -> impl Iterator<Item = PathBuf> {
+        std::iter::once(self.path.clone()).chain(self.shards().into_iter().map(|shard| self.beside(shard)))
+    }
+
     /// The names of all tensors.
     pub fn names(&self) -> Vec<String> {
         match &self.contents {

@@ -3,6 +3,8 @@
 mod archive;
 pub mod memory;
 mod stored;
+mod whole;
 
 pub use archive::Archive;
 pub use stored::Stored;
+pub use whole::{Checkpoint, folder, same_file};

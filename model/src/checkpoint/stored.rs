@@ -70,30 +70,50 @@ impl Stored {
             .map_err(|why| Error::Io(format!("cannot read {self} from {}: {why}", self.path.display())))
     }
 
-    /// The elements of any floating-point type from 16 bits up.
+    /// The elements, each converted as it is read, so that the stored ones are never all in memory.
+    fn converted<S: Pod, T>(&self, convert: impl Fn(S) -> Result<T>) -> Result<Vec<T>> {
+        const CHUNK: usize = 1 << 20;
+        let len = self.bytes / size_of::<S>();
+        memory::require(len as f64 * size_of::<T>() as f64, &self.to_string())?;
+        let (mut all, mut chunk) = (Vec::with_capacity(len), Vec::new());
+        while all.len() < len {
+            chunk.resize(CHUNK.min(len - all.len()), S::zeroed());
+            self.read_into(all.len(), &mut chunk)?;
+            for &element in &chunk {
+                all.push(convert(element)?);
+            }
+        }
+        Ok(all)
+    }
+
+    /// The elements of any floating-point type from 16 bits up. One that f32 cannot hold is refused.
     pub fn floats(&self) -> Result<Vec<f32>> {
-        Ok(match self.dtype {
-            Dtype::F16 => self.read::<f16>()?.into_iter().map(f32::from).collect(),
-            Dtype::BF16 => self.read::<bf16>()?.into_iter().map(f32::from).collect(),
-            Dtype::F32 => self.read()?,
-            Dtype::F64 => self.read::<f64>()?.into_iter().map(|value| value as f32).collect(),
+        match self.dtype {
+            Dtype::F16 => self.converted(|value: f16| Ok(value.into())),
+            Dtype::BF16 => self.converted(|value: bf16| Ok(value.into())),
+            Dtype::F32 => self.read(),
+            Dtype::F64 => self.converted(|value: f64| {
+                if value.is_finite() && (value as f32).is_infinite() {
+                    refuse!("{self} holds {value:e}, which is too large for f32, bf16 and f16");
+                }
+                Ok(value as f32)
+            }),
             _ => refuse!("{self} must be F16, BF16 or F32"),
-        })
+        }
     }
 
     /// Lengths, offsets or page ids. PyTorch's default integer type is I64, so that is taken too.
     pub fn indices(&self) -> Result<Vec<i32>> {
-        let wide: Vec<i64> = match self.dtype {
-            Dtype::I32 => return self.read(),
-            Dtype::U32 => self.read::<u32>()?.into_iter().map(i64::from).collect(),
-            Dtype::I64 => self.read()?,
-            _ => refuse!("{self} must be I32 or I64"),
-        };
         let narrow = |value: i64| match i32::try_from(value) {
             Ok(value) => Ok(value),
             Err(_) => refuse!("{self} holds {value}, which does not fit 32 bits"),
         };
-        wide.into_iter().map(narrow).collect()
+        match self.dtype {
+            Dtype::I32 => self.read(),
+            Dtype::U32 => self.converted(|value: u32| narrow(value.into())),
+            Dtype::I64 => self.converted(narrow),
+            _ => refuse!("{self} must be I32 or I64"),
+        }
     }
 }
 
