@@ -61,7 +61,7 @@ pub use error::{ArgumentKind, Error, Result, SimulatorReport};
 pub use half::{bf16, f16};
 pub use ops::attention::{Attention, Merge};
 pub use ops::gemm::{DualGemm, Operand};
-pub use ops::nvfp4::{Dequantize, Nvfp4, Quantize, ScaleLayout};
+pub use ops::nvfp4::{Dequantize, Nvfp4, Nvfp4Buffer, Quantize, ScaleLayout};
 pub use ops::operation::Operation;
 pub use ops::plan::Plan;
 pub use ops::scalar::Scalar;
@@ -69,7 +69,7 @@ pub use runtime::backend::Memory;
 pub use runtime::backend::simulator::{Progress, SimulatedCard, SimulatorOptions};
 pub use runtime::device::Device;
 pub use runtime::kernel::{Arch, Kernel, kernels};
-pub use runtime::memory::{Buffer, View, ViewMut};
+pub use runtime::memory::{Buffer, PinnedBuffer, View, ViewMut};
 pub use runtime::status::{Fault, Faults, Status};
 pub use runtime::stream::{Event, Graph, Stream};
 

@@ -14,6 +14,8 @@ pub struct Options {
     pub shared_memory_limit: u32,
     /// Major and minor compute capability. A module built for another chip is refused at launch.
     pub compute_capability: (u32, u32),
+    /// The most CTAs in a cluster, on a chip that has clusters. No chip takes more than 8.
+    pub largest_cluster: u32,
     /// Bytes of device memory. The host only pays for the pages that are written.
     pub memory_bytes: u64,
     /// When asynchronous copies complete, and in what order warps run.
@@ -32,6 +34,7 @@ impl Default for Options {
             sm_count: 4,
             shared_memory_limit: 227 * 1024,
             compute_capability: (9, 0),
+            largest_cluster: 8,
             memory_bytes: 80 << 30,
             completion: Completion::Latest,
             checks: true,

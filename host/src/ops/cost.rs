@@ -95,18 +95,25 @@ pub(crate) fn resident(device: &DeviceFacts, threads: u32, registers: u32, share
     (device.shared_bytes_per_sm / (shared_bytes + 1024)).min(65_536 / (threads * registers)).max(1)
 }
 
-/// The most blocks that a cluster can have, if `clusters` of them are to run at once with `resident` blocks on an SM.
+/// The most CTAs that a cluster can have, if `clusters` of them are to run at once with `resident` CTAs on an SM.
 ///
-/// A cluster lies within one group of SMs. Groups differ from card to card, but most have 16, and about one SM in
-/// eleven serves only clusters of two.
+/// A cluster lies within one group of SMs. Groups differ from GPU to GPU, but most have 16, and about one SM in
+/// eleven serves only clusters of two. That estimate gives all GPUs of one model the same plans, and so the same
+/// bits. Where the driver says that fewer clusters fit, its count holds.
 pub(crate) fn cluster_blocks(device: &DeviceFacts, resident: u32, clusters: f32) -> u32 {
     const GROUP: u32 = 16;
     let grouped = device.sm_count * 10 / 11;
-    let fitting = |size: u32| match size {
+    let estimate = |size: u32| match size {
         2 => device.sm_count * resident / 2,
         _ => grouped / GROUP * (GROUP * resident / size) + grouped % GROUP * resident / size,
     };
-    (2..=MOST_CLUSTER_BLOCKS).rfind(|&size| fitting(size) as f32 >= clusters).unwrap_or(1)
+    let fitting = |size: u32| estimate(size).min(device.clusters.at_once(size, resident));
+    (2..=MOST_CLUSTER_BLOCKS).rfind(|&size| fitting(size) as f32 >= clusters.max(1.0)).unwrap_or(1)
+}
+
+/// Whether a persistent kernel, with one CTA on each SM, can run as clusters of `size` CTAs.
+pub(crate) fn clusters_fill(device: &DeviceFacts, size: u32) -> bool {
+    device.clusters.at_once(size, 1) >= (device.sm_count / size).max(1) && device.sm_count >= size
 }
 
 /// Keeps the cheapest of the choices that it is offered; of equals, the first.

@@ -37,6 +37,39 @@ pub trait Operation: sealed::Sealed + fmt::Debug {
     fn run_with(&mut self, stream: &Stream, workspace: ViewMut<'_, u8>) -> Result<()>;
 }
 
+impl Device {
+    /// The largest [`Plan::workspace_bytes`] of the calls that `call` describes, one for each of `shapes`.
+    ///
+    /// A smaller problem may be split more, and so need more workspace than a larger one. So this plans every
+    /// call, and a workspace of this size serves each of them. Describe them with
+    /// [placeholders](crate::View::placeholder), which plan as contiguous buffers do.
+    ///
+    /// ```
+    /// use ferrofuse::{Device, DualGemm, SimulatorOptions, View, ViewMut, bf16};
+    ///
+    /// let device = Device::simulator(SimulatorOptions::new().sm_count(132));
+    /// let weights = View::<bf16>::placeholder(&[1024, 4096])?;
+    /// let bytes = device.largest_workspace(1..=512, |m| {
+    ///     let (a, c) = (View::<bf16>::placeholder(&[m, 4096])?, ViewMut::<bf16>::placeholder(&[m, 1024])?);
+    ///     Ok(DualGemm::new(a, weights, weights, c))
+    /// })?;
+    /// println!("any batch of up to 512 rows runs with {bytes} bytes");
+    /// # Ok::<(), ferrofuse::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// The first error of `call`, or of a call's plan.
+    pub fn largest_workspace<S, O: Operation>(
+        &self,
+        shapes: impl IntoIterator<Item = S>,
+        mut call: impl FnMut(S) -> Result<O>,
+    ) -> Result<usize> {
+        shapes
+            .into_iter()
+            .try_fold(0, |largest, shape| Ok(call(shape)?.plan(self)?.workspace_bytes().max(largest)))
+    }
+}
+
 pub(crate) mod sealed {
     pub trait Sealed {}
 }
@@ -119,9 +152,9 @@ pub(crate) fn run<C: Call>(call: &C, stream: &Stream, workspace: Option<ViewMut<
         let address =
             workspace.map_or(0, |workspace| workspace.address.next_multiple_of(WORKSPACE_ALIGN as u64));
         // SAFETY: the problem describes the call's views, which are on this device and do not overlap.
-        // `enqueue` has ordered those that are owned, and `from_raw`'s caller answers for the others. The
+        // `enqueue_call` has ordered those that are owned, and `from_raw`'s caller answers for the others. The
         // workspace has room for the plan's bytes after alignment.
-        stream.enqueue(arguments.uses(), |launcher| unsafe { problem.launch(&plan, address, launcher) })
+        stream.enqueue_call(arguments, |launcher| unsafe { problem.launch(&plan, address, launcher) })
     };
     if needed == 0 || given.is_some() {
         return launch(&arguments, given.filter(|_| needed > 0).map(|given| given.region));

@@ -127,11 +127,10 @@ impl fmt::Debug for Plan {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Arch;
 
     #[test]
     fn joined_plans_keep_their_order_and_get_disjoint_workspaces() {
-        let [a, b, c, d] = [0, 1, 2, 3].map(|row| Some(Kernel::of(row, Arch::Sm80)));
+        let [a, b, c, d] = [0, 1, 2, 3].map(|row| crate::kernels().nth(row));
         let main = Plan { splits: 3, workspace: 300, ..Plan::launching([b, None, c]) };
         let (first, last) = (Plan { workspace: 10, ..Plan::launching([a]) }, Plan::launching([d]));
         let all = main.preceded_by(first).followed_by(last).followed_by(Plan::EMPTY);

@@ -27,7 +27,12 @@ fn packed(rows: usize, k: usize) -> Nvfp4<'static> {
 }
 
 #[track_caller]
-fn refused<T: std::fmt::Debug>(result: ferrofuse::Result<T>, name: &str, kind: ArgumentKind, words: &str) {
+pub fn refused<T: std::fmt::Debug>(
+    result: ferrofuse::Result<T>,
+    name: &str,
+    kind: ArgumentKind,
+    words: &str,
+) {
     let error = result.unwrap_err();
     let text = error.to_string();
     assert!(error.is_bad_input() && text.contains(words), "{text}");

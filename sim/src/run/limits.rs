@@ -20,7 +20,7 @@ pub fn check(header: &Header, launch: &Launch<'_>, options: &Options) -> Result<
     let max_threads = header.max_threads.unwrap_or(1024).min(1024);
     let shared = u64::from(shared_bytes) + u64::from(header.static_shared_bytes);
     let (capability, limit) = (options.compute_capability, options.shared_memory_limit);
-    let max_cluster = if capability.0 >= 9 { 8 } else { 1 };
+    let max_cluster = if capability.0 >= 9 { options.largest_cluster.clamp(1, 8) } else { 1 };
 
     let reason = if !runs(&header.target, capability) {
         format!("compute capability {}.{} does not run {}", capability.0, capability.1, header.target)

@@ -128,7 +128,7 @@ impl Problem {
         }
         let units = heads * u128::from(splits);
         // A pair shares its loads of K and V, which pays once the chip is full.
-        let full = units * u128::from(tiles) > device.sm_count.into() && device.sm_count >= 2;
+        let full = units * u128::from(tiles) > device.sm_count.into() && cost::clusters_fill(device, 2);
         let may_pair = choice.may_pair && full && !self.has_unused_slots() && tuning::allows("pair", 1);
         let unmasked = self.window_left.is_none() && self.window_right.is_none();
         match () {

@@ -1,6 +1,9 @@
 //! What a backend tells about its device.
 
+use std::array::from_fn;
 use std::sync::Arc;
+
+use ferrofuse_gpu::abi::MOST_CLUSTER_BLOCKS;
 
 use super::Backend;
 use crate::Arch;
@@ -25,6 +28,42 @@ pub(crate) struct DeviceFacts {
     /// An SM's shared memory, of which the driver keeps 1 KiB for each resident CTA.
     pub shared_bytes_per_sm: u32,
     pub l2_bytes: u32,
+    pub clusters: ClusterLimits,
+}
+
+/// How many clusters of each size a device runs at once. A cluster lies within one group of SMs, and groups differ
+/// between products, between single GPUs, and under MIG, so only the driver knows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct ClusterLimits([[u16; Self::SIZES]; Self::MOST_RESIDENT]);
+
+impl ClusterLimits {
+    /// Sizes begin at 2.
+    const SIZES: usize = MOST_CLUSTER_BLOCKS as usize - 1;
+    /// More CTAs than this on an SM are counted as this many.
+    const MOST_RESIDENT: usize = 8;
+
+    /// A device without clusters.
+    #[cfg(feature = "cuda")]
+    pub const NONE: Self = Self([[0; Self::SIZES]; Self::MOST_RESIDENT]);
+
+    /// Asks `count(size, resident)` for each entry of [`at_once`](Self::at_once).
+    pub fn from_fn(count: impl Fn(u32, u32) -> u32) -> Self {
+        let entry = |size: usize, resident: usize| {
+            u16::try_from(count(size as u32, resident as u32)).unwrap_or(u16::MAX)
+        };
+        Self(from_fn(|resident| from_fn(|size| entry(size + 2, resident + 1))))
+    }
+
+    /// The clusters of `size` CTAs, 2 or more, that run at once if `resident` CTAs fit on an SM.
+    pub fn at_once(&self, size: u32, resident: u32) -> u32 {
+        let count = |resident: usize| self.0[resident - 1].get(size as usize - 2).copied().unwrap_or(0);
+        // A launch fails if not even one cluster fits, so that must not depend on an estimate of `resident`.
+        if resident == 0 || count(1) == 0 {
+            0
+        } else {
+            count(Self::MOST_RESIDENT.min(resident as usize)).into()
+        }
+    }
 }
 
 /// The fastest kernels that a device of this compute capability runs.

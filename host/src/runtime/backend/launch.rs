@@ -4,33 +4,38 @@ use std::ops::Range;
 
 use ferrofuse_gpu::abi;
 
-use super::{Backend, RawStream};
+use super::{Backend, Overlap, RawStream};
 use crate::runtime::kernel::TypedKernel;
 use crate::{Kernel, Result};
 
 /// The shape of one launch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LaunchConfig {
-    /// Blocks along x, y and z.
+    /// CTAs along x, y and z.
     pub grid: [u32; 3],
-    /// Threads in a block, all along x.
+    /// Threads in a CTA, all along x.
     pub threads: u32,
-    /// Dynamic shared memory of a block.
+    /// Dynamic shared memory of a CTA.
     pub shared_bytes: u32,
-    /// Blocks in a cluster, along x; 1 for no cluster.
+    /// CTAs in a cluster, along x; 1 for no cluster.
     pub cluster: u32,
     /// Lets the kernel start before the one ahead of it has ended (programmatic dependent launch). The
     /// kernel must run `griddepcontrol.wait` before it touches global memory. Only for `sm_90a` kernels.
+    /// An operation leaves it unset: its launcher sets it wherever that is sound.
     pub dependent: bool,
+    /// Asks for the largest shared-memory carve-out. An SM keeps its carve-out while any CTA is resident, and by
+    /// default gets what that kernel alone needs, which would leave no room for a CTA of the next launch.
+    pub shares_sms: bool,
 }
 
 impl LaunchConfig {
     /// A one-dimensional grid without clusters.
-    pub const fn new(blocks: u32, threads: u32, shared_bytes: u32) -> Self {
-        Self { grid: [blocks, 1, 1], threads, shared_bytes, cluster: 1, dependent: false }
+    pub const fn new(ctas: u32, threads: u32, shared_bytes: u32) -> Self {
+        Self { grid: [ctas, 1, 1], threads, shared_bytes, cluster: 1, dependent: false, shares_sms: false }
     }
 
     /// For a kernel that follows another of the same call: it starts up early if it can.
+    #[allow(dead_code)]
     pub(crate) fn after_own(self, kernel: &Kernel) -> Self {
         Self { dependent: kernel.overlaps(), ..self }
     }
@@ -88,20 +93,23 @@ pub type TensorMap = [u64; 16];
 pub(crate) struct Launcher<'a> {
     pub backend: &'a dyn Backend,
     pub stream: RawStream,
+    /// Present for the kernels of an operation. Without it, every launch is queued as it is configured.
+    pub overlap: Option<&'a Overlap>,
 }
 
 impl Launcher<'_> {
     /// Whether the next launch, if it is of a Hopper kernel, can start before the launch ahead has ended.
     #[allow(dead_code)]
     pub fn overlaps(&self) -> bool {
-        false
+        self.overlap.is_some_and(Overlap::is_allowed)
     }
 
     /// Whether the next launch may read all of these address ranges before its `griddep_wait`. It is false
     /// unless the launch ahead is known, and known not to write them.
     #[allow(dead_code)]
-    pub fn may_read_early(&self, _ranges: &[Range<u64>]) -> bool {
-        false
+    pub fn may_read_early(&self, ranges: &[Range<u64>]) -> bool {
+        self.overlaps()
+            && self.overlap.is_some_and(|overlap| ranges.iter().all(|range| overlap.may_read_early(range)))
     }
 
     pub fn tensor_map(&self, spec: &TensorMapSpec<'_>) -> Result<TensorMap> {
@@ -119,7 +127,8 @@ impl Launcher<'_> {
         let swizzle = match box_sizes[0] {
             16 => Swizzle::B32,
             32 => Swizzle::B64,
-            _ => Swizzle::B128,
+            64 => Swizzle::B128,
+            other => unreachable!("no swizzle spans a row of {other} elements"),
         };
         let l2_promotion = L2Promotion::B256;
         let (sizes, box_sizes) = (&sizes.map(u64::from), &box_sizes);
@@ -160,7 +169,8 @@ impl Launcher<'_> {
         config: &LaunchConfig,
         parameters: &[u8],
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { self.backend.launch(self.stream, kernel, config, parameters) }
+        let config = self.overlap.map_or(*config, |overlap| overlap.next_launch(kernel, config));
+        // SAFETY: the caller's promise. A kernel that is made dependent keeps the rule for overlap.
+        unsafe { self.backend.launch(self.stream, kernel, &config, parameters) }
     }
 }

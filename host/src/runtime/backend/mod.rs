@@ -4,15 +4,17 @@
 pub(crate) mod driver;
 mod facts;
 mod launch;
+mod overlap;
 pub(crate) mod simulator;
 
 use std::any::Any;
 use std::time::Duration;
 
 pub use facts::Memory;
-pub(crate) use facts::{DeviceFacts, Opened, best_arch};
+pub(crate) use facts::{ClusterLimits, DeviceFacts, Opened, best_arch};
 pub(crate) use launch::Launcher;
 pub use launch::{L2Promotion, LaunchConfig, Swizzle, TensorMap, TensorMapSpec};
+pub(crate) use overlap::{AddressRanges, Overlap};
 
 use crate::{Kernel, Result};
 
@@ -21,6 +23,9 @@ use crate::{Kernel, Result};
 pub(crate) struct RawStream(pub usize);
 
 impl RawStream {
+    /// The null stream, and `CU_STREAM_LEGACY`, which names the same one.
+    pub const NULL: Self = Self(0);
+    pub const LEGACY: Self = Self(1);
     /// `CU_STREAM_PER_THREAD`: one handle that names a different stream in each thread.
     pub const PER_THREAD: Self = Self(2);
 }
@@ -49,6 +54,13 @@ pub(crate) trait Backend: Any + Recorder {
     /// `address` came from `allocate`, and no work uses it any more.
     unsafe fn free(&self, address: u64);
 
+    /// Allocates `bytes`, which is not 0, of page-locked host memory that is aligned for every element type.
+    fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8>;
+
+    /// # Safety
+    /// `pointer` came from `allocate_pinned(bytes)`, and no work uses it any more.
+    unsafe fn free_pinned(&self, pointer: *mut u8, bytes: usize);
+
     fn create_stream(&self) -> Result<RawStream>;
 
     /// # Safety
@@ -70,6 +82,24 @@ pub(crate) trait Backend: Any + Recorder {
     /// # Safety
     /// The two ranges are disjoint, and valid and free of conflicting work until the copy has run.
     unsafe fn copy(&self, stream: RawStream, to: u64, from: u64, bytes: usize) -> Result<()>;
+
+    /// Queues a copy from pinned memory to the device.
+    ///
+    /// # Safety
+    /// Both ranges are valid and free of conflicting work, the host's too, until the copy has run.
+    unsafe fn copy_from_pinned(
+        &self,
+        stream: RawStream,
+        to: u64,
+        from: *const u8,
+        bytes: usize,
+    ) -> Result<()>;
+
+    /// Queues a copy from the device to pinned memory.
+    ///
+    /// # Safety
+    /// As [`copy_from_pinned`](Self::copy_from_pinned).
+    unsafe fn copy_to_pinned(&self, stream: RawStream, to: *mut u8, from: u64, bytes: usize) -> Result<()>;
 
     /// Writes `count` copies of `element`, which has 1, 2 or 4 bytes.
     ///

@@ -1,5 +1,6 @@
 //! All the memory of one call, and the checks that concern it as a whole.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::region::Origin;
@@ -35,7 +36,7 @@ impl<'a> Arguments<'a> {
         }
     }
 
-    fn iter(&self) -> impl Iterator<Item = &Argument<'a>> {
+    fn iter(&self) -> impl Iterator<Item = &Argument<'a>> + Clone {
         self.slots[..self.len].iter().flatten().chain(&self.overflow)
     }
 
@@ -63,7 +64,7 @@ impl<'a> Arguments<'a> {
                 return Err(ArgumentKind::Overlap.error(output.name, found, rule));
             }
             let clashes = |other: &&Argument<'_>| match (output.origin, other.origin) {
-                // Borrowing keeps buffers apart, and a placeholder is nowhere.
+                // Borrowing keeps owned views apart, the halves of a split too. A placeholder is nowhere.
                 (Origin::Owned(_), Origin::Owned(_))
                 | (Origin::Placeholder, _)
                 | (_, Origin::Placeholder) => false,
@@ -81,8 +82,22 @@ impl<'a> Arguments<'a> {
         Ok(())
     }
 
+    /// The addresses that the call can write.
+    pub fn written(&self) -> impl Iterator<Item = Range<u64>> {
+        self.iter()
+            .filter(|argument| argument.access == Access::Exclusive)
+            .map(|argument| argument.addresses())
+    }
+
+    /// The addresses of the raw views among them, whose other users the library cannot see.
+    pub fn raw(&self) -> impl Iterator<Item = Range<u64>> {
+        self.iter()
+            .filter(|argument| matches!(argument.origin, Origin::Raw))
+            .map(|argument| argument.addresses())
+    }
+
     /// The owned memory among them, for `Stream::enqueue`.
-    pub fn uses(&self) -> impl Iterator<Item = (&'a Arc<Allocation>, Access)> {
+    pub fn uses(&self) -> impl Iterator<Item = (&'a Arc<Allocation>, Access)> + Clone {
         self.iter().filter_map(|argument| Some((argument.region.allocation()?, argument.access)))
     }
 }

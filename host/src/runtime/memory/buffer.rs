@@ -2,29 +2,10 @@
 
 use std::fmt;
 use std::marker::PhantomData;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
-use super::{Layout, Region, copy};
-use crate::runtime::backend::Backend;
-use crate::runtime::stream::Users;
-use crate::{Device, Element, Result, Stream, View, ViewMut, lock};
-
-/// One allocation, shared by its buffer and the graphs that use it.
-pub(crate) struct Allocation {
-    pub backend: Arc<dyn Backend>,
-    pub address: u64,
-    pub users: Mutex<Users>,
-}
-
-impl Drop for Allocation {
-    fn drop(&mut self) {
-        // Memory whose work is not known to be over is leaked: that takes a failed context or a broken promise.
-        if lock(&self.users).wait().is_ok() {
-            // SAFETY: the address came from `allocate`, nothing refers to it any more, and its work is done.
-            unsafe { self.backend.free(self.address) };
-        }
-    }
-}
+use super::{Allocation, Layout, Region, copy};
+use crate::{Device, Element, Result, Stream, View, ViewMut};
 
 /// A contiguous tensor that owns its device memory.
 ///
@@ -56,9 +37,8 @@ impl<T: Element> Buffer<T> {
     /// [`OutOfMemory`](crate::Error::OutOfMemory), after which the device is as usable as before.
     pub fn uninit(device: &Device, shape: &[usize]) -> Result<Self> {
         let layout = Layout::contiguous(shape)?;
-        let address = device.backend.allocate((layout.len() * size_of::<T>()).max(1))?;
-        let memory = Allocation { backend: device.backend.clone(), address, users: Mutex::default() };
-        Ok(Self { memory: Arc::new(memory), layout, element: PhantomData })
+        let memory = Allocation::on_device(&device.backend, layout.len() * size_of::<T>())?;
+        Ok(Self { memory, layout, element: PhantomData })
     }
 
     /// Allocates a tensor, and queues filling it with zeros.

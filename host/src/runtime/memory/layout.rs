@@ -1,6 +1,6 @@
 //! Shapes and strides.
 
-use std::ops::{Bound, RangeBounds};
+use std::ops::{Bound, Range, RangeBounds};
 
 use crate::{ArgumentKind, Result};
 
@@ -127,7 +127,7 @@ impl Layout {
         Some(unit)
     }
 
-    fn size_of(&self, dim: usize) -> Result<usize> {
+    pub fn size_of(&self, dim: usize) -> Result<usize> {
         self.shape().get(dim).copied().ok_or_else(|| {
             ArgumentKind::Shape.error(
                 "dim",
@@ -137,8 +137,13 @@ impl Layout {
         })
     }
 
-    /// The offset and layout of a range of one dimension.
-    pub fn slice(&self, dim: usize, range: impl RangeBounds<usize>) -> Result<(usize, Self)> {
+    /// The indices that `range`, the argument `name`, selects of one dimension.
+    pub fn range(
+        &self,
+        dim: usize,
+        name: &'static str,
+        range: impl RangeBounds<usize>,
+    ) -> Result<Range<usize>> {
         let size = self.size_of(dim)?;
         let start = match range.start_bound() {
             Bound::Included(&start) => start,
@@ -152,8 +157,14 @@ impl Layout {
         };
         if start > end || end > size {
             let rule = format!("dimension {dim} has indices 0..{size}");
-            return Err(ArgumentKind::Shape.error("range", format!("is {start}..{end}"), rule));
+            return Err(ArgumentKind::Shape.error(name, format!("is {start}..{end}"), rule));
         }
+        Ok(start..end)
+    }
+
+    /// The offset and layout of a range of one dimension.
+    pub fn slice(&self, dim: usize, range: impl RangeBounds<usize>) -> Result<(usize, Self)> {
+        let Range { start, end } = self.range(dim, "range", range)?;
         let mut layout = *self;
         layout.shape[dim] = end - start;
         Ok((if layout.len() == 0 { 0 } else { start * self.strides[dim] }, layout))
@@ -183,6 +194,31 @@ impl Layout {
             (layout.shape[to], layout.strides[to]) = (self.shape[from], self.strides[from]);
         }
         Ok(layout)
+    }
+
+    /// The same bytes as elements of `to` bytes instead of `from`, or the rule that prevents it. The last
+    /// dimension takes up the difference.
+    pub fn cast(&self, from: usize, to: usize) -> Result<Self, String> {
+        if from == to {
+            return Ok(*self);
+        }
+        let Some(last) = self.rank.checked_sub(1) else {
+            return Err("it needs a dimension whose size can change".into());
+        };
+        let is_used = |dim: usize| self.shape[dim] > 1 && self.len() > 0;
+        if is_used(last) && self.strides[last] != 1 {
+            return Err("its last stride must be 1".into());
+        }
+        let mut counts =
+            (0..last).filter(|&dim| is_used(dim)).map(|dim| self.strides[dim]).chain([self.shape[last]]);
+        if counts.any(|count| !(count * from).is_multiple_of(to)) {
+            return Err(format!("its last size and its other strides must be multiples of {to} bytes"));
+        }
+        let (mut shape, mut strides) =
+            (self.shape, self.strides.map(|stride| stride.saturating_mul(from) / to));
+        (shape[last], strides[last]) = (shape[last] * from / to, 1);
+        Self::strided(&shape[..self.rank], &strides[..self.rank])
+            .map_err(|_| "the result must span fewer than 2^56 elements".into())
     }
 
     /// The same elements, in the same row-major order, under another shape.

@@ -54,6 +54,18 @@ impl<'a> Region<'a> {
         Self { address: self.address_of(offset), layout, ..*self }
     }
 
+    /// The same bytes as elements of `dtype`.
+    pub(super) fn cast(&self, dtype: DType) -> Result<Self> {
+        let layout = self.layout.cast(self.dtype.bytes(), dtype.bytes());
+        let layout =
+            layout.map_err(|rule| self.input("self").bad_strides(format!("for a cast to {dtype} {rule}")))?;
+        if !self.address.is_multiple_of(dtype.bytes() as u64) {
+            let rule = format!("{dtype} elements need a multiple of {}", dtype.bytes());
+            return Err(ArgumentKind::Layout.error("self", format!("begins at {:#x}", self.address), rule));
+        }
+        Ok(Self { layout, dtype, ..*self })
+    }
+
     pub(super) fn allocation(&self) -> Option<&'a Arc<Allocation>> {
         match self.origin {
             Origin::Owned(memory) => Some(memory),

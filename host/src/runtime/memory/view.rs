@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::RangeBounds;
 
-use super::{Layout, Region};
+use super::{Arguments, Layout, Region};
 use crate::{ArgumentKind, Buffer, Element, Result};
 
 /// Device memory that a call may read: an address, a shape of up to six dimensions, and strides in elements.
@@ -38,7 +38,8 @@ pub struct View<'a, T> {
 /// assert_eq!(table.to_vec(&stream)?, [0, 1, 2, 0, 3, 4]);
 /// # Ok::<(), ferrofuse::Error>(())
 /// ```
-// A buffer has at most one at a time, which its ordering relies on: nothing may split one in two.
+// The live `ViewMut`s of one buffer share no byte, which the check for overlapping arguments relies on. Only
+// `split_at` makes two of one, and it tells the buffer, whose ordering across streams must allow for that.
 #[derive(Debug)]
 pub struct ViewMut<'a, T> {
     pub(crate) region: Region<'a>,
@@ -130,6 +131,19 @@ macro_rules! view_methods {
             pub fn strided(self, offset: usize, shape: &[usize], strides: &[usize]) -> Result<Self> {
                 strided(&self.region, offset, Layout::strided(shape, strides)?).map(Self::new)
             }
+
+            /// The same bytes as elements of type `U`. No value is converted.
+            ///
+            /// Between types of one size, as from `u32` indices to the `i32` that a method takes, the shape and
+            /// the strides stay as they are. Otherwise the last dimension grows or shrinks, which cuts typed
+            /// tensors from an arena of bytes: see [`ViewMut::split_at`].
+            ///
+            /// # Errors
+            /// If the sizes differ, unless the last stride is 1 and the address, the last size and the other
+            /// strides all come to whole elements of `U`.
+            pub fn cast<U: Element>(self) -> Result<$view<'a, U>> {
+                self.region.cast(U::DTYPE).map($view::new)
+            }
         }
     };
 }
@@ -158,6 +172,42 @@ impl<T: Element> ViewMut<'_, T> {
     /// The same elements, for reading.
     pub fn as_view(&self) -> View<'_, T> {
         View::new(self.region)
+    }
+
+    /// Cuts dimension `dim` in two: the indices below `mid`, and the rest. The two views share no memory, so
+    /// they may be arguments of one call, or be used on different streams and threads.
+    ///
+    /// ```
+    /// use ferrofuse::{Buffer, Device, SimulatorOptions, bf16};
+    ///
+    /// let stream = Device::simulator(SimulatorOptions::new()).stream()?;
+    /// let mut arena = Buffer::<u8>::zeros(&stream, &[1024])?;
+    /// let (first, rest) = arena.view_mut().split_at(0, 256)?;
+    /// let mut hidden = first.cast::<bf16>()?.reshape(&[2, 64])?;
+    /// let mut logits = rest.cast::<f32>()?.reshape(&[2, 96])?;
+    /// hidden.fill(&stream, bf16::ONE)?;
+    /// logits.fill(&stream, 0.5)?;
+    /// # Ok::<(), ferrofuse::Error>(())
+    /// ```
+    ///
+    /// # Errors
+    /// If `mid` is beyond the dimension's size, or the view's own elements may share memory.
+    pub fn split_at(self, dim: usize, mid: usize) -> Result<(Self, Self)> {
+        let Self { region, .. } = self;
+        Arguments::of(&[region.output("self")]).check_overlap()?;
+        let size = region.layout.size_of(dim)?;
+        if mid > size {
+            return Err(ArgumentKind::Shape.error(
+                "mid",
+                format!("is {mid}"),
+                format!("dimension {dim} has size {size}"),
+            ));
+        }
+        let (first, second) = (region.layout.slice(dim, ..mid)?, region.layout.slice(dim, mid..)?);
+        if let Some(memory) = region.allocation() {
+            memory.note_split();
+        }
+        Ok((Self::new(region.part(first)), Self::new(region.part(second))))
     }
 }
 

@@ -1,7 +1,7 @@
 //! Events: points in a stream's work.
 
-use std::fmt;
 use std::time::Duration;
+use std::{fmt, iter};
 
 use crate::runtime::backend::BackendEvent;
 use crate::{ArgumentKind, Device, Result, Stream};
@@ -26,7 +26,8 @@ impl Stream {
     /// Marks the work queued so far.
     pub fn record(&self) -> Result<Event> {
         self.refuse_in_capture("record an event")?;
-        Ok(Event { device: self.device().clone(), event: self.device().backend.record(self.0.raw, true)? })
+        let event = self.enqueue(iter::empty(), |launcher| launcher.backend.record(launcher.stream, true))?;
+        Ok(Event { device: self.device().clone(), event })
     }
 
     /// Holds this stream's later work back until `event`, of the same device, is reached. The host does not
@@ -34,7 +35,7 @@ impl Stream {
     pub fn wait(&self, event: &Event) -> Result<()> {
         event.check_device("event", self.device())?;
         self.refuse_in_capture("wait for an event")?;
-        event.event.hold_back(self.0.raw)
+        self.enqueue(iter::empty(), |launcher| event.event.hold_back(launcher.stream))
     }
 }
 

@@ -11,14 +11,15 @@ use crate::runtime::backend::BackendGraph;
 use crate::runtime::memory::Allocation;
 use crate::{ArgumentKind, Device, Error, Result, Stream, lock};
 
-/// The owned memory that a graph uses, by address, each with its strongest access.
+/// The owned memory that a graph uses, each allocation once, with its strongest access.
 #[derive(Default)]
-pub(super) struct Uses(BTreeMap<u64, (Arc<Allocation>, Access)>);
+pub(super) struct Uses(BTreeMap<usize, (Arc<Allocation>, Access)>);
 
 impl Uses {
     pub fn extend<'a>(&mut self, uses: impl Iterator<Item = (&'a Arc<Allocation>, Access)>) {
         for (memory, access) in uses {
-            let (_, strongest) = self.0.entry(memory.address).or_insert_with(|| (memory.clone(), access));
+            let (_, strongest) =
+                self.0.entry(Arc::as_ptr(memory).addr()).or_insert_with(|| (memory.clone(), access));
             *strongest = access.max(*strongest);
         }
     }
@@ -52,7 +53,7 @@ pub struct Graph {
 impl Stream {
     /// Captures into a graph, without running it, what `work` queues on this stream.
     ///
-    /// Operations, fills and copies within the device can be captured. Whatever waits for the stream gets
+    /// Operations, fills, and copies within the device or with pinned memory can be captured. Whatever waits for the stream gets
     /// [`Error::Capture`]. Calls that bring no workspace share one that belongs to the graph. CUDA
     /// cannot capture its null stream.
     ///
@@ -67,12 +68,14 @@ impl Stream {
         timeline.seal();
         device.backend.begin_capture(*raw).inspect_err(|_| timeline.reopen())?;
         capturing.store(true, Ordering::Release);
+        self.forget_tail();
         let stream_scratch = lock(scratch).take();
 
         let outcome = catch_unwind(AssertUnwindSafe(work));
 
         let graph = device.backend.end_capture(*raw);
         capturing.store(false, Ordering::Release);
+        self.forget_tail();
         timeline.reopen();
         *lock(scratch) = stream_scratch;
         let uses = mem::take(&mut *lock(captured));
@@ -87,7 +90,9 @@ impl Graph {
     /// # Safety
     /// The captured calls' borrows have ended, so the caller stands in for them. During this call no other
     /// thread uses a buffer that the graph writes, or writes one that it reads. Memory that was captured through
-    /// raw views meets the terms of [`View::from_raw`](crate::View::from_raw) again, for this replay.
+    /// raw views meets the terms of [`View::from_raw`](crate::View::from_raw) again, for this replay. No
+    /// slice is borrowed from a [`PinnedBuffer`](crate::PinnedBuffer) that the graph writes, and no mutable slice
+    /// from one that it reads. A slice that is asked for later waits for the whole replay.
     pub unsafe fn replay(&self, stream: &Stream) -> Result<()> {
         if !stream.device().is(&self.device.backend) {
             let rule = "a graph runs on the device that it was captured on";

@@ -2,6 +2,7 @@
 
 mod event;
 mod graph;
+mod overlap;
 mod timeline;
 
 use std::ffi::c_void;
@@ -12,11 +13,12 @@ use std::sync::{Arc, Mutex};
 pub use event::Event;
 pub use graph::Graph;
 use graph::Uses;
+use overlap::Tail;
 use timeline::Timeline;
 pub(crate) use timeline::{Access, Users};
 
 use crate::runtime::backend::{Launcher, RawStream};
-use crate::runtime::memory::Allocation;
+use crate::runtime::memory::{Allocation, Place};
 use crate::{Buffer, Device, Error, Result, ViewMut, lock};
 
 /// A queue of device work. Calls return once their work is queued. Clones name the same queue.
@@ -43,6 +45,10 @@ struct Queue {
     /// Set during [`Stream::capture`], which notes in `captured` the memory that the graph uses.
     capturing: AtomicBool,
     captured: Mutex<Uses>,
+    /// See [`Stream::set_overlapping`].
+    overlapping: AtomicBool,
+    /// Shared by every `Stream` on this handle, and locked while work is queued.
+    tail: Arc<Mutex<Option<Tail>>>,
     /// The workspace of calls that bring none.
     scratch: Mutex<Option<Buffer<u8>>>,
 }
@@ -53,7 +59,9 @@ impl Stream {
     }
 
     /// Borrows another library's `CUstream`. Null, `CU_STREAM_LEGACY` and `CU_STREAM_PER_THREAD` are accepted.
-    /// Keep the result for as long as the stream is in use, as it holds the workspace of `run` calls.
+    ///
+    /// Make one `Stream` for the handle and keep it, rather than one for each call. It holds the workspace of
+    /// `run` calls, and buffers treat two of them as two streams, which they order with events.
     ///
     /// ```
     /// use ferrofuse::{Device, SimulatorOptions, Stream};
@@ -83,6 +91,8 @@ impl Stream {
             timeline: Timeline::new(device.backend.clone(), raw),
             capturing: AtomicBool::new(false),
             captured: Mutex::default(),
+            overlapping: AtomicBool::new(false),
+            tail: Tail::shared(device, raw),
             scratch: Mutex::default(),
         }))
     }
@@ -113,24 +123,67 @@ impl Stream {
         self.0.capturing.load(Ordering::Acquire)
     }
 
-    /// Orders this stream after all work that conflicts with `uses`, and lets `work` queue on it.
+    /// As [`refuse_in_capture`](Self::refuse_in_capture), for what only [`Stream::capture`] can record.
+    pub(crate) fn refuse_in_foreign_capture(&self, action: &'static str) -> Result<()> {
+        if self.is_capturing_here() { Ok(()) } else { self.refuse_in_capture(action) }
+    }
+
+    /// A way to queue on this stream that orders nothing, and lets nothing overlap.
+    pub(crate) fn launcher(&self) -> Launcher<'_> {
+        Launcher { backend: &*self.device().backend, stream: self.0.raw, overlap: None }
+    }
+
+    /// Orders this stream after all work that conflicts with `uses`, and lets `work` queue on it. The next call
+    /// does not overlap that work. An operation's kernels go through [`enqueue_call`](Self::enqueue_call).
     pub(crate) fn enqueue<'a, R>(
         &self,
-        mut uses: impl Iterator<Item = (&'a Arc<Allocation>, Access)>,
+        uses: impl Iterator<Item = (&'a Arc<Allocation>, Access)> + Clone,
         work: impl FnOnce(&Launcher<'_>) -> Result<R>,
     ) -> Result<R> {
-        let Queue { device, raw, timeline, captured, .. } = &*self.0;
-        let launcher = Launcher { backend: &*device.backend, stream: *raw };
+        self.ordered(uses, |tail| {
+            *tail = None;
+            work(&self.launcher())
+        })
+    }
+
+    /// Orders this stream after all work that conflicts with `uses`, and calls `work` with its tail. No other
+    /// thread queues on the stream meanwhile, and the tail is forgotten wherever the stream waits for another.
+    fn ordered<'a, R>(
+        &self,
+        uses: impl Iterator<Item = (&'a Arc<Allocation>, Access)> + Clone,
+        work: impl FnOnce(&mut Option<Tail>) -> Result<R>,
+    ) -> Result<R> {
+        let Queue { device, raw, timeline, captured, tail, .. } = &*self.0;
+        let tail = &mut *lock(tail);
         if self.is_capturing_here() {
             // Captured work does not run now. It is ordered each time its graph is replayed.
             lock(captured).extend(uses);
-            return work(&launcher);
+            return work(tail);
         }
         // No other thread can name this thread's stream later, so each call there is a timeline of its own.
         let one_call = (*raw == RawStream::PER_THREAD).then(|| Timeline::new(device.backend.clone(), *raw));
         let timeline = one_call.as_ref().unwrap_or(timeline);
-        let admitted = uses.try_for_each(|(memory, access)| lock(&memory.users).admit(timeline, access));
-        let result = admitted.and_then(|()| work(&launcher));
+        let admit = |memory: &Allocation, access, tail: &mut Option<Tail>| {
+            let waited = lock(&memory.users).admit(timeline, access);
+            if !matches!(waited, Ok(false)) {
+                *tail = None;
+            }
+            waited.map(drop)
+        };
+        let admitted = uses.clone().try_for_each(|(memory, access)| admit(memory, access, tail));
+        let result = admitted.and_then(|()| {
+            let result = work(tail);
+            for (memory, access) in uses {
+                if memory.place != Place::Device {
+                    lock(&memory.users).end_use(timeline, access);
+                } else if memory.was_split() && admit(memory, access, tail).is_err() {
+                    // The buffer may not know of this work, so it must end now. If that fails too, the context
+                    // has failed and runs nothing more, or another library is capturing the work.
+                    let _ = self.synchronize();
+                }
+            }
+            result
+        });
         if let Some(timeline) = &one_call {
             timeline.close();
         }
@@ -143,10 +196,8 @@ impl Stream {
         bytes: usize,
         work: impl FnOnce(ViewMut<'_, u8>) -> Result<()>,
     ) -> Result<()> {
-        if !self.is_capturing_here() {
-            // Another library's graph would keep the address after the workspace had moved.
-            self.refuse_in_capture("use a stream's own workspace (pass one to `run_with`)")?;
-        }
+        // Another library's graph would keep the address after the workspace had moved.
+        self.refuse_in_foreign_capture("use a stream's own workspace (pass one to `run_with`)")?;
         let mut scratch = lock(&self.0.scratch);
         let buffer = match scratch.take().filter(|buffer| buffer.len() >= bytes) {
             Some(buffer) => buffer,

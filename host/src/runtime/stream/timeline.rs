@@ -27,6 +27,13 @@ impl Timeline {
         Arc::new(Self { backend, stream, state: Mutex::new(State::Open) })
     }
 
+    /// A timeline that stands for what this one has queued so far, and for nothing later.
+    pub fn snapshot(&self) -> Arc<Self> {
+        let snapshot = Self::new(self.backend.clone(), self.stream);
+        snapshot.seal();
+        snapshot
+    }
+
     /// Stops using the stream, until `reopen`.
     pub fn seal(&self) {
         let mut state = lock(&self.state);
@@ -65,14 +72,15 @@ impl Timeline {
         }
     }
 
-    /// Orders this timeline's later work after all that `earlier` has queued.
-    fn follow(self: &Arc<Self>, earlier: &Arc<Self>) -> Result<()> {
+    /// Orders this timeline's later work after all that `earlier` has queued. Says whether that took a wait.
+    fn follow(self: &Arc<Self>, earlier: &Arc<Self>) -> Result<bool> {
         if Arc::ptr_eq(self, earlier) {
-            return Ok(());
+            return Ok(false);
         }
         // A graph cannot depend on work outside it, so under another library's capture the host waits instead.
         let capturing = self.backend.is_capturing(self.stream)?;
-        earlier.with_end(|end| if capturing { end.synchronize() } else { end.hold_back(self.stream) })
+        earlier.with_end(|end| if capturing { end.synchronize() } else { end.hold_back(self.stream) })?;
+        Ok(true)
     }
 
     /// Whether all its work is known to be done, so that memory can forget it.
@@ -92,7 +100,8 @@ pub(crate) enum Access {
 /// The timelines that may have unfinished work on one allocation.
 ///
 /// A use is noted before its work is queued. The borrow of the buffer spans both, so no conflicting use can
-/// come between them.
+/// come between them. In a buffer that was split, another thread's use of the other half can, and then follows
+/// this timeline too early. So there each use is admitted a second time, once its work is queued.
 #[derive(Default)]
 pub(crate) struct Users {
     writer: Option<Arc<Timeline>>,
@@ -101,25 +110,49 @@ pub(crate) struct Users {
 }
 
 impl Users {
-    /// Orders `timeline` after all conflicting uses, and notes its own.
-    pub fn admit(&mut self, timeline: &Arc<Timeline>, access: Access) -> Result<()> {
+    /// Orders `timeline` after all conflicting uses, and notes its own. Says whether it had to wait for any.
+    pub fn admit(&mut self, timeline: &Arc<Timeline>, access: Access) -> Result<bool> {
         let is_this = |other: &Arc<Timeline>| Arc::ptr_eq(other, timeline);
         let is_writer = self.writer.as_ref().is_some_and(is_this);
+        let follow = |waited: bool, earlier| timeline.follow(earlier).map(|waits| waited || waits);
         match access {
-            Access::Shared if is_writer || self.readers.iter().any(is_this) => {}
+            Access::Shared if is_writer || self.readers.iter().any(is_this) => Ok(false),
             Access::Shared => {
-                self.writer.iter().try_for_each(|writer| timeline.follow(writer))?;
+                let waited = self.writer.iter().try_fold(false, follow)?;
                 self.readers.retain(|reader| !reader.is_over());
                 self.readers.push(timeline.clone());
+                Ok(waited)
             }
-            Access::Exclusive if is_writer && self.readers.is_empty() => {}
+            Access::Exclusive if is_writer && self.readers.is_empty() => Ok(false),
             Access::Exclusive => {
-                self.all().try_for_each(|user| timeline.follow(user))?;
+                let waited = self.all().try_fold(false, follow)?;
                 self.writer = Some(timeline.clone());
                 self.readers.clear();
+                Ok(waited)
             }
         }
-        Ok(())
+    }
+
+    /// Ends the use that `timeline` was admitted to at what it has queued so far, so that whoever waits for this
+    /// memory waits for nothing later.
+    pub fn end_use(&mut self, timeline: &Arc<Timeline>, access: Access) {
+        match access {
+            Access::Shared => {
+                self.readers.retain(|reader| !Arc::ptr_eq(reader, timeline));
+                self.readers.push(timeline.snapshot());
+            }
+            Access::Exclusive => self.writer = Some(timeline.snapshot()),
+        }
+    }
+
+    /// Whether every use is known to have finished.
+    pub fn are_over(&self) -> bool {
+        self.all().all(|user| user.is_over())
+    }
+
+    /// Blocks until the last write has finished.
+    pub fn wait_for_writer(&self) -> Result<()> {
+        self.writer.iter().try_for_each(|writer| writer.with_end(|end| end.synchronize()))
     }
 
     /// Blocks until every use has finished.
@@ -216,6 +249,34 @@ mod tests {
         assert_eq!(log.admit(users, two, Shared), "mark 1, 2 after 1");
         users.wait().unwrap();
         assert_eq!(log.take(), "mark 1, host after 1, mark 2, host after 2");
+    }
+
+    #[test]
+    fn admitting_says_whether_the_stream_had_to_wait() {
+        let (log, users) = (Log::default(), &mut Users::default());
+        let [one, two] = &log.timelines([1, 2]);
+        let uses = [(one, Exclusive), (one, Shared), (two, Shared), (two, Shared), (one, Exclusive)];
+        assert_eq!(
+            uses.map(|(timeline, access)| users.admit(timeline, access).unwrap()),
+            [false, false, true, false, true]
+        );
+    }
+
+    #[test]
+    fn a_use_that_has_ended_is_not_marked_again() {
+        let (log, users) = (Log::default(), &mut Users::default());
+        let [one, two] = &log.timelines([1, 2]);
+        for (timeline, access) in [(one, Exclusive), (two, Shared)] {
+            users.admit(timeline, access).unwrap();
+            assert!(!users.are_over());
+            users.end_use(timeline, access);
+        }
+        assert_eq!(log.take(), "mark 1, 2 after 1, mark 2");
+        users.wait_for_writer().unwrap();
+        assert_eq!(log.take(), "host after 1");
+        users.wait().unwrap();
+        assert_eq!(log.take(), "host after 1, host after 2");
+        assert!(users.are_over());
     }
 
     #[test]

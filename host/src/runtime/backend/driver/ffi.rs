@@ -28,6 +28,9 @@ pub const GET_PROC_ADDRESS_LEGACY_STREAM: u64 = 1;
 
 pub const LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION: c_uint = 4;
 pub const LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION: c_uint = 6;
+/// New in CUDA 12.5. Its value is a percentage of the most shared memory that an SM can have.
+pub const LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT: c_uint = 14;
+pub const CARVEOUT_MAX_SHARED: u32 = 100;
 
 /// `CUlaunchAttribute`: an id, and at byte 8 a union of 64 bytes.
 #[repr(C, align(8))]
@@ -36,6 +39,14 @@ pub struct LaunchAttribute {
     pub id: c_uint,
     pub padding: u32,
     pub value: [u32; 16],
+}
+
+impl LaunchAttribute {
+    pub fn new(id: c_uint, words: &[u32]) -> Self {
+        let mut value = [0; 16];
+        value[..words.len()].copy_from_slice(words);
+        Self { id, padding: 0, value }
+    }
 }
 
 /// `CUlaunchConfig`.
@@ -62,6 +73,9 @@ pub type LaunchKernelEx = unsafe extern "C" fn(
     extra: *mut *mut c_void,
 ) -> Code;
 
+pub type OccupancyMaxActiveClusters =
+    unsafe extern "C" fn(clusters: *mut c_int, function: CUfunction, config: *const LaunchConfig) -> Code;
+
 pub type TensorMapEncodeTiled = unsafe extern "C" fn(
     map: *mut TensorMap,
     data_type: c_uint,
@@ -77,7 +91,7 @@ pub type TensorMapEncodeTiled = unsafe extern "C" fn(
     out_of_bounds_fill: c_uint,
 ) -> Code;
 
-// All of these are in CUDA 11.4. The two above are looked up at run time, so that a program still starts under
+// All of these are in CUDA 11.4. The three above are looked up at run time, so that a program still starts under
 // an older driver and can say what is wrong.
 unsafe extern "C" {
     pub safe fn cuInit(flags: c_uint) -> Code;
@@ -110,6 +124,8 @@ unsafe extern "C" {
     pub safe fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) -> Code;
     pub safe fn cuMemAlloc_v2(address: &mut u64, bytes: usize) -> Code;
     pub fn cuMemFree_v2(address: u64) -> Code;
+    pub safe fn cuMemHostAlloc(pointer: &mut *mut c_void, bytes: usize, flags: c_uint) -> Code;
+    pub fn cuMemFreeHost(pointer: *mut c_void) -> Code;
     pub fn cuMemcpyHtoDAsync_v2(to: u64, from: *const c_void, bytes: usize, stream: CUstream) -> Code;
     pub fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, bytes: usize, stream: CUstream) -> Code;
     pub fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: CUstream) -> Code;

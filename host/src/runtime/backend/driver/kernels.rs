@@ -11,7 +11,11 @@ use crate::{Error, Kernel, Result};
 
 impl Cuda {
     pub(super) fn function(&self, kernel: &'static Kernel) -> Result<ffi::CUfunction> {
-        let load = || self.context.enter_relaxed(|| load(kernel, self.shared_bytes_per_block)).map(Handle);
+        let load = || {
+            let loaded =
+                self.context.enter_relaxed(|| load(kernel.ptx(), kernel.name(), self.shared_bytes_per_block));
+            loaded.map(|(_, function)| Handle(function))
+        };
         self.functions.get_or_load(kernel, load).map(|function| function.0)
     }
 
@@ -25,11 +29,10 @@ impl Cuda {
         parameters: &[u8],
     ) -> Result<()> {
         let function = self.function(kernel)?;
-        let mut attributes = [ffi::LaunchAttribute::default(); 2];
+        let mut attributes = [ffi::LaunchAttribute::default(); 3];
         let mut count = 0;
         let mut add = |id, value: &[u32]| {
-            attributes[count].id = id;
-            attributes[count].value[..value.len()].copy_from_slice(value);
+            attributes[count] = ffi::LaunchAttribute::new(id, value);
             count += 1;
         };
         if config.cluster > 1 {
@@ -37,6 +40,9 @@ impl Cuda {
         }
         if config.dependent {
             add(ffi::LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, &[1]);
+        }
+        if config.shares_sms && self.takes_carveout {
+            add(ffi::LAUNCH_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, &[ffi::CARVEOUT_MAX_SHARED]);
         }
         let config = ffi::LaunchConfig {
             grid: config.grid,
@@ -91,10 +97,13 @@ impl Cuda {
     }
 }
 
-/// Compiles `kernel` into the current context for good, and lets it use all the shared memory there is.
-fn load(kernel: &Kernel, shared_bytes_per_block: u32) -> Result<ffi::CUfunction> {
-    let [ptx, name] =
-        [kernel.ptx(), kernel.name()].map(|text| CString::new(text).expect("PTX has no NUL byte"));
+/// Compiles the kernel `kernel` of `ptx` into the current context, and lets it use all the shared memory there is.
+pub(super) fn load(
+    ptx: &str,
+    kernel: &str,
+    shared_bytes_per_block: u32,
+) -> Result<(ffi::CUmodule, ffi::CUfunction)> {
+    let [ptx, name] = [ptx, kernel].map(|text| CString::new(text).expect("PTX has no NUL byte"));
     let mut log = vec![0u8; 4096];
     let mut options =
         [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
@@ -110,7 +119,7 @@ fn load(kernel: &Kernel, shared_bytes_per_block: u32) -> Result<ffi::CUfunction>
             values.as_mut_ptr()
         ))
     }
-    .map_err(|error| with_detail(error, &format!("kernel {} {}", kernel.name(), until_nul(&log))))?;
+    .map_err(|error| with_detail(error, &format!("kernel {kernel} {}", until_nul(&log))))?;
 
     let (mut function, mut static_bytes) = (ptr::null_mut(), 0);
     // SAFETY: the module is live, and each call runs only if the one before it gave a valid function.
@@ -136,7 +145,7 @@ fn load(kernel: &Kernel, shared_bytes_per_block: u32) -> Result<ffi::CUfunction>
         // SAFETY: nothing of the module has been launched or handed out.
         unsafe { ffi::cuModuleUnload(module) };
     }
-    prepared.map(|()| function)
+    prepared.map(|()| (module, function))
 }
 
 fn with_detail(mut error: Error, detail: &str) -> Error {

@@ -1,5 +1,6 @@
 //! The CUDA backend: the only place that touches `cust` or `libcuda`.
 
+mod clusters;
 mod context;
 mod ffi;
 mod kernels;
@@ -20,6 +21,8 @@ use crate::{Error, Kernel, Memory, Result};
 struct Cuda {
     context: Context,
     shared_bytes_per_block: u32,
+    /// Whether the driver takes a shared-memory carve-out as an attribute of a launch.
+    takes_carveout: bool,
     functions: KernelCache<Handle<ffi::CUfunction>>,
     launch_kernel_ex: ffi::LaunchKernelEx,
     tensor_map_encode_tiled: ffi::TensorMapEncodeTiled,
@@ -32,6 +35,14 @@ fn handle(stream: RawStream) -> ffi::CUstream {
 /// The text that the driver wrote into a zeroed buffer.
 fn until_nul(buffer: &[u8]) -> String {
     String::from_utf8_lossy(buffer.split(|&byte| byte == 0).next().unwrap_or_default()).into_owned()
+}
+
+/// Adds the size of the allocation to an error that says that memory ran out.
+fn with_size(bytes: usize) -> impl FnOnce(Error) -> Error {
+    move |error| match error {
+        Error::OutOfMemory { .. } => Error::OutOfMemory { bytes: Some(bytes) },
+        other => other,
+    }
 }
 
 impl Recorder for Cuda {
@@ -61,15 +72,26 @@ impl Backend for Cuda {
 
     fn allocate(&self, bytes: usize) -> Result<u64> {
         let mut address = 0;
-        match self.context.enter_relaxed(|| call!(cuMemAlloc_v2(&mut address, bytes))) {
-            Err(Error::OutOfMemory { .. }) => Err(Error::OutOfMemory { bytes: Some(bytes) }),
-            result => result.map(|()| address),
-        }
+        self.context.enter_relaxed(|| call!(cuMemAlloc_v2(&mut address, bytes))).map_err(with_size(bytes))?;
+        Ok(address)
     }
 
     unsafe fn free(&self, address: u64) {
         // SAFETY: the caller's promise. A failure only leaks.
         let _ = self.context.enter_relaxed(|| unsafe { call!(cuMemFree_v2(address)) });
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
+        let mut pointer = ptr::null_mut();
+        self.context
+            .enter_relaxed(|| call!(cuMemHostAlloc(&mut pointer, bytes, 0)))
+            .map_err(with_size(bytes))?;
+        Ok(pointer.cast())
+    }
+
+    unsafe fn free_pinned(&self, pointer: *mut u8, _bytes: usize) {
+        // SAFETY: the caller's promise. A failure only leaks.
+        let _ = self.context.enter_relaxed(|| unsafe { call!(cuMemFreeHost(pointer.cast())) });
     }
 
     fn create_stream(&self) -> Result<RawStream> {
@@ -102,6 +124,22 @@ impl Backend for Cuda {
     unsafe fn copy(&self, stream: RawStream, to: u64, from: u64, bytes: usize) -> Result<()> {
         // SAFETY: the caller's promise.
         self.context.enter(|| unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, handle(stream))) })
+    }
+
+    unsafe fn copy_from_pinned(
+        &self,
+        stream: RawStream,
+        to: u64,
+        from: *const u8,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.context.enter(|| unsafe { call!(cuMemcpyHtoDAsync_v2(to, from.cast(), bytes, handle(stream))) })
+    }
+
+    unsafe fn copy_to_pinned(&self, stream: RawStream, to: *mut u8, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        self.context.enter(|| unsafe { call!(cuMemcpyDtoHAsync_v2(to.cast(), from, bytes, handle(stream))) })
     }
 
     unsafe fn fill(&self, stream: RawStream, to: u64, element: &[u8], count: usize) -> Result<()> {

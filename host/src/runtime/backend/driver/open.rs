@@ -5,12 +5,12 @@ use std::ffi::{CStr, c_void};
 use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
-use super::Cuda;
 use super::context::{Context, call, check};
 use super::ffi::{self, CUdevice, CUdevice_attribute as Attribute};
-use crate::runtime::backend::{DeviceFacts, Opened, best_arch};
+use super::{Cuda, clusters};
+use crate::runtime::backend::{ClusterLimits, DeviceFacts, Opened, best_arch};
 use crate::runtime::kernel_cache::KernelCache;
-use crate::{Error, Result, lock};
+use crate::{Arch, Error, Result, lock};
 
 /// The first CUDA release whose driver reads the kernels' PTX, which is ISA 8.4.
 const OLDEST_DRIVER: (u32, u32) = (12, 4);
@@ -24,14 +24,23 @@ pub(crate) fn open(ordinal: usize) -> Result<Opened> {
         return Ok(device.clone());
     }
     let handle = find(ordinal)?;
-    let (name, facts) = (name(handle)?, facts(handle)?);
+    let (name, mut facts) = (name(handle)?, facts(handle)?);
     if facts.compute_capability < (8, 0) {
         return Err(Error::UnsupportedDevice { name, compute_capability: facts.compute_capability });
     }
     let (launch, encode) = (entry_point(c"cuLaunchKernelEx")?, entry_point(c"cuTensorMapEncodeTiled")?);
+    let context = Context::retain(handle)?;
+    // Only the kernels for Hopper use clusters.
+    if facts.arch == Arch::Sm90a {
+        let query = entry_point(c"cuOccupancyMaxActiveClusters")?;
+        // SAFETY: the address is not null, and this is the function's signature in CUDA 12.0.
+        let query = unsafe { mem::transmute::<*mut c_void, ffi::OccupancyMaxActiveClusters>(query) };
+        facts.clusters = context.enter_relaxed(|| clusters::limits(&facts, query))?;
+    }
     let cuda = Cuda {
-        context: Context::retain(handle)?,
+        context,
         shared_bytes_per_block: facts.shared_bytes_per_block,
+        takes_carveout: driver_version()? >= (12, 5),
         functions: KernelCache::new(),
         // SAFETY: the address is not null, and this is the function's signature in CUDA 12.0.
         launch_kernel_ex: unsafe { mem::transmute::<*mut c_void, ffi::LaunchKernelEx>(launch) },
@@ -46,9 +55,7 @@ fn find(ordinal: usize) -> Result<CUdevice> {
         ffi::NO_DEVICE => return Err(Error::NoDevice { ordinal, count: 0 }),
         code => check("cuInit", code)?,
     }
-    let (mut version, mut count, mut device) = (0, 0, 0);
-    call!(cuDriverGetVersion(&mut version))?;
-    let found = (version as u32 / 1000, version as u32 % 1000 / 10);
+    let (found, mut count, mut device) = (driver_version()?, 0, 0);
     if found < OLDEST_DRIVER {
         return Err(Error::DriverTooOld { found, needed: OLDEST_DRIVER });
     }
@@ -58,6 +65,13 @@ fn find(ordinal: usize) -> Result<CUdevice> {
     }
     call!(cuDeviceGet(&mut device, ordinal as i32))?;
     Ok(device)
+}
+
+/// The newest CUDA release that the driver supports: major and minor.
+fn driver_version() -> Result<(u32, u32)> {
+    let mut version = 0;
+    call!(cuDriverGetVersion(&mut version))?;
+    Ok((version as u32 / 1000, version as u32 % 1000 / 10))
 }
 
 fn name(device: CUdevice) -> Result<String> {
@@ -83,6 +97,7 @@ fn facts(device: CUdevice) -> Result<DeviceFacts> {
         shared_bytes_per_block: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
         shared_bytes_per_sm: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
         l2_bytes: get(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+        clusters: ClusterLimits::NONE,
     })
 }
 

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use ferrofuse_sim::{Chip, Launch, Module};
 
-use super::convert;
+use super::{Pinned, convert};
 use crate::Result;
 use crate::runtime::backend::{BackendGraph, LaunchConfig, RawStream};
 
@@ -13,6 +13,8 @@ const PIECE: usize = 1 << 20;
 
 pub(super) enum Command {
     Copy { to: u64, from: u64, bytes: usize },
+    FromPinned { to: u64, from: Pinned },
+    ToPinned { to: Pinned, from: u64 },
     Fill { to: u64, element: Vec<u8>, count: usize },
     Launch { module: Module, stream: RawStream, config: LaunchConfig, parameters: Vec<u8> },
 }
@@ -29,6 +31,8 @@ impl Command {
                     chip.write(to + at, &piece[..len])
                 })
             }
+            Self::FromPinned { to, from } => from.read(|bytes| chip.write(*to, bytes)),
+            Self::ToPinned { to, from } => to.write(|bytes| chip.read(*from, bytes)),
             Self::Fill { to, element, count } if element.iter().all(|&byte| byte == element[0]) => {
                 chip.fill(*to, (count * element.len()) as u64, element[0])
             }

@@ -2,6 +2,7 @@
 
 mod command;
 mod options;
+mod pinned;
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -12,10 +13,11 @@ use std::time::{Duration, Instant};
 use command::{Command, Recording};
 use ferrofuse_sim::{self as sim, Chip, Module};
 pub use options::{Progress, SimulatedCard, SimulatorOptions};
+use pinned::Pinned;
 
 use crate::runtime::backend::{
-    Backend, BackendEvent, BackendGraph, DeviceFacts, LaunchConfig, Opened, RawStream, Recorder, Swizzle,
-    TensorMap, TensorMapSpec, best_arch,
+    Backend, BackendEvent, BackendGraph, ClusterLimits, DeviceFacts, LaunchConfig, Opened, RawStream,
+    Recorder, Swizzle, TensorMap, TensorMapSpec, best_arch,
 };
 use crate::runtime::kernel_cache::KernelCache;
 use crate::{Error, Kernel, Memory, Result, SimulatorReport, lock};
@@ -40,6 +42,14 @@ impl Simulator {
             shared_bytes_per_sm: options.shared_memory_limit + 1024,
             // In proportion to an H100's, so that small problems exercise the plans that depend on it.
             l2_bytes: options.sm_count * 384 * 1024,
+            // The simulated SMs form no groups, so any of them can make up a cluster.
+            clusters: ClusterLimits::from_fn(|size, resident| {
+                if major >= 9 && size <= options.largest_cluster {
+                    options.sm_count * resident / size
+                } else {
+                    0
+                }
+            }),
         };
         let simulator = Self {
             chip: Arc::new(Chip::new(options)),
@@ -100,7 +110,7 @@ impl Recorder for Simulator {
     }
 }
 
-// The chip checks every address itself, so nothing here relies on the callers' promises.
+// The chip checks every device address itself, so only pinned memory relies on the callers' promises.
 impl Backend for Simulator {
     fn memory(&self) -> Result<Memory> {
         let total = self.chip.options().memory_bytes;
@@ -114,6 +124,15 @@ impl Backend for Simulator {
     unsafe fn free(&self, address: u64) {
         let freed = self.chip.free(address);
         debug_assert!(freed.is_ok(), "{freed:?}");
+    }
+
+    fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
+        pinned::allocate(bytes)
+    }
+
+    unsafe fn free_pinned(&self, pointer: *mut u8, bytes: usize) {
+        // SAFETY: the caller's promise.
+        unsafe { pinned::free(pointer, bytes) }
     }
 
     fn create_stream(&self) -> Result<RawStream> {
@@ -132,6 +151,22 @@ impl Backend for Simulator {
 
     unsafe fn copy(&self, stream: RawStream, to: u64, from: u64, bytes: usize) -> Result<()> {
         self.submit(stream, Command::Copy { to, from, bytes })
+    }
+
+    unsafe fn copy_from_pinned(
+        &self,
+        stream: RawStream,
+        to: u64,
+        from: *const u8,
+        bytes: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller's promise covers every run of the command.
+        self.submit(stream, Command::FromPinned { to, from: unsafe { Pinned::new(from.cast_mut(), bytes) } })
+    }
+
+    unsafe fn copy_to_pinned(&self, stream: RawStream, to: *mut u8, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise covers every run of the command.
+        self.submit(stream, Command::ToPinned { to: unsafe { Pinned::new(to, bytes) }, from })
     }
 
     unsafe fn fill(&self, stream: RawStream, to: u64, element: &[u8], count: usize) -> Result<()> {

@@ -54,6 +54,13 @@ impl SimulatorOptions {
         self
     }
 
+    /// Sets the most CTAs that a cluster can have, which is kept within 1 to 8. A MIG slice may allow fewer than a
+    /// whole GPU's 8. Operations plan within this limit, and a launch beyond it is refused.
+    pub fn largest_cluster(mut self, ctas: usize) -> Self {
+        self.0.largest_cluster = ctas.clamp(1, 8) as u32;
+        self
+    }
+
     /// Sets the bytes of device memory. The host only pays for those that are written.
     pub fn memory(mut self, bytes: usize) -> Self {
         self.0.memory_bytes = bytes as u64;
