@@ -5,9 +5,8 @@
 //!
 //! # Safety
 //!
-//! Device code works on raw addresses that other threads share, so most of its functions are `unsafe`
-//! as a whole. Each states its contract, and why its body keeps the contracts of what it calls, under
-//! `# Safety`. Two terms recur:
+//! Arithmetic on registers is safe code. `unsafe` marks accesses to memory, and the places where a kernel takes on a
+//! protocol of synchronisation; `tile` explains those. Two terms recur in the contracts:
 //!
 //! - *Launched as planned*: the grid, CTA size, shared memory and parameters are those that the planner of
 //!   `ferrofuse` derived from checked views, and that memory stays alive while the kernel runs.
@@ -36,13 +35,15 @@ mod entry;
 
 pub mod abi;
 #[cfg(target_arch = "nvptx64")]
+pub mod old_tile;
+#[cfg(target_arch = "nvptx64")]
 pub mod tile;
 
 // Each family of kernels is compiled apart, so that an edit to one does not rebuild the others.
 #[cfg(family = "attention")]
 pub mod attention;
 #[cfg(family = "gemm")]
-pub mod dual_gemm;
+pub mod gemm;
 #[cfg(any(family = "gemm", family = "quantize"))]
 pub mod nvfp4;
 #[cfg(family = "probes")]

@@ -12,6 +12,8 @@ macro_rules! params {
 
 #[macro_use]
 mod arch;
+#[macro_use]
+mod code;
 #[cfg(not(target_arch = "nvptx64"))]
 #[macro_use]
 pub mod table;
@@ -25,20 +27,49 @@ pub mod swizzle;
 #[cfg(any(family = "attention", not(target_arch = "nvptx64")))]
 pub mod attention;
 #[cfg(any(family = "gemm", not(target_arch = "nvptx64")))]
-pub mod dual_gemm;
+pub mod gemm;
 #[cfg(any(family = "probes", not(target_arch = "nvptx64")))]
 pub mod probes;
 #[cfg(any(family = "quantize", not(target_arch = "nvptx64")))]
 pub mod quantize;
 
 pub use arch::{Arch, Archs};
+pub use code::{Code, Coded};
 pub use divisor::Divisor;
 
-/// A 16-bit element type.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Dtype {
-    F16,
-    Bf16,
+coded! {
+    /// A 16-bit element type.
+    pub enum Dtype {
+        F16,
+        Bf16,
+    }
+
+    /// A floating-point element type.
+    pub enum FloatType {
+        F16,
+        Bf16,
+        F32,
+    }
+}
+
+impl FloatType {
+    #[inline(always)]
+    pub const fn bytes(self) -> u32 {
+        match self {
+            Self::F16 | Self::Bf16 => 2,
+            Self::F32 => 4,
+        }
+    }
+
+    /// The same type, if it has 16 bits.
+    #[inline(always)]
+    pub const fn narrow(self) -> Option<Dtype> {
+        match self {
+            Self::F16 => Some(Dtype::F16),
+            Self::Bf16 => Some(Dtype::Bf16),
+            Self::F32 => None,
+        }
+    }
 }
 
 impl Dtype {
@@ -82,7 +113,7 @@ impl Matrix {
     }
 }
 
-/// The most shared memory that a block can have on Hopper.
+/// The most shared memory that a CTA can have on Hopper.
 pub const HOPPER_SHARED_BYTES: u32 = 227 * 1024;
 
 /// Shared memory for the barriers of a ring: a full and an empty one for each stage.
@@ -91,18 +122,19 @@ pub const fn ring_bytes(stages: u32) -> u32 {
     16 * stages
 }
 
-/// The most blocks in a cluster that every Hopper card can run.
+/// The most CTAs in a cluster that every Hopper GPU can run.
 pub const MOST_CLUSTER_BLOCKS: u32 = 8;
 
 /// An inbox starts with its barrier.
 pub const INBOX_HEADER_BYTES: u32 = 128;
 
-/// Shared memory in which a block of a cluster receives the parts of its share of `pieces`.
+/// Shared memory in which a CTA of a cluster receives the partial results for its share of `pieces`.
+#[inline(always)]
 pub const fn inbox_bytes(pieces: u32, piece_bytes: u32) -> u32 {
-    let (mut most, mut blocks) = (0, 2);
-    while blocks <= MOST_CLUSTER_BLOCKS {
-        let parts = pieces.next_multiple_of(blocks);
-        (most, blocks) = (if parts > most { parts } else { most }, blocks + 1);
+    let (mut most, mut size) = (0, 2);
+    while size <= MOST_CLUSTER_BLOCKS {
+        let places = pieces.next_multiple_of(size);
+        (most, size) = (if places > most { places } else { most }, size + 1);
     }
     INBOX_HEADER_BYTES + most * piece_bytes
 }
@@ -110,8 +142,8 @@ pub const fn inbox_bytes(pieces: u32, piece_bytes: u32) -> u32 {
 /// A kernel's launch bounds, from which ptxas derives its register budget.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Bounds {
-    /// The most threads in a block.
+    /// The most threads in a CTA.
     pub threads: u32,
-    /// The blocks that must fit on one SM.
+    /// The CTAs that must fit on one SM.
     pub blocks: u32,
 }

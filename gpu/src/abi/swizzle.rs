@@ -18,6 +18,12 @@ pub const fn tile_bytes(rows: u32, columns: u32) -> u32 {
     rows * columns.div_ceil(PANEL_COLUMNS) * PANEL_ROW_BYTES
 }
 
+/// The width of the TMA boxes that cover `columns` 16-bit elements: the widest swizzle that divides them.
+#[inline(always)]
+pub const fn box_columns(columns: u32) -> u32 {
+    1 << (columns | PANEL_COLUMNS).trailing_zeros()
+}
+
 #[cfg(test)]
 mod tests {
     use super::offset;

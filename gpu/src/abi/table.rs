@@ -27,7 +27,7 @@ use super::{Archs, Bounds, Dtype};
 
 /// Every family. Its name is the `--cfg family` that `lib.rs` and `abi/mod.rs` test.
 pub const FAMILIES: &[Family] = &[
-    Family { name: "gemm", groups: super::dual_gemm::kernels::GROUPS },
+    Family { name: "gemm", groups: super::gemm::kernels::GROUPS },
     Family { name: "attention", groups: super::attention::kernels::GROUPS },
     Family { name: "quantize", groups: super::quantize::kernels::GROUPS },
     Family { name: "probes", groups: super::probes::kernels::GROUPS },

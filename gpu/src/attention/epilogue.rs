@@ -3,9 +3,9 @@
 use super::softmax::{Row, Softmax};
 use super::work::Work;
 use crate::abi::attention::{Common, Item, Output, Scoring};
+use crate::old_tile::warp::{self, chunk_column, chunk_row, transpose_quad};
+use crate::old_tile::{Element, Sums, quad_column, quad_row};
 use crate::ptx::global;
-use crate::tile::warp::{self, chunk_column, chunk_row, transpose_quad};
-use crate::tile::{Element, Sums, quad_column, quad_row};
 
 /// The number of a row among the partial results.
 #[inline(always)]

@@ -2,8 +2,8 @@
 
 use super::work::Work;
 use crate::abi::attention::{CAPPED, Common, PLAIN};
+use crate::old_tile::{Sums, quad_column, quad_row};
 use crate::ptx::math;
-use crate::tile::{Sums, quad_column, quad_row};
 
 /// The keys that all of a warp's rows see. A block within them needs no mask.
 #[derive(Clone, Copy)]

@@ -5,9 +5,9 @@ use core::f32::consts::{LN_2, LOG2_E};
 use super::softmax::Row;
 use crate::abi::Dtype;
 use crate::abi::attention::{HELPER_THREADS, MergeParams};
+use crate::old_tile::{pack, unpack};
 use crate::ptx::warp::sync_warp;
 use crate::ptx::{global, math, thread};
-use crate::tile::{pack, unpack};
 
 /// The kernel: a thread for each eight columns, and a row within one warp.
 ///

@@ -4,8 +4,8 @@ use super::epilogue;
 use super::softmax::{Row, weight};
 use crate::abi::Dtype;
 use crate::abi::attention::{Item, Output, Scoring};
+use crate::old_tile::pack;
 use crate::ptx::{global, math};
-use crate::tile::pack;
 
 #[derive(Clone, Copy)]
 pub struct Part {

@@ -3,9 +3,9 @@
 use core::f32::consts::{LN_2, LOG2_E};
 
 use crate::abi::attention::Scoring;
+use crate::old_tile::{Sums, warp};
 use crate::ptx::math::{ex2, fma, lg2, max, rcp};
 use crate::ptx::warp::any;
-use crate::tile::{Sums, warp};
 
 /// The largest exponent offset whose rounding error is harmless. Beyond it, the reference is subtracted
 /// from the scores first, or that error could overflow `ex2`.

@@ -4,7 +4,7 @@ use super::{Recorder, inputs};
 use crate::abi::Dtype;
 use crate::abi::probes::{BYTES, ProbeParams, THREADS};
 use crate::ptx::thread::{self, HOPPER};
-use crate::ptx::wgmma::{self, A, Accumulator};
+use crate::ptx::wgmma::{self, A, Width};
 use crate::ptx::{global, mma, shared, tma, warp};
 
 /// `ldmatrix`, `stmatrix` and `mma.sync`.
@@ -75,14 +75,14 @@ unsafe fn in_either_type<const TRANSPOSED: bool>(p: &ProbeParams, a: A, b: u64) 
 #[inline(always)]
 unsafe fn twice<const TRANSPOSED: bool>(p: &ProbeParams, dtype: Dtype, a: A, b: u64) {
     let (mut sums, mut out) = ([[f32::NAN; 8]; 6], Recorder::new(p));
-    sums.as_flattened_mut().iter_mut().for_each(wgmma::pin);
+    sums.as_flattened_mut().iter_mut().for_each(wgmma::fence_accumulator);
     wgmma::fence();
-    sums.mma_async::<TRANSPOSED>(dtype, a, b, false);
-    sums.mma_async::<TRANSPOSED>(dtype, a, b, true);
+    Width::mma_async::<TRANSPOSED>(&raw mut sums, dtype, a, b, false);
+    Width::mma_async::<TRANSPOSED>(&raw mut sums, dtype, a, b, true);
     wgmma::commit_group();
     wgmma::wait_group::<0>();
     for i in 0..48 {
-        wgmma::pin(&mut sums[i / 8][i % 8]);
+        wgmma::fence_accumulator(&mut sums[i / 8][i % 8]);
         out.near(sums[i / 8][i % 8], 0, p.tolerance);
     }
 }

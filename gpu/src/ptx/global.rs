@@ -98,15 +98,54 @@ pub unsafe fn st_v4_if(address: u64, v: [u32; 4], stores: bool) {
         in(reg32) stores as u32, options(nostack));
 }
 
-/// [`ld_u32`] if `loads`, and else `otherwise`, without a branch.
+/// [`ld_v4`] if `loads`, and else zeros, without a branch.
 ///
 /// # Safety
-/// As [`ld_u32`], if `loads`.
+/// As [`ld_v4`], if `loads`.
 #[inline(always)]
-pub unsafe fn ld_u32_or(address: u64, loads: bool, mut otherwise: u32) -> u32 {
-    asm!("{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p ld.global.u32 {0}, [{1}]; }}",
-        inout(reg32) otherwise, in(reg64) address, in(reg32) loads as u32, options(nostack, readonly));
-    otherwise
+pub unsafe fn ld_v4_or_zero(address: u64, loads: bool) -> [u32; 4] {
+    let mut v = [0; 4];
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {5}, 0; @p ld.global.v4.u32 {{{0}, {1}, {2}, {3}}}, [{4}]; }}",
+        inout(reg32) v[0], inout(reg32) v[1], inout(reg32) v[2], inout(reg32) v[3],
+        in(reg64) address, in(reg32) loads as u32, options(nostack, readonly));
+    v
+}
+
+/// [`st_v2`] if `stores`, without a branch.
+///
+/// # Safety
+/// As [`st_v2`], if `stores`.
+#[inline(always)]
+pub unsafe fn st_v2_if(address: u64, v: [u32; 2], stores: bool) {
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {3}, 0; @p st.global.v2.u32 [{0}], {{{1}, {2}}}; }}",
+        in(reg64) address, in(reg32) v[0], in(reg32) v[1], in(reg32) stores as u32, options(nostack));
+}
+
+/// Defines a load and a store that are made only on a condition, without a branch.
+macro_rules! predicated {
+    ($($load:ident, $store:ident = $suffix:literal;)+) => {$(
+        #[doc = concat!("`ld.global.", $suffix, "` if `loads`, and else `otherwise`.")]
+        #[doc = "\n# Safety\nIf `loads`, the address is aligned and readable."]
+        #[inline(always)]
+        pub unsafe fn $load(address: u64, loads: bool, mut otherwise: u32) -> u32 {
+            asm!(concat!("{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p ld.global.", $suffix, " {0}, [{1}]; }}"),
+                inout(reg32) otherwise, in(reg64) address, in(reg32) loads as u32, options(nostack, readonly));
+            otherwise
+        }
+
+        #[doc = concat!("`st.global.", $suffix, "` if `stores`.")]
+        #[doc = "\n# Safety\nIf `stores`, the address is aligned and this thread's to write."]
+        #[inline(always)]
+        pub unsafe fn $store(address: u64, value: u32, stores: bool) {
+            asm!(concat!("{{ .reg .pred p; setp.ne.u32 p, {2}, 0; @p st.global.", $suffix, " [{0}], {1}; }}"),
+                in(reg64) address, in(reg32) value, in(reg32) stores as u32, options(nostack));
+        }
+    )+};
+}
+
+predicated! {
+    ld_u16_or, st_u16_if = "u16";
+    ld_u32_or, st_u32_if = "u32";
 }
 
 /// `prefetch.global.L2`.

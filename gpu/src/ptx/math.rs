@@ -21,6 +21,12 @@ pure! {
     fn fma(a: f32, b: f32, c: f32) -> f32 = "fma.rn.f32 {}, {}, {}, {};";
     /// The larger, or the one that is not NaN.
     fn max(a: f32, b: f32) -> f32 = "max.f32 {}, {}, {};";
+    /// The larger, or NaN if either is.
+    fn max_nan(a: f32, b: f32) -> f32 = "max.NaN.f32 {}, {}, {};";
+    /// The smaller, or NaN if either is.
+    fn min_nan(a: f32, b: f32) -> f32 = "min.NaN.f32 {}, {}, {};";
+    /// `1 / sqrt(x)`, within 2 units in the last place.
+    fn rsqrt(x: f32) -> f32 = "rsqrt.approx.f32 {}, {};";
     /// `2^x`, within 2 units in the last place.
     fn ex2(x: f32) -> f32 = "ex2.approx.ftz.f32 {}, {};";
     /// `log2(x)`, within 2^-22 near 1.
@@ -47,6 +53,6 @@ pure! {
     fn high_twice(pair: u32) -> u32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; mov.b32 {0}, {{h, h}}; }}";
     /// Picks four of the eight bytes of `low` and `high`, by the nibbles of `selector`.
     fn prmt(low: u32, high: u32, selector: u32) -> u32 = "prmt.b32 {}, {}, {}, {};";
-    /// `x`, hidden from LLVM. A loop with this bound stays a loop, and sums with it stay as written.
+    /// `x`, hidden from LLVM. `tile::compiler` names its uses.
     fn opaque(x: u32) -> u32 = "mov.u32 {}, {};";
 }

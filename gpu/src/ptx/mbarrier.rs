@@ -28,10 +28,10 @@ pub unsafe fn arrive(barrier: u32, arrives: bool) {
         in(reg32) barrier, in(reg32) arrives as u32, options(nostack));
 }
 
-/// `mapa` and [`arrive`]: arrives at the same barrier in block `rank` of the cluster.
+/// `mapa` and [`arrive`]: arrives at the same barrier in CTA `rank` of the cluster.
 ///
 /// # Safety
-/// As [`arrive`], and that block has not exited.
+/// As [`arrive`], and that CTA has not exited.
 #[inline(always)]
 pub unsafe fn arrive_in_block(barrier: u32, rank: u32, arrives: bool) {
     asm!(
@@ -65,7 +65,7 @@ pub unsafe fn try_wait_parity(barrier: u32, parity: u32) -> bool {
     done != 0
 }
 
-/// [`try_wait_parity`] for a phase that also hands over what other blocks' threads stored.
+/// [`try_wait_parity`] for a phase that also hands over what other CTAs' threads stored.
 ///
 /// # Safety
 /// The barrier is initialised.

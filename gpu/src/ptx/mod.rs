@@ -1,6 +1,6 @@
 //! One function per PTX instruction. All assembly and all LLVM intrinsics are here.
 //!
-//! Global addresses are `u64`, and shared addresses are `u32` offsets into the block's shared window.
+//! Global addresses are `u64`, and shared addresses are `u32` offsets into the CTA's shared window.
 //! Barriers, shuffles and votes are intrinsics, because LLVM knows those to be convergent.
 
 pub mod cp_async;

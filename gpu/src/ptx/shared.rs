@@ -5,7 +5,7 @@ use core::arch::{asm, global_asm};
 // The 128-byte swizzle repeats every 1024 bytes, and tiles must start at the beginning of it.
 global_asm!(".extern .shared .align 1024 .b8 dynamic_shared[];");
 
-/// Where the block's dynamic shared memory starts.
+/// Where the CTA's dynamic shared memory starts.
 #[inline(always)]
 pub fn base() -> u32 {
     let address: u32;
@@ -86,7 +86,7 @@ pub unsafe fn st_v4_if(address: u32, v: [u32; 4], stores: bool) {
         in(reg32) stores as u32, options(nostack));
 }
 
-/// `mapa`: the same place in block `rank` of the cluster. Hopper only.
+/// `mapa`: the same place in CTA `rank` of the cluster. Hopper only.
 #[inline(always)]
 pub fn in_block(address: u32, rank: u32) -> u32 {
     let remote: u32;
@@ -98,10 +98,10 @@ pub fn in_block(address: u32, rank: u32) -> u32 {
     remote
 }
 
-/// `st.async.v4.b32` into another block of the cluster; its bytes count on `barrier`. Hopper only.
+/// `st.async.v4.b32` into another CTA of the cluster; its bytes count on `barrier`. Hopper only.
 ///
 /// # Safety
-/// Both addresses are from [`in_block`], in one block that is running. The 16 bytes are aligned, in bounds,
+/// Both addresses are from [`in_block`], in one CTA that is running. The 16 bytes are aligned, in bounds,
 /// and untouched by others until the barrier's phase, which expects them, completes.
 #[inline(always)]
 pub unsafe fn st_async_v4(address: u32, v: [u32; 4], barrier: u32) {

@@ -1,8 +1,8 @@
-//! Thread, block and cluster indices, their barriers, and ordering between launches.
+//! Thread, CTA and cluster indices, their barriers, and ordering between launches.
 
 use core::arch::asm;
 
-/// Whether this is the build for Hopper, as opposed to the one for every card from Ampere on.
+/// Whether this is the build for Hopper, as opposed to the one for every GPU from Ampere on.
 pub const HOPPER: bool = cfg!(gpu_arch = "sm_90a");
 
 // SAFETY: the signatures are LLVM's, and reading a special register has no precondition.
@@ -33,10 +33,10 @@ pub fn thread_idx_here() -> u32 {
     index
 }
 
-/// `bar.sync 0`: waits for the whole block.
+/// `bar.sync 0`: waits for the whole CTA.
 ///
 /// # Safety
-/// Collective over the block.
+/// Collective over the CTA.
 #[inline(always)]
 pub unsafe fn sync_threads() {
     barrier_sync_all(0);
@@ -78,7 +78,7 @@ pub unsafe fn cluster_wait() {
     asm!("barrier.cluster.wait.aligned;", options(nostack));
 }
 
-/// `setmaxnreg.dec`: gives registers back to the block's pool, keeping `N` per thread.
+/// `setmaxnreg.dec`: gives registers back to the CTA's pool, keeping `N` per thread.
 ///
 /// # Safety
 /// Collective over the warpgroup; `N` is a multiple of 8, at most the current count.

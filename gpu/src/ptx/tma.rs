@@ -52,10 +52,24 @@ pub unsafe fn load_4d(to: u32, map: u64, at: [u32; 4], barrier: u32) {
     );
 }
 
-/// [`load_4d`] into both blocks of a cluster of two.
+/// [`load_3d`] or [`load_4d`], by the number of coordinates.
 ///
 /// # Safety
-/// As [`load_3d`], in both blocks.
+/// As [`load_3d`].
+#[inline(always)]
+pub unsafe fn load<const RANK: usize>(to: u32, map: u64, at: [u32; RANK], barrier: u32) {
+    const { assert!(RANK == 3 || RANK == 4) };
+    if RANK == 3 {
+        load_3d(to, map, [at[0], at[1], at[2]], barrier);
+    } else {
+        load_4d(to, map, [at[0], at[1], at[2], at[RANK - 1]], barrier);
+    }
+}
+
+/// [`load_4d`] into both CTAs of a cluster of two.
+///
+/// # Safety
+/// As [`load_3d`], in both CTAs.
 #[inline(always)]
 pub unsafe fn load_4d_multicast(to: u32, map: u64, at: [u32; 4], barrier: u32) {
     asm!(

@@ -1,6 +1,7 @@
 //! The asynchronous matrix instruction of a Hopper warpgroup: four warps, 64 rows.
 
 use core::arch::asm;
+use core::mem::MaybeUninit;
 
 use crate::abi::Dtype;
 
@@ -38,25 +39,25 @@ macro_rules! issue {
 }
 
 /// An accumulator of `16 * W` columns, for which the instruction exists.
-pub trait Accumulator {
-    /// `wgmma.mma_async.m64nNk16`: `self = a * b`, or `self += a * b` if `add`. `b` is a descriptor; its
+pub trait Width {
+    /// `wgmma.mma_async.m64nNk16`: `d = a * b`, or `d += a * b` if `add`. `b` is a descriptor; its
     /// rows in shared memory run along K, or along N if `TRANSPOSED_B`.
     ///
     /// # Safety
     /// Collective over the warpgroup, after a [`fence`]. Until a [`wait_group`] covers it, the operands
-    /// stay as they are and only further wgmma of this shape touch `self`.
-    unsafe fn mma_async<const TRANSPOSED_B: bool>(&mut self, dtype: Dtype, a: A, b: u64, add: bool);
+    /// stay as they are and only further wgmma of this shape touch `d`, which is initialised if `add`.
+    unsafe fn mma_async<const TRANSPOSED_B: bool>(d: *mut Self, dtype: Dtype, a: A, b: u64, add: bool);
 }
 
-/// Implements [`Accumulator`] for each width; a row lists the registers it adds to the row above.
+/// Implements [`Width`] for each width; a row lists the registers it adds to the row above.
 macro_rules! widths {
     ([$($known:literal)*]) => {};
     ([$($known:literal)*] $width:ident $w:literal [$($new:literal)*] $($rest:tt)*) => {
-        impl Accumulator for [[f32; 8]; $w] {
+        impl Width for [[f32; 8]; $w] {
             #[inline(always)]
-            unsafe fn mma_async<const TRANSPOSED_B: bool>(&mut self, dtype: Dtype, a: A, b: u64, add: bool) {
+            unsafe fn mma_async<const TRANSPOSED_B: bool>(d: *mut Self, dtype: Dtype, a: A, b: u64, add: bool) {
                 // An array of arrays has the layout of the flat array.
-                let d = &mut *core::ptr::from_mut(self).cast::<[f32; 8 * $w]>();
+                let d = &mut *d.cast::<[MaybeUninit<f32>; 8 * $w]>();
                 match dtype {
                     Dtype::F16 => issue!("f16", $width, d [$($known)* $($new)*], a, b, add),
                     Dtype::Bf16 => issue!("bf16", $width, d [$($known)* $($new)*], a, b, add),
@@ -117,14 +118,14 @@ pub unsafe fn wait_group<const PENDING: usize>() {
 /// No instruction: keeps the compiler from moving work on `register` across this point. It cannot see
 /// that wgmma uses its registers later than where it stands.
 #[inline(always)]
-pub fn pin(register: &mut f32) {
+pub fn fence_accumulator(register: &mut f32) {
     // SAFETY: the text is a comment.
     unsafe { asm!("/* {} */", inout(reg32) * register, options(nostack)) }
 }
 
-/// [`pin`] for an operand register.
+/// [`fence_accumulator`] for an operand register.
 #[inline(always)]
-pub fn pin_operand(register: &mut u32) {
+pub fn fence_operand(register: &mut u32) {
     // SAFETY: the text is a comment.
     unsafe { asm!("/* {} */", inout(reg32) * register, options(nostack)) }
 }

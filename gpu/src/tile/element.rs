@@ -1,25 +1,38 @@
-//! The 16-bit element types. Elements travel in pairs, the first in the low half of a `u32`.
+//! Element types. Those of 16 bits travel in pairs, the first in the low half of a `u32`.
 
 use crate::abi::Dtype;
 use crate::ptx::math;
 
-/// An element type, as a type parameter.
+/// What a tile holds.
 pub trait Element: Copy {
+    const BITS: u32;
+}
+
+/// An element type that the MMAs of every architecture take.
+pub trait Float16: Element {
     const DTYPE: Dtype;
 }
 
-#[derive(Clone, Copy)]
-pub struct F16;
+macro_rules! elements {
+    ($($name:ident: $bits:literal $(, $dtype:expr)?;)+) => {$(
+        #[derive(Clone, Copy)]
+        pub struct $name;
 
-#[derive(Clone, Copy)]
-pub struct Bf16;
+        impl Element for $name {
+            const BITS: u32 = $bits;
+        }
 
-impl Element for F16 {
-    const DTYPE: Dtype = Dtype::F16;
+        $(impl Float16 for $name {
+            const DTYPE: Dtype = $dtype;
+        })?
+    )+};
 }
 
-impl Element for Bf16 {
-    const DTYPE: Dtype = Dtype::Bf16;
+elements! {
+    F16: 16, Dtype::F16;
+    Bf16: 16, Dtype::Bf16;
+    E4M3: 8;
+    E2M1: 4;
 }
 
 /// Rounds two values to nearest, into a pair.

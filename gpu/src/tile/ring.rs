@@ -1,189 +1,259 @@
-//! A ring of shared-memory stages between a producer that loads by TMA and its consumer warps.
+//! A ring of shared-memory stages between a producer that loads by TMA and its consumer warps. Hopper only.
 //!
-//! Each stage has a *full* barrier, which the producer's copies complete, and an *empty* barrier, at
-//! which each consumer warp arrives when it has read the stage. Every party keeps its own [`Ring`] and
-//! visits the same stages in the same order.
+//! Each stage has two mbarriers. The producer's copies complete the *full* one, and each consumer warp arrives at the
+//! *empty* one when it has read the stage. Every party keeps its own position, and visits the stages in order.
 
+use core::ops::Deref;
+
+use super::{Array, Cta, InShared, SharedMemory, Team, Warp};
+use crate::abi::ring_bytes;
 use crate::ptx::warp::lane_id;
 use crate::ptx::{mbarrier, thread};
 
+/// The stages and their barriers.
+#[derive(Clone, Copy)]
+pub struct Ring<S> {
+    stages: Array<S>,
+    barriers: u32,
+    multicast: bool,
+}
+
+/// A stage that its holder may fill, or read. It dereferences to the stage's tiles.
+#[derive(Clone, Copy)]
+pub struct Slot<S> {
+    tiles: S,
+    pub index: u32,
+    /// The mbarrier that copies into this stage must count on.
+    pub full: u32,
+}
+
 /// One party's place in a ring.
 #[derive(Clone, Copy)]
-pub struct Ring {
-    barriers: u32,
-    stages: u32,
-    paired: bool,
+struct Position<S> {
+    ring: Ring<S>,
     index: u32,
     phase: u32,
 }
 
-/// A stage that its holder may fill, or read.
+/// The end of a ring that fills stages.
 #[derive(Clone, Copy)]
-pub struct Stage {
-    pub index: u32,
-    /// The barrier that copies into this stage must count on.
-    pub full: u32,
-}
+pub struct Producer<S>(Position<S>);
 
-/// Marks the consumers' branch, so that the producer's code follows the entry point. It is then fetched
-/// with it, and the first loads do not wait for instructions from memory.
-#[inline(always)]
-pub fn producer_first() {
-    core::hint::cold_path();
-}
+/// One warp's end of a ring, which reads them.
+#[derive(Clone, Copy)]
+pub struct Consumer<S>(Position<S>);
 
-/// Waits for the phase of this parity.
-///
-/// # Safety
-/// The barrier is initialised.
-#[inline(always)]
-unsafe fn wait(barrier: u32, parity: u32) {
-    while !mbarrier::try_wait_parity(barrier, parity) {}
-}
-
-impl Ring {
-    /// A ring with its barriers at `barriers`. If `paired`, both blocks of a cluster fill each stage, so
-    /// it is empty only when the consumers of both have read it.
+impl<S: InShared> Ring<S> {
+    /// A ring over `stages`, with its barriers next in `memory`.
     #[inline(always)]
-    pub fn new(barriers: u32, stages: u32, paired: bool) -> Self {
-        Self { barriers, stages, paired, index: 0, phase: 0 }
+    pub fn new(stages: Array<S>, memory: &mut SharedMemory) -> Self {
+        Self { stages, barriers: memory.bytes(ring_bytes(stages.count()), 16), multicast: false }
     }
 
-    /// Sets up the barriers for `consumer_warps` in each block.
+    /// With `multicast`, both CTAs of a cluster fill each stage, so it is empty only when both have read it.
+    #[inline(always)]
+    pub fn with_multicast(self, multicast: bool) -> Self {
+        Self { multicast, ..self }
+    }
+
+    #[inline(always)]
+    pub fn stages(self) -> Array<S> {
+        self.stages
+    }
+
+    /// Sets up the barriers for `consumer_warps` in each CTA.
     ///
     /// # Safety
-    /// One thread calls it, before [`Self::publish`]. `abi::ring_bytes` at `barriers` are the ring's alone.
+    /// One thread calls it, before [`Self::publish`].
     #[inline(always)]
-    pub unsafe fn init(&self, consumer_warps: u32) {
-        for index in 0..self.stages {
-            mbarrier::init(self.barriers + 16 * index, 1);
-            mbarrier::init(self.barriers + 16 * index + 8, consumer_warps << self.paired as u32);
+    pub unsafe fn init(self, consumer_warps: u32) {
+        for index in 0..self.stages.count() {
+            // SAFETY: the barriers are this ring's alone, and nobody uses them yet.
+            unsafe {
+                mbarrier::init(self.full(index), 1);
+                mbarrier::init(self.full(index) + EMPTY, consumer_warps << self.multicast as u32);
+            }
         }
     }
 
-    /// Makes all that was initialised visible to the block, and to its pair.
+    /// Makes every ring that was initialised visible to the CTA, and with multicast to the cluster.
     ///
     /// # Safety
-    /// Collective over the block, and over the cluster if paired.
+    /// With multicast, collective over the cluster.
     #[inline(always)]
-    pub unsafe fn publish(&self) {
+    pub unsafe fn publish(self, cta: Cta) {
         mbarrier::fence_init();
-        if self.paired {
-            thread::cluster_arrive_relaxed();
+        if self.multicast {
+            // SAFETY: every thread of the cluster arrives here, and waits below.
+            unsafe { thread::cluster_arrive_relaxed() };
         }
-        thread::sync_threads();
-        if self.paired {
-            thread::cluster_wait();
+        cta.sync();
+        if self.multicast {
+            // SAFETY: as above.
+            unsafe { thread::cluster_wait() };
         }
     }
 
-    /// The stage that comes next.
+    /// # Safety
+    /// The ring is published before the first wait, and has one producer. It fills each stage that it acquires, with
+    /// one [`Slot::expect`] or [`Slot::mark_full`], and none of its lanes is still waiting for the stage by then.
     #[inline(always)]
-    pub fn current(&self) -> Stage {
-        Stage { index: self.index, full: self.barriers + 16 * self.index }
+    pub unsafe fn producer(self) -> Producer<S> {
+        Producer(Position { ring: self, index: 0, phase: 0 })
     }
 
-    /// The current stage; moves on to the next without a wait.
+    /// # Safety
+    /// The ring is published, and the producer fills every stage that is waited for. The warp releases each such stage
+    /// once, when all its lanes have passed the wait and all reads have ended, those of MMAs in flight included.
     #[inline(always)]
-    pub fn pass(&mut self) -> Stage {
-        let stage = self.current();
-        let wraps = self.index + 1 == self.stages;
+    pub unsafe fn consumer(self, _: Warp) -> Consumer<S> {
+        Consumer(Position { ring: self, index: 0, phase: 0 })
+    }
+
+    #[inline(always)]
+    fn full(self, index: u32) -> u32 {
+        self.barriers + ring_bytes(1) * index
+    }
+}
+
+/// How far a stage's empty barrier lies after its full one.
+const EMPTY: u32 = 8;
+
+impl<S: InShared> Position<S> {
+    #[inline(always)]
+    fn slot(&self) -> Slot<S> {
+        // SAFETY: the index stays below the count, and each end's contract says when it may touch the tiles.
+        let tiles = unsafe { self.ring.stages.get(self.index) };
+        Slot { tiles, index: self.index, full: self.ring.full(self.index) }
+    }
+
+    /// The current stage; moves on to the next.
+    #[inline(always)]
+    fn advance(&mut self) -> Slot<S> {
+        let slot = self.slot();
+        let wraps = self.index + 1 == self.ring.stages.count();
         self.index = if wraps { 0 } else { self.index + 1 };
         self.phase ^= wraps as u32;
-        stage
+        slot
+    }
+
+    /// Waits for one of the current stage's barriers to complete the phase of this parity.
+    #[inline(always)]
+    fn wait(&self, barrier: u32, parity: u32) {
+        // SAFETY: the ring is published.
+        while !unsafe { mbarrier::try_wait_parity(self.ring.full(self.index) + barrier, parity) } {}
+    }
+}
+
+impl<S: InShared> Producer<S> {
+    /// Waits until the next stage is empty. On the first lap each is.
+    #[inline(always)]
+    pub fn acquire(&mut self) -> Slot<S> {
+        self.wait_until_empty();
+        self.0.advance()
+    }
+
+    /// Waits until [`Self::acquire`] would not.
+    #[inline(always)]
+    pub fn wait_until_empty(&self) {
+        self.0.wait(EMPTY, self.0.phase ^ 1);
+    }
+
+    /// The next stage, without a wait.
+    ///
+    /// # Safety
+    /// It is empty, as every stage is on the first lap.
+    #[inline(always)]
+    pub unsafe fn acquire_unchecked(&mut self) -> Slot<S> {
+        self.0.advance()
+    }
+
+    /// With multicast, waits until every stage has been read. The other CTA's consumers arrive at barriers in this
+    /// one, so it must not exit before they have.
+    #[inline(always)]
+    pub fn drain(mut self) {
+        for _ in 0..if self.0.ring.multicast { self.0.ring.stages.count() } else { 0 } {
+            self.acquire();
+        }
+    }
+}
+
+impl<S: InShared> Consumer<S> {
+    /// Waits until the next stage is full.
+    #[inline(always)]
+    pub fn wait(&mut self) -> Slot<S> {
+        self.0.wait(0, self.0.phase);
+        self.0.advance()
+    }
+
+    /// The stage that [`Self::wait`] will give, without a wait.
+    ///
+    /// # Safety
+    /// Its tiles are not read until then.
+    #[inline(always)]
+    pub unsafe fn peek(&self) -> Slot<S> {
+        self.0.slot()
     }
 
     /// Moves on by `count` stages, which are another consumer's.
     #[inline(always)]
-    pub fn pass_over(&mut self, count: u32) {
-        let index = self.index + count;
-        (self.index, self.phase) = (index % self.stages, self.phase ^ (index / self.stages % 2));
+    pub fn skip(&mut self, count: u32) {
+        let (position, stages) = (self.0, self.0.ring.stages.count());
+        let index = position.index + count;
+        self.0 = Position { index: index % stages, phase: position.phase ^ (index / stages % 2), ..position };
     }
 
-    /// Producer: waits until the next stage is empty. On the first lap each is.
-    ///
-    /// # Safety
-    /// The ring is published. One thread must then call [`Stage::expect`] or [`Stage::fill`], and no
-    /// thread may still be waiting here by then.
+    /// Gives a stage back to the producer.
     #[inline(always)]
-    pub unsafe fn acquire(&mut self) -> Stage {
-        self.await_empty();
-        self.pass()
+    pub fn release(&self, slot: Slot<S>) {
+        self.release_if(slot, true);
     }
 
-    /// Producer: waits until [`Self::acquire`] would not.
-    ///
-    /// # Safety
-    /// The ring is published.
+    /// [`Self::release`] if `done`. After a branch instead, ptxas would no longer know the warp to be converged.
     #[inline(always)]
-    pub unsafe fn await_empty(&self) {
-        wait(self.barriers + 16 * self.index + 8, self.phase ^ 1);
-    }
-
-    /// Producer: in a pair, waits until every stage is read, since the other block's consumers arrive at
-    /// barriers in this one, which must outlive that.
-    ///
-    /// # Safety
-    /// The ring is published, and is not used afterwards.
-    #[inline(always)]
-    pub unsafe fn drain(&mut self) {
-        for _ in 0..if self.paired { self.stages } else { 0 } {
-            self.acquire();
+    pub fn release_if(&self, slot: Slot<S>, done: bool) {
+        let (empty, multicast) = (slot.full + EMPTY, self.0.ring.multicast);
+        // SAFETY: each phase awaits one arrival from this warp, in each CTA that fills the stage. With multicast, that
+        // CTA's producer drains the ring before it exits.
+        unsafe {
+            mbarrier::arrive_in_block(
+                empty,
+                lane_id() & multicast as u32,
+                done & multicast & (lane_id() < 2),
+            );
+            mbarrier::arrive(empty, done & !multicast & (lane_id() == 0));
         }
-    }
-
-    /// Consumer: waits until the next stage is full.
-    ///
-    /// # Safety
-    /// The ring is published, and the producer fills that stage.
-    #[inline(always)]
-    pub unsafe fn next_full(&mut self) -> Stage {
-        wait(self.barriers + 16 * self.index, self.phase);
-        self.pass()
-    }
-
-    /// Consumer: gives a stage back.
-    ///
-    /// # Safety
-    /// Each consumer warp calls it once for each [`Self::next_full`], when all its lanes have passed that
-    /// and their reads of the stage have ended.
-    #[inline(always)]
-    pub unsafe fn release(&self, stage: Stage) {
-        self.release_if(stage, true);
-    }
-
-    /// [`Self::release`] if `done`, without a branch.
-    ///
-    /// # Safety
-    /// As [`Self::release`].
-    #[inline(always)]
-    pub unsafe fn release_if(&self, stage: Stage, done: bool) {
-        mbarrier::arrive_in_block(
-            stage.full + 8,
-            lane_id() & self.paired as u32,
-            done & self.paired & (lane_id() < 2),
-        );
-        mbarrier::arrive(stage.full + 8, done & !self.paired & (lane_id() == 0));
     }
 }
 
-impl Stage {
-    /// The stage is full once `bytes` have been copied into it.
+impl<S> Slot<S> {
+    /// The stage will be full once `bytes` have been copied into it.
     ///
     /// # Safety
-    /// One thread calls it, once for each [`Ring::acquire`].
+    /// One thread of the producer calls it, once for each time that the stage is acquired.
     #[inline(always)]
-    pub unsafe fn expect(self, bytes: u32) {
-        mbarrier::arrive_expect_tx(self.full, bytes);
+    pub unsafe fn expect(&self, bytes: u32) {
+        // SAFETY: the full barrier awaits this one arrival.
+        unsafe { mbarrier::arrive_expect_tx(self.full, bytes) }
     }
 
     /// The stage is full now.
     ///
     /// # Safety
-    /// In place of [`Self::expect`], after the writes to the stage. The first stage's may also follow,
-    /// if [`Ring::publish`] follows them.
+    /// In place of [`Self::expect`], after the writes to the stage. Those to the first stage may also follow it, if
+    /// [`Ring::publish`] follows them.
     #[inline(always)]
-    pub unsafe fn fill(self) {
-        mbarrier::arrive(self.full, true);
+    pub unsafe fn mark_full(&self) {
+        // SAFETY: the full barrier awaits this one arrival.
+        unsafe { mbarrier::arrive(self.full, true) }
+    }
+}
+
+impl<S> Deref for Slot<S> {
+    type Target = S;
+
+    #[inline(always)]
+    fn deref(&self) -> &S {
+        &self.tiles
     }
 }

@@ -7,9 +7,9 @@ use crate::abi::attention::{MmaParams, MmaTile};
 use crate::attention::part::{Part, Place};
 use crate::attention::softmax::Softmax;
 use crate::attention::work::Work;
+use crate::old_tile::{Element, Exchange, Sums, quad_column, quad_row, warp};
 use crate::ptx::warp::lane_id;
 use crate::ptx::{global, math, shared, thread};
-use crate::tile::{Element, Exchange, Sums, quad_column, quad_row, warp};
 
 /// The most warps that share some rows, and the most blocks.
 const MOST: usize = MOST_CLUSTER_BLOCKS as usize;

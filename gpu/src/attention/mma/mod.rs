@@ -10,9 +10,9 @@ use super::work::{Work, share};
 use super::{epilogue, prefetch};
 use crate::abi::Divisor;
 use crate::abi::attention::{MmaParams, MmaTile};
+use crate::old_tile::{Element, Operand, SharedTile, Sums, warp};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::{cp_async, math, shared, thread};
-use crate::tile::{Element, Operand, SharedTile, Sums, warp};
 
 /// A warp's `16 * M` rows.
 struct Rows<T, const D: usize, const M: usize> {

@@ -9,10 +9,10 @@ use crate::abi::attention::Turns;
 use crate::attention::epilogue;
 use crate::attention::mask::{Mask, Seen};
 use crate::attention::softmax::{Raised, Softmax};
+use crate::old_tile::{Element, Operand, Stage, Sums, warpgroup};
 use crate::ptx::warp::sync_warp;
-use crate::ptx::wgmma::Accumulator;
+use crate::ptx::wgmma::Width as Accumulator;
 use crate::ptx::{math, thread};
-use crate::tile::{Element, Operand, Stage, Sums, warpgroup};
 
 /// A warp's place in the stream of key blocks.
 #[derive(Clone, Copy)]

@@ -14,11 +14,11 @@ use core::marker::PhantomData;
 use super::prefetch;
 use crate::abi::attention::{UNPAIRED, WORK_BYTES, WgmmaParams, WgmmaTile};
 use crate::abi::ring_bytes;
+use crate::old_tile::{Element, Ring, SharedTile, Stage, producer_first, warp};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{elect, sync_warp};
-use crate::ptx::wgmma::Accumulator;
+use crate::ptx::wgmma::Width as Accumulator;
 use crate::ptx::{shared, thread};
-use crate::tile::{Element, Ring, SharedTile, Stage, producer_first, warp};
 use task::Task;
 
 /// The named barrier at which the first consumer tells the producer that the first Q and K have come, and its threads.

@@ -8,10 +8,10 @@ use crate::abi::attention::{UNPAIRED, WgmmaParams};
 use crate::abi::status;
 use crate::abi::swizzle::PANEL_COLUMNS;
 use crate::attention::sequence;
+use crate::old_tile::{Element, Ring, SharedTile, Stage, warp};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{elect, lane_id, shuffle_idx, sync_warp};
 use crate::ptx::{math, shared, thread, tma};
-use crate::tile::{Element, Ring, SharedTile, Stage, warp};
 
 const Q_MAP: usize = offset_of!(WgmmaParams, q);
 const K_MAP: usize = offset_of!(WgmmaParams, k);

@@ -7,10 +7,10 @@ use core::mem::offset_of;
 
 use crate::abi::attention::{PAIR_HEADS, PAIR_TILES, Run, UNPAIRED, WgmmaParams, WgmmaTile};
 use crate::attention::work::Work;
+use crate::old_tile::warp;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::lane_id;
 use crate::ptx::{global, thread};
-use crate::tile::warp;
 
 /// A tile and its keys. It has at least one block, which is all hidden if there are no keys.
 #[derive(Clone, Copy)]

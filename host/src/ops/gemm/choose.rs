@@ -2,7 +2,7 @@
 
 use std::cell::RefCell;
 
-use ferrofuse_gpu::abi::dual_gemm::{
+use ferrofuse_gpu::abi::gemm::{
     self as abi, MmaParams, MmaTile, Nvfp4Params, Nvfp4Tile, WgmmaParams, WgmmaTile, kernels,
 };
 use ferrofuse_gpu::abi::{Dtype, MOST_CLUSTER_BLOCKS, nvfp4};

@@ -1,7 +1,7 @@
 //! Fills in the kernels' parameters, and launches them.
 
 use bytemuck::Zeroable;
-use ferrofuse_gpu::abi::dual_gemm::{
+use ferrofuse_gpu::abi::gemm::{
     self as abi, FinishParams, MmaParams, Nvfp4Params, Output, StageParams, WgmmaParams,
 };
 use ferrofuse_gpu::abi::nvfp4::{self, Nvfp4Matrix};

@@ -1,8 +1,6 @@
 //! Turns the chosen kernel into launches, a schedule and a workspace.
 
-use ferrofuse_gpu::abi::dual_gemm::{
-    FinishParams, STAGE_STEPS, STAGE_THREADS, Schedule, StageParams, kernels,
-};
+use ferrofuse_gpu::abi::gemm::{FinishParams, STAGE_STEPS, STAGE_THREADS, Schedule, StageParams, kernels};
 use ferrofuse_gpu::abi::{Divisor, Matrix, nvfp4};
 
 use super::choose::{Choice, MainLoop, choose};

@@ -4,10 +4,10 @@ use core::f32::consts::LOG2_E;
 
 use super::schedule::Tile;
 use crate::abi::Dtype;
-use crate::abi::dual_gemm::{Factor, Output, Schedule};
+use crate::abi::gemm::{Factor, Output, Schedule};
+use crate::old_tile::warp::{chunk_column, chunk_row, transpose_quad};
+use crate::old_tile::{Sums, quad_column, quad_row};
 use crate::ptx::{global, math};
-use crate::tile::warp::{chunk_column, chunk_row, transpose_quad};
-use crate::tile::{Sums, quad_column, quad_row};
 
 /// The function of the two sums that gives an element of C.
 #[derive(Clone, Copy)]

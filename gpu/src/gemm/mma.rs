@@ -2,12 +2,12 @@
 
 use super::epilogue::{self, Gate};
 use super::schedule::{self, Tiles};
-use crate::abi::dual_gemm::{MmaParams, MmaTile, STEP};
+use crate::abi::gemm::{MmaParams, MmaTile, STEP};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
+use crate::old_tile::load::RowLoader;
+use crate::old_tile::{Element, SharedTile, Sums, warp};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::{cp_async, math, shared, thread};
-use crate::tile::load::RowLoader;
-use crate::tile::{Element, SharedTile, Sums, warp};
 
 /// A warp's operands for 16 elements of K.
 #[derive(Clone, Copy)]

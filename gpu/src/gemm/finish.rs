@@ -2,9 +2,9 @@
 
 use super::epilogue::Gate;
 use crate::abi::Dtype;
-use crate::abi::dual_gemm::{FINISH_THREADS, FinishParams};
+use crate::abi::gemm::{FINISH_THREADS, FinishParams};
+use crate::old_tile::pack;
 use crate::ptx::{global, thread};
-use crate::tile::pack;
 
 /// Parts that a thread loads at once.
 const IN_FLIGHT: usize = 8;

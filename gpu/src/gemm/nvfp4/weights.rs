@@ -3,16 +3,16 @@
 
 use core::mem::offset_of;
 
-use crate::abi::dual_gemm::{Nvfp4Params, Nvfp4Tile};
+use crate::abi::gemm::{Nvfp4Params, Nvfp4Tile};
 use crate::abi::nvfp4::{BLOCK, Nvfp4Matrix, STEP};
 use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
-use crate::dual_gemm::schedule::Tile;
+use crate::gemm::schedule::Tile;
 use crate::nvfp4::decode;
+use crate::old_tile::load::{self, RowLoader};
+use crate::old_tile::{Element, Operand};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{lane_id, lane_id_here};
 use crate::ptx::{cp_async, math, shared};
-use crate::tile::load::{self, RowLoader};
-use crate::tile::{Element, Operand};
 
 /// A lane's share of one matrix at the next step: two chunks of a row, and the four scales that it will use
 /// itself. Rows past the last repeat it; their sums are not stored.

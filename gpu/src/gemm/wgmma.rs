@@ -6,13 +6,13 @@ use core::mem::offset_of;
 
 use super::epilogue::{self, Gate};
 use super::schedule::{self, Tile, Tiles};
-use crate::abi::dual_gemm::{STEP, WgmmaParams, WgmmaTile};
+use crate::abi::gemm::{STEP, WgmmaParams, WgmmaTile};
 use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
+use crate::old_tile::{Element, Ring, SharedTile, Stage, Sums, producer_first, warp, warpgroup};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{elect, lane_id, sync_warp};
-use crate::ptx::wgmma::Accumulator;
+use crate::ptx::wgmma::Width as Accumulator;
 use crate::ptx::{math, shared, thread, tma};
-use crate::tile::{Element, Ring, SharedTile, Stage, Sums, producer_first, warp, warpgroup};
 
 /// What producer and consumers both know.
 struct Block<'a> {

@@ -5,13 +5,13 @@
 //! matrix to match spares repacking the large one.
 
 use crate::abi::Dtype;
-use crate::abi::dual_gemm::{STAGE_STEPS, StageParams};
+use crate::abi::gemm::{STAGE_STEPS, StageParams};
 use crate::abi::nvfp4::{BLOCK, STEP};
 use crate::nvfp4::decode;
+use crate::old_tile::{load, warp};
 use crate::ptx::math::prmt;
 use crate::ptx::warp::lane_id;
 use crate::ptx::{global, thread};
-use crate::tile::{load, warp};
 
 const STEPS: usize = STAGE_STEPS as usize;
 

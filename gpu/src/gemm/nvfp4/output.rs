@@ -4,12 +4,12 @@
 //! their 32 columns together, row by row.
 
 use crate::abi::Dtype;
-use crate::abi::dual_gemm::{Nvfp4Params, Nvfp4Tile};
-use crate::dual_gemm::epilogue::{self, Gate};
-use crate::dual_gemm::schedule::Tile;
+use crate::abi::gemm::{Nvfp4Params, Nvfp4Tile};
+use crate::gemm::epilogue::{self, Gate};
+use crate::gemm::schedule::Tile;
+use crate::old_tile::{Exchange, Sums, pack, quad_column, quad_row};
 use crate::ptx::warp::sync_warp;
 use crate::ptx::{global, math, shared, thread};
-use crate::tile::{Exchange, Sums, pack, quad_column, quad_row};
 
 /// A warp's way out. Its methods need a kernel that was launched as planned, this block's tile, and that the
 /// warp's copies and products have ended.

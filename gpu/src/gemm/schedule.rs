@@ -1,10 +1,10 @@
 //! From a tile's number to its place in the problem: plain, batched or grouped.
 
-use crate::abi::dual_gemm::Schedule;
+use crate::abi::gemm::Schedule;
 use crate::abi::status;
+use crate::old_tile::warp::{self, prefix_sum};
 use crate::ptx::warp::{ballot, lane_id, shuffle_idx};
 use crate::ptx::{global, thread};
-use crate::tile::warp::{self, prefix_sum};
 
 /// One tile of C, or one part of its sum over K.
 #[derive(Clone, Copy)]

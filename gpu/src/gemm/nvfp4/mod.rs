@@ -11,13 +11,13 @@ use core::mem::offset_of;
 
 use super::epilogue::Gate;
 use super::schedule::{self, Tile, Tiles};
-use crate::abi::dual_gemm::{Nvfp4Params, Nvfp4Tile};
+use crate::abi::gemm::{Nvfp4Params, Nvfp4Tile};
 use crate::abi::swizzle::{self, PANEL_ROW_BYTES};
+use crate::old_tile::{Element, Ring, SharedTile, Stage, Sums, producer_first, warp, warpgroup};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{elect, sync_warp};
-use crate::ptx::wgmma::Accumulator;
+use crate::ptx::wgmma::Width as Accumulator;
 use crate::ptx::{cp_async, math, shared, thread, tma};
-use crate::tile::{Element, Ring, SharedTile, Stage, Sums, producer_first, warp, warpgroup};
 use output::Outlet;
 use weights::Weights;
 

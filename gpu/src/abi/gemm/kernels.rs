@@ -4,7 +4,7 @@ use super::*;
 
 kernels! {
     /// 16-bit weights, with TMA and `wgmma`.
-    tiled WGMMA(WgmmaParams, WgmmaTile) => crate::dual_gemm::wgmma::run::<
+    tiled WGMMA(WgmmaParams, WgmmaTile) => crate::gemm::wgmma::run::<
         T, { TILE.products() as usize }, { fragments(TILE.columns) }, { fragments(2 * TILE.columns) },
     >, {
         dual_gemm_wgmma_320x48 for Sm90a = WgmmaTile::new(320, 48);
@@ -27,7 +27,7 @@ kernels! {
     }
 
     /// 16-bit weights, with `cp.async` and `mma.sync`.
-    tiled MMA(MmaParams, MmaTile) => crate::dual_gemm::mma::run::<
+    tiled MMA(MmaParams, MmaTile) => crate::gemm::mma::run::<
         T, { fragments(TILE.warp_rows) }, { fragments(TILE.warp_columns) }, { TILE.stages as usize - 2 },
     >, {
         dual_gemm_mma_128x64 for Sm80 = MmaTile::new([128, 64], [64, 32], 3);
@@ -36,7 +36,7 @@ kernels! {
     }
 
     /// NVFP4 weights, decoded in registers for `wgmma`.
-    tiled NVFP4_WGMMA(Nvfp4Params, Nvfp4Tile) => crate::dual_gemm::nvfp4::on_wgmma::<
+    tiled NVFP4_WGMMA(Nvfp4Params, Nvfp4Tile) => crate::gemm::nvfp4::on_wgmma::<
         T, { fragments(TILE.tokens) }, { TILE.weight_stages as usize - 1 },
     >, {
         dual_gemm_nvfp4_wgmma_16 for Sm90a = Nvfp4Tile::new(16, 16, 4, 5, 3).with_producer();
@@ -49,19 +49,19 @@ kernels! {
     }
 
     /// NVFP4 weights, decoded in registers for `mma.sync`.
-    tiled NVFP4_MMA(Nvfp4Params, Nvfp4Tile) => crate::dual_gemm::nvfp4::on_mma::<T, { fragments(TILE.tokens) }>, {
+    tiled NVFP4_MMA(Nvfp4Params, Nvfp4Tile) => crate::gemm::nvfp4::on_mma::<T, { fragments(TILE.tokens) }>, {
         dual_gemm_nvfp4_mma_16 for Sm80 = Nvfp4Tile::new(16, 8, 4, 3, 3);
         dual_gemm_nvfp4_mma_64 for Sm80 = Nvfp4Tile::new(64, 8, 2, 3, 2);
         dual_gemm_nvfp4_mma_128 for Sm80 = Nvfp4Tile::new(128, 8, 1, 3, 2);
     }
 
     /// Rewrites A in the order in which the NVFP4 kernels decode their weights.
-    plain STAGE(StageParams) => crate::dual_gemm::stage::run, {
+    plain STAGE(StageParams) => crate::gemm::stage::run, {
         dual_gemm_stage for All = Resources::threads(STAGE_THREADS).ctas_per_sm(2);
     }
 
     /// Adds up the partial results of a split K, and applies the epilogue.
-    plain FINISH(FinishParams) => crate::dual_gemm::finish::run, {
+    plain FINISH(FinishParams) => crate::gemm::finish::run, {
         dual_gemm_finish for All = Resources::threads(FINISH_THREADS);
     }
 }

@@ -1,0 +1,39 @@
+//! Workarounds for LLVM and ptxas. None changes what is computed, and each states its reason here.
+
+use core::ops::Range;
+
+use crate::ptx::math::opaque;
+
+/// `range`, for a loop that must stay a loop. The build unrolls every loop whose bounds are constants.
+#[inline(always)]
+pub fn rolled(range: Range<u32>) -> Range<u32> {
+    range.start..opaque(range.end)
+}
+
+/// `value`, computed as a unit. LLVM would otherwise regroup a sum that it is part of, and so move terms that are
+/// constant into a loop, or keep many nearly equal sums in registers around it.
+#[inline(always)]
+pub fn as_written(value: u32) -> u32 {
+    opaque(value)
+}
+
+/// Zero, in a form that seems to depend on `counter`, which is below 256 and changes as a loop runs. Whatever it is
+/// added to is recomputed in each iteration, rather than hoisted out of the loop and held in registers.
+#[inline(always)]
+pub fn zero_varying_with(counter: u32) -> u32 {
+    opaque(counter) & 0x100
+}
+
+/// Zero, in a form that is not known until `value` is. The value must not be negative. ptxas schedules freely within
+/// a basic block, and only a data dependency keeps it from hoisting a barrier above the arithmetic that precedes it.
+#[inline(always)]
+pub fn zero_after(value: f32) -> u32 {
+    (value < 0.0) as u32
+}
+
+/// Marks the consumers' branch, so that the producer's code is laid out right after the entry point. It is then
+/// fetched with it, and the first loads do not wait for instructions to come from memory.
+#[inline(always)]
+pub fn lay_out_after_producer() {
+    core::hint::cold_path();
+}

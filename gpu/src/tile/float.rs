@@ -1,0 +1,35 @@
+//! Single floats in global memory, of a type that is chosen at run time. Nothing here branches, so a run of loads
+//! is in flight together.
+
+use super::{pack, unpack};
+use crate::abi::{Dtype, FloatType};
+use crate::ptx::global;
+
+/// The value at `address` if it `exists`, and else zero.
+///
+/// # Safety
+/// If it exists, it is aligned and readable.
+#[inline(always)]
+pub unsafe fn load(float: FloatType, address: u64, exists: bool) -> f32 {
+    let wide = float == FloatType::F32;
+    // SAFETY: the caller's promise, for the one load that is made.
+    let bits =
+        unsafe { global::ld_u32_or(address, exists & wide, global::ld_u16_or(address, exists & !wide, 0)) };
+    let narrow = if float == FloatType::F16 { unpack(Dtype::F16, bits) } else { unpack(Dtype::Bf16, bits) };
+    if wide { f32::from_bits(bits) } else { narrow[0] }
+}
+
+/// Rounds `value` and stores it, if its place `exists`.
+///
+/// # Safety
+/// If the place exists, it is aligned and this thread's to write.
+#[inline(always)]
+pub unsafe fn store(float: FloatType, address: u64, value: f32, exists: bool) {
+    let wide = float == FloatType::F32;
+    let (f16, bf16) = (pack(Dtype::F16, value, 0.0), pack(Dtype::Bf16, value, 0.0));
+    // SAFETY: the caller's promise, for the one store that is made.
+    unsafe {
+        global::st_u32_if(address, value.to_bits(), exists & wide);
+        global::st_u16_if(address, if float == FloatType::F16 { f16 } else { bf16 }, exists & !wide);
+    }
+}
