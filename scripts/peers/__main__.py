@@ -42,7 +42,9 @@ def _find_cli() -> str | None:
 
 def _compile_elsewhere(cases: list[Case]) -> list[subprocess.Popen[bytes]]:
     """Starts processes that share out the cases' compiled functions, and leave them in Inductor's cache."""
-    gates = {(it.problem["m"], it.problem["n"]): it.problem for it in cases if it.problem["op"] == "dual-gemm"}
+    gates = {
+        (it.problem["m"], it.problem["n"]): it.problem for it in cases if it.problem["op"] == "dual-gemm"
+    }
     models = [it.problem for it in cases if it.problem["op"] == "model"]
     count = min(len(models) + (len(gates) + 1) // 2, max((os.cpu_count() or 1) // 2, 1))
     shares = [json.dumps([*models, *gates.values()][first::count]) for first in range(count)]
@@ -110,7 +112,9 @@ def _measure(server: Server, setup: Setup, rounds: int, path: Path | None) -> Re
     for index in indices:
         rows = contest(server, index, rivals(index), rounds)
         results.rows += rows
-        ratios = " ".join(f"{ratio:.3f}x" if (ratio := row.ratio()) else f"failed: {row.errors}" for row in rows)
+        ratios = " ".join(
+            f"{ratio:.3f}x" if (ratio := row.ratio()) else f"failed: {row.errors}" for row in rows
+        )
         _note(f"{server.cases[index].name}: {ratios}")
         if path:
             results.save(path)
@@ -121,10 +125,14 @@ def main() -> int:
     """The command line. The exit status is 1 if anything failed, a peer included."""
     parser = argparse.ArgumentParser(prog="peers", description=__doc__, allow_abbrev=False)
     parser.add_argument("--program", default=_find_cli(), help="the ferrofuse CLI")
-    parser.add_argument("--against", metavar="PATH", help="another build of the CLI, to time in PyTorch's place")
+    parser.add_argument(
+        "--against", metavar="PATH", help="another build of the CLI, to time in PyTorch's place"
+    )
     parser.add_argument("--out", type=Path, help="write the results here as JSON, after every case")
     parser.add_argument("--rounds", type=int, help="bursts per case and side (default: as `bench`)")
-    parser.add_argument("--tune", action="append", default=[], help="as `bench`; not given to the other build")
+    parser.add_argument(
+        "--tune", action="append", default=[], help="as `bench`; not given to the other build"
+    )
     arguments, forwarded = parser.parse_known_args()
     if arguments.program is None:
         parser.error("no ferrofuse CLI was found: build it, or name it with --program")

@@ -48,7 +48,7 @@ def baselines(server: Server, index: int, name: str) -> Rivals:
 
 
 def other_build(server: Server, index: int, other: Server) -> Rivals:
-    """The same case in another build, on the same architecture's kernels. Tunings apply to this build only."""
+    """The same case in another build, for the same architecture. Tunings apply to this build only."""
     its_index = [case.name for case in other.cases].index(server.cases[index].name)
     variants = range(len(other.variants))
     entrants = [Entrant(partial(other.burst, its_index, variant, False)) for variant in variants]

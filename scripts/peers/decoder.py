@@ -51,7 +51,9 @@ def _rotate(heads: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor) -> torch.
     return (heads * cos + partners * sin).to(heads.dtype)
 
 
-def _rope_and_append(qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, slots: torch.Tensor) -> torch.Tensor:
+def _rope_and_append(
+    qkv: torch.Tensor, cos: torch.Tensor, sin: torch.Tensor, slots: torch.Tensor
+) -> torch.Tensor:
     """Gives the rotated Q, and writes K and V to `slots`, a `[2, B, S, Hkv, D]` view of the cache."""
     _, batch, queries, kv_heads, size = slots.shape
     heads = qkv.view(batch, queries, -1, size)

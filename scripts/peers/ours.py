@@ -49,7 +49,7 @@ class Burst:
     kernel: str
     # Each launch's time.
     micros: list[float]
-    # For a whole model: the bytes of GPU memory `in_use`, and those of its `weights`, `cache` and `activations`.
+    # For a whole model: the bytes `in_use` on the GPU, and those `needed` by weights, cache and activations.
     memory: dict[str, int] | None = None
 
 
@@ -59,10 +59,10 @@ class Server:
     def __init__(self, path: str, arguments: list[str]) -> None:
         self.path = path
         self._command = [path, "bench", "--serve", *arguments]
-        self._process, schedule = self._start()
-        self.method = Method(**schedule["method"])
-        self.cases = [Case(**case) for case in schedule["cases"]]
-        self.variants: list[str] = schedule["variants"]
+        self._process, lineup = self._start()
+        self.method = Method(**lineup["method"])
+        self.cases = [Case(**case) for case in lineup["cases"]]
+        self.variants: list[str] = lineup["variants"]
 
     def _start(self) -> tuple[subprocess.Popen[str], dict[str, Any]]:
         process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)

@@ -39,9 +39,7 @@ class Row:
     @property
     def memory_ratio(self) -> float | None:
         """For a whole model: the GPU memory in use, over its weights, cache and activations together."""
-        if self.memory is None:
-            return None
-        return self.memory["in_use"] / sum(self.memory[part] for part in ("weights", "cache", "activations"))
+        return self.memory["in_use"] / self.memory["needed"] if self.memory else None
 
     def ratio(self, peer: str | None = None) -> float | None:
         """A peer's time over ours; by default the fastest peer's."""

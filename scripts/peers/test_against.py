@@ -35,14 +35,21 @@ def run(ours: dict[str, int], other: dict[str, int], *flags: str) -> tuple[int, 
         for flag, micros in (("program", ours), ("against", other)):
             paths[flag].write_text(STAND_IN.format(python=sys.executable, micros=micros))
             paths[flag].chmod(0o700)
-        command = [sys.executable, str(Path(__file__).parent), *(f"--{it}={paths[it]}" for it in paths), *flags]
+        command = [
+            sys.executable,
+            str(Path(__file__).parent),
+            *(f"--{it}={paths[it]}" for it in paths),
+            *flags,
+        ]
         return subprocess.run(command, capture_output=True).returncode, Results.load(paths["out"])
 
 
 class AgainstTest(unittest.TestCase):
     def test_cases_are_matched_by_name(self) -> None:
         status, results = run({"new": 1, "a": 10, "b": 20}, {"b": 10, "a": 30})
-        self.assertEqual((status, [(row.set, row.ratio()) for row in results.rows]), (0, [("a", 3), ("b", 0.5)]))
+        self.assertEqual(
+            (status, [(row.set, row.ratio()) for row in results.rows]), (0, [("a", 3), ("b", 0.5)])
+        )
 
     def test_tunings_apply_to_this_build_only(self) -> None:
         _, results = run({"a": 1}, {"a": 4}, "--tune", "x=1", "--tune", "x=2")

@@ -66,7 +66,9 @@ def _linear(problem: dict[str, Any]) -> dict[str, Peer]:
 def _model(problem: dict[str, Any]) -> dict[str, Peer]:
     decoder = Decoder(problem)
     # Roundings add up through the layers. Logits that have nothing to do with the right ones are off by 1.4.
-    peer = Peer(decoder.forward, lambda logits: logits[-1], decoder.plain_logits(), largest_relative_error=0.25)
+    peer = Peer(
+        decoder.forward, lambda logits: logits[-1], decoder.plain_logits(), largest_relative_error=0.25
+    )
     return {"pytorch": peer}
 
 
