@@ -97,12 +97,12 @@ impl Suite {
     /// A property test: `check` gets each seed below `on_gpu` or `simulated`, which are split among several
     /// tests so that they run in parallel. `FERROFUSE_SEED` is added to every seed.
     pub fn seeded(&mut self, name: &str, on_gpu: u64, simulated: u64, check: fn(&Target, u64) -> Outcome) {
-        const PARTS: usize = 4;
+        const SHARDS: usize = 4;
         let first = self.targets.first_seed;
-        for part in 0..PARTS {
-            self.each_path(&format!("{name}::{part}"), move |target| {
+        for shard in 0..SHARDS {
+            self.each_path(&format!("{name}::{shard}"), move |target| {
                 let seeds = first..first + target.scaled(on_gpu, simulated);
-                check_all(seeds.skip(part).step_by(PARTS), |seed| check(target, seed))
+                check_all(seeds.skip(shard).step_by(SHARDS), |seed| check(target, seed))
             });
         }
     }

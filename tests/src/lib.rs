@@ -1,4 +1,4 @@
-//! What the suite is made of: the harness, guarded tensors, and a case type for each operation.
+//! What the tests are made of: the harness, guarded tensors, and a case type for each operation.
 //!
 //! The tests themselves are in `tests/suite`.
 
@@ -36,7 +36,7 @@ macro_rules! register {
     }};
 }
 
-/// A test's name: the calling module's path within the suite, then `$test`.
+/// A test's name: the calling module's path within `tests/suite`, then `$test`.
 #[macro_export]
 macro_rules! name {
     ($test:ident) => {

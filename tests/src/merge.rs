@@ -47,9 +47,9 @@ impl MergeCase {
 }
 
 impl Case for MergeCase {
-    /// Each part's output and LSE.
+    /// Each partial result's output and LSE.
     type Inputs = [(Vec<f32>, Vec<f32>); 2];
-    /// The two parts, and the result.
+    /// The two partial results, and the merged one.
     type Tensors = [(HalfTensor, Tensor<f32>); 3];
     type Outputs = Outputs;
 
@@ -86,9 +86,9 @@ impl Case for MergeCase {
     }
 
     fn upload(&self, stream: &Stream, inputs: &Self::Inputs, tensors: &mut Self::Tensors) -> Outcome {
-        for ((out, lse), part) in tensors.iter_mut().zip(inputs) {
-            out.write(stream, &part.0)?;
-            lse.write(stream, &part.1)?;
+        for ((out, lse), partial) in tensors.iter_mut().zip(inputs) {
+            out.write(stream, &partial.0)?;
+            lse.write(stream, &partial.1)?;
         }
         tensors[2].0.poison(stream)?;
         tensors[2].1.poison(stream)
@@ -113,9 +113,9 @@ impl Case for MergeCase {
     }
 
     fn verify(&self, inputs: &Self::Inputs, outputs: &Outputs) -> Outcome {
-        let outs = inputs.each_ref().map(|part| Halves::new(self.dtype, &part.0));
+        let outs = inputs.each_ref().map(|partial| Halves::new(self.dtype, &partial.0));
         let expected =
-            reference::merge(&[0, 1].map(|part| (outs[part].values(), &inputs[part].1[..])), self.shape)?;
+            reference::merge(&[0, 1].map(|index| (outs[index].values(), &inputs[index].1[..])), self.shape)?;
         passes("out", &expected.out.compare(outputs.out.values())?)?;
         if self.lse || self.in_place { passes("lse", &expected.lse.compare(&outputs.lse)?) } else { Ok(()) }
     }

@@ -1,4 +1,4 @@
-//! What the suite does with any operation: plan it, run it on poisoned memory, and judge the result.
+//! What the tests do with any operation: plan it, run it on poisoned memory, and judge the result.
 
 use std::fmt::Debug;
 

@@ -99,9 +99,11 @@ impl QuantizeCase {
             } else {
                 inputs.scales.clone()
             };
-            for (part, &global) in inputs.globals.iter().enumerate() {
-                let (codes, scales) =
-                    (&inputs.codes[part * each / 2..][..each / 2], &scales[part * each / 16..][..each / 16]);
+            for (matrix, &global) in inputs.globals.iter().enumerate() {
+                let (codes, scales) = (
+                    &inputs.codes[matrix * each / 2..][..each / 2],
+                    &scales[matrix * each / 16..][..each / 16],
+                );
                 let values = match self.direction {
                     Direction::Dequantize => nvfp4::dequantize(codes, scales, global)?,
                     _ => nvfp4::dequantize(codes, scales, 1.0)?.iter().map(|x| x / global).collect(),
@@ -111,9 +113,9 @@ impl QuantizeCase {
             return Ok(Data { wide: all.wide, ..inputs.clone() });
         }
         all.wide = self.rounded(&inputs.wide);
-        for (part, &global) in inputs.globals.iter().enumerate() {
+        for (matrix, &global) in inputs.globals.iter().enumerate() {
             let given = (self.direction == Direction::Quantize).then_some(global);
-            let quantized = nvfp4::quantize(&all.wide[part * each..][..each], given)?;
+            let quantized = nvfp4::quantize(&all.wide[matrix * each..][..each], given)?;
             all.codes.extend(quantized.codes);
             all.scales.extend(quantized.scales);
             all.globals.push(quantized.global_scale);
@@ -143,14 +145,14 @@ impl Case for QuantizeCase {
         self.seed
     }
 
-    /// Blocks differ in size by more than a scale can span, and some are zero. Codes and scales are any
+    /// Scale groups differ in size by more than a scale can span, and some are zero. Codes and scales are any
     /// bytes.
     fn inputs(&self) -> Data {
         let (mut random, count) = (Random::new(self.seed), self.shape.iter().product());
         let mut wide = random.normals(count);
-        for block in wide.chunks_mut(16) {
+        for group in wide.chunks_mut(16) {
             let size = random.pick(&[0.0, 1e-5, 1e-3, 0.1, 1.0, 1.0, 30.0]);
-            block.iter_mut().for_each(|x| *x *= size);
+            group.iter_mut().for_each(|x| *x *= size);
         }
         let globals = (0..self.globals()).map(|_| 0.003 + 0.05 * random.unit()).collect();
         Data {

@@ -12,12 +12,12 @@ use crate::{Outcome, skip, watch};
 pub struct Target {
     pub device: Device,
     pub arch: Arch,
-    /// The simulated card, unless this is a GPU.
+    /// The model that is simulated, unless this is a real GPU.
     pub card: Option<SimulatedCard>,
 }
 
 impl Target {
-    /// A simulated card that runs the kernels of `arch`.
+    /// A simulated GPU that runs the kernels of `arch`.
     pub fn simulated(card: SimulatedCard, arch: Arch) -> Result<Self> {
         // The simulator only pays for memory that is touched.
         let options = SimulatorOptions::new().card(card).sm_count(SIMULATED_SMS).memory(80 << 30);
@@ -46,7 +46,7 @@ impl Target {
     }
 }
 
-/// The simulator's paths: Hopper, the Ampere kernels forced on Hopper, and a card with 99 KiB of shared
+/// The simulator's paths: Hopper, the Ampere kernels forced on Hopper, and a GPU with 99 KiB of shared
 /// memory.
 pub const SIMULATED_PATHS: [(&str, SimulatedCard, Arch); 3] = [
     ("sm90a", SimulatedCard::Sm90, Arch::Sm90a),

@@ -71,13 +71,14 @@ fn ranges(name: &str, offsets: &[i32], total: usize) -> Result<Vec<std::ops::Ran
 /// The sum of `term(x[i], y[i])` in f64, kept in eight accumulators so that it vectorises.
 fn sum_pairs(x: &[impl Into<f64> + Copy], y: &[f32], term: impl Fn(f64, f64) -> f64) -> f64 {
     let ((x_chunks, x_rest), (y_chunks, y_rest)) = (x.as_chunks::<8>(), y.as_chunks::<8>());
-    let mut sums = [0.0; 8];
+    let mut accumulators = [0.0; 8];
     for (x, y) in x_chunks.iter().zip(y_chunks) {
         for lane in 0..8 {
-            sums[lane] += term(x[lane].into(), y[lane].into());
+            accumulators[lane] += term(x[lane].into(), y[lane].into());
         }
     }
-    sums.iter().sum::<f64>() + x_rest.iter().zip(y_rest).map(|(&x, &y)| term(x.into(), y.into())).sum::<f64>()
+    accumulators.iter().sum::<f64>()
+        + x_rest.iter().zip(y_rest).map(|(&x, &y)| term(x.into(), y.into())).sum::<f64>()
 }
 
 fn dot(x: &[impl Into<f64> + Copy], y: &[f32]) -> f64 {

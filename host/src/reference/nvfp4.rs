@@ -44,9 +44,9 @@ pub struct Quantized {
 
 /// Quantises `x`, with the given global scale `g` or else `amax / (6 * 448)`, which is 1 if that is zero.
 ///
-/// A block's scale is `amax(block) / (6 g)`, clamped to 2^-9..448 and rounded to e4m3, or 1 for a block of
+/// A scale group's scale is `amax(group) / (6 g)`, clamped to 2^-9..448 and rounded to e4m3, or 1 for a group of
 /// zeros. A code is `x / (scale * g)`, rounded to nearest with ties to even and saturating at 6; it keeps the
-/// sign bit of `x`. A block that holds a NaN or an infinity gets the NaN scale and zero codes, and such
+/// sign bit of `x`. A group that holds a NaN or an infinity gets the NaN scale and zero codes, and such
 /// elements do not count towards the tensor's `amax`.
 ///
 /// # Errors
@@ -55,31 +55,31 @@ pub fn quantize<'a>(x: impl Into<Values<'a>>, global_scale: Option<f32>) -> Resu
     let x = x.into();
     require!(x.len() % BLOCK == 0, "x has {} elements, which is not a multiple of 16", x.len());
     x.require_shape("x", &[x.len()])?;
-    let blocks = (0..x.len() / BLOCK).into_par_iter().map(|block| x.row(block, BLOCK));
+    let groups = (0..x.len() / BLOCK).into_par_iter().map(|group| x.row(group, BLOCK));
     let global_scale = global_scale.unwrap_or_else(|| {
-        let scale = blocks.clone().map(|block| amax(&block)).reduce(|| 0.0, f32::max) / (6.0 * 448.0);
+        let scale = groups.clone().map(|group| amax(&group)).reduce(|| 0.0, f32::max) / (6.0 * 448.0);
         if scale == 0.0 { 1.0 } else { scale }
     });
     let (codes, scales): (Vec<[u8; 8]>, Vec<u8>) =
-        blocks.map(|block| quantize_block(&block, global_scale)).unzip();
+        groups.map(|group| quantize_group(&group, global_scale)).unzip();
     Ok(Quantized { codes: codes.into_flattened(), scales, global_scale })
 }
 
-fn amax(block: &[f32]) -> f32 {
-    block.iter().filter(|x| x.is_finite()).fold(0.0, |amax, x| x.abs().max(amax))
+fn amax(group: &[f32]) -> f32 {
+    group.iter().filter(|x| x.is_finite()).fold(0.0, |amax, x| x.abs().max(amax))
 }
 
-fn quantize_block(block: &[f32], global_scale: f32) -> ([u8; 8], u8) {
-    if block.iter().any(|x| !x.is_finite()) {
+fn quantize_group(group: &[f32], global_scale: f32) -> ([u8; 8], u8) {
+    if group.iter().any(|x| !x.is_finite()) {
         return ([0; 8], E4M3_NAN);
     }
-    let scale = match amax(block) {
+    let scale = match amax(group) {
         0.0 => E4M3_ONE,
         amax => encode((amax / (6.0 * global_scale)).max(E4M3[1]), E4M3_GRID, &E4M3),
     };
     let step = E4M3[usize::from(scale)] * global_scale;
     let code = |x: f32| encode(x.abs() / step, E2M1_GRID, &E2M1) | (u8::from(x.is_sign_negative()) << 3);
-    (std::array::from_fn(|pair| code(block[2 * pair]) | (code(block[2 * pair + 1]) << 4)), scale)
+    (std::array::from_fn(|pair| code(group[2 * pair]) | (code(group[2 * pair + 1]) << 4)), scale)
 }
 
 /// The index in `table` of `magnitude` rounded to `grid`, saturating. A NaN (0 / 0) gives index 0.
@@ -88,7 +88,7 @@ fn encode(magnitude: f32, grid: Precision, table: &[f32]) -> u8 {
     table.partition_point(|&value| f64::from(value) < rounded) as u8
 }
 
-/// Element `index`: its code's value times its block's scale, which is exact.
+/// Element `index`: its code's value times its group's scale, which is exact.
 pub(super) fn element(codes: &[u8], scales: &[u8], index: usize) -> f32 {
     let signed = |table: &[f32], bits: u8| {
         let (negative, magnitude) =
@@ -98,7 +98,7 @@ pub(super) fn element(codes: &[u8], scales: &[u8], index: usize) -> f32 {
     signed(&E2M1, (codes[index / 2] >> (index % 2 * 4)) & 15) * signed(&E4M3, scales[index / BLOCK])
 }
 
-/// Each code times its block's scale, which is exact, times `global_scale`. `scales` is row-major.
+/// Each code times its group's scale, which is exact, times `global_scale`. `scales` is row-major.
 ///
 /// # Errors
 /// Unless there is one scale for every eight bytes of codes.

@@ -1,4 +1,4 @@
-//! One suite, for the GPU and for the simulator. See `docs/testing.md`.
+//! The tests that run on both the GPU and the simulator. See `docs/testing.md`.
 
 mod attention;
 mod bad_index;

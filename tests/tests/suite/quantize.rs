@@ -37,7 +37,7 @@ fn quantize(target: &Target, dtype: DType, wide: &[f32]) -> Outcome {
     })
 }
 
-/// Subnormals, infinities and NaNs included, in an order that mixes sizes within a block.
+/// Subnormals, infinities and NaNs included, in an order that mixes sizes within a scale group.
 fn every_16_bit_value(target: &Target) -> Outcome {
     let bits: Vec<u16> = (0..=u16::MAX).map(|index| index.wrapping_mul(73)).collect();
     check_all([DType::F16, DType::Bf16], |dtype| {
@@ -47,11 +47,11 @@ fn every_16_bit_value(target: &Target) -> Outcome {
 
 /// Values midway between two codes, under scales midway between two e4m3 numbers or exactly on one.
 fn ties(target: &Target) -> Outcome {
-    let block =
+    let group =
         [0.25, 0.75, 1.25, 1.75, 2.5, 3.5, 5.0, 6.0, -0.25, -0.75, -1.25, -1.75, -2.5, -3.5, -5.0, -0.0];
     let sizes = iproduct!(16..32u8, [-11, -9, -7, 0, 8])
         .map(|(sixteenths, power)| f32::from(sixteenths) / 16.0 * 2f32.powi(power));
-    quantize(target, DType::F32, &iproduct!(sizes, block).map(|(size, x)| x * size).collect::<Vec<_>>())
+    quantize(target, DType::F32, &iproduct!(sizes, group).map(|(size, x)| x * size).collect::<Vec<_>>())
 }
 
 fn extreme_sizes(target: &Target) -> Outcome {
