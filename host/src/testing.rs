@@ -1,5 +1,7 @@
 //! Ways in for this project's own tests and benchmarks. They are not part of the API, and may change at any time.
 
+use std::sync::atomic::Ordering;
+
 use crate::runtime::backend::simulator::Simulator;
 pub use crate::runtime::backend::{L2Promotion, LaunchConfig, Swizzle, TensorMap, TensorMapSpec};
 use crate::{Arch, Device, Error, Kernel, Result, Stream, View};
@@ -11,8 +13,18 @@ pub fn kernel(name: &str, arch: Arch) -> Option<&'static Kernel> {
 
 /// Makes a simulated device, and its clones, run `ptx` whenever `kernel` is launched.
 pub fn replace_ptx(device: &Device, kernel: &Kernel, ptx: &str) -> Result<()> {
-    let not_simulated = || Error::Unsupported { reason: "only the simulator can run edited PTX".into() };
-    Simulator::of(&*device.backend).ok_or_else(not_simulated)?.replace(kernel, ptx)
+    simulator(device)?.replace(kernel, ptx)
+}
+
+/// Makes the events of a simulated device order nothing from now on, and with them the library's buffers.
+pub fn ignore_events(device: &Device) -> Result<()> {
+    simulator(device).map(|simulator| simulator.ignores_events.store(true, Ordering::Relaxed))
+}
+
+fn simulator(device: &Device) -> Result<&Simulator> {
+    let not_simulated =
+        || Error::Unsupported { reason: "faults can only be planted on the simulator".into() };
+    Simulator::of(&*device.backend).ok_or_else(not_simulated)
 }
 
 /// The simulator's own error behind an [`Error::Simulator`].

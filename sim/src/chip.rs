@@ -1,18 +1,18 @@
 //! The simulated chip: memory, modules and launches.
 
-use std::collections::HashMap;
 use std::fmt;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use crate::decode::decode;
 use crate::global::{Allocation, Memory};
 use crate::program::Program;
+use crate::races::{Actor, Footprint, Order, Streams, Work, check_blocks};
 use crate::syntax::parse;
-use crate::{Error, Location, Options, run};
+use crate::{Error, Location, Options, lock, run};
 
 /// One kernel's PTX, decoded once and shared cheaply. It can be launched on any chip.
 #[derive(Clone)]
-pub struct Module(Arc<Program>);
+pub struct Module(pub(crate) Arc<Program>);
 
 impl Module {
     /// Decodes PTX that has one `.entry`.
@@ -51,8 +51,9 @@ pub struct Launch<'a> {
     pub parameters: &'a [u8],
     /// Any number that names its stream.
     pub stream: usize,
-    /// Whether on a card it could start before the last launch on its stream has ended. It must then leave the
-    /// allocations of that launch alone until `griddepcontrol.wait`.
+    /// Whether on a GPU it could start before the last launch on its stream has ended. Until its
+    /// `griddepcontrol.wait`, it must then not touch a byte that this launch writes, nor write one that it reads.
+    /// The same goes for earlier launches, unless those between have waited before they triggered or exited.
     pub dependent: bool,
 }
 
@@ -94,17 +95,21 @@ impl fmt::Display for BankConflict {
 }
 
 /// A simulated GPU. Every call completes before it returns, and any thread may call.
+///
+/// [`launch`](Self::launch), [`write`](Self::write), [`read`](Self::read) and [`fill`](Self::fill) stand for calls
+/// that block. [`enqueue`](Self::enqueue) and its like stand for work that is queued on a stream: it runs at once
+/// too, but counts as unfinished until something waits for it, and races with conflicting work on other streams.
 pub struct Chip {
     options: Options,
-    memory: Mutex<Memory>,
-    /// The number of launches so far, and that of the last on each stream.
-    launches: Mutex<(u64, HashMap<usize, u64>)>,
+    /// A launch keeps the allocations that were live when it began.
+    pub(crate) memory: Mutex<Arc<Memory>>,
+    pub(crate) streams: Mutex<Streams>,
 }
 
 impl Chip {
     /// A chip with nothing allocated.
     pub fn new(options: Options) -> Self {
-        Self { options, memory: Mutex::default(), launches: Mutex::default() }
+        Self { options, memory: Mutex::default(), streams: Mutex::default() }
     }
 
     /// The options that it was made with.
@@ -117,7 +122,7 @@ impl Chip {
     /// # Errors
     /// [`Error::OutOfMemory`] beyond [`Options::memory_bytes`].
     pub fn allocate(&self, bytes: u64) -> Result<u64, Error> {
-        self.memory().allocate(bytes, self.options.memory_bytes)
+        Arc::make_mut(&mut lock(&self.memory)).allocate(bytes, self.options.memory_bytes)
     }
 
     /// Frees an allocation.
@@ -125,12 +130,12 @@ impl Chip {
     /// # Errors
     /// [`Error::Invalid`] unless `address` is the start of a live one.
     pub fn free(&self, address: u64) -> Result<(), Error> {
-        self.memory().free(address)
+        Arc::make_mut(&mut lock(&self.memory)).free(address).map(drop)
     }
 
     /// Bytes now allocated.
     pub fn allocated_bytes(&self) -> u64 {
-        self.memory().used()
+        lock(&self.memory).used()
     }
 
     /// Copies `bytes` to the device.
@@ -138,6 +143,7 @@ impl Chip {
     /// # Errors
     /// [`Error::Invalid`] unless the range lies within one allocation.
     pub fn write(&self, address: u64, bytes: &[u8]) -> Result<(), Error> {
+        lock(&self.streams).synchronize_all();
         self.with_range(address, bytes.len() as u64, |memory| memory.write(address, bytes))
     }
 
@@ -146,6 +152,7 @@ impl Chip {
     /// # Errors
     /// As for [`write`](Self::write).
     pub fn read(&self, address: u64, bytes: &mut [u8]) -> Result<(), Error> {
+        lock(&self.streams).synchronize_all();
         self.with_range(address, bytes.len() as u64, |memory| memory.read(address, bytes, &mut []))
     }
 
@@ -154,6 +161,7 @@ impl Chip {
     /// # Errors
     /// As for [`write`](Self::write).
     pub fn fill(&self, address: u64, len: u64, byte: u8) -> Result<(), Error> {
+        lock(&self.streams).synchronize_all();
         self.with_range(address, len, |memory| memory.fill(address, len, byte))
     }
 
@@ -161,26 +169,41 @@ impl Chip {
     ///
     /// # Errors
     /// [`Error::Invalid`] for a launch that the driver would refuse, and [`Error::Fault`] for the first fault
-    /// of the lowest block that has one.
+    /// of the lowest block that has one. Races in global memory are looked for once the kernel has ended.
     pub fn launch(&self, module: &Module, launch: &Launch<'_>) -> Result<Outcome, Error> {
-        let memory = self.memory().clone();
-        run::launch(&module.0, launch, &self.options, &memory, self.take_turn(launch))
+        self.run(module, launch, true)
     }
 
-    fn take_turn(&self, launch: &Launch<'_>) -> run::Turn {
-        let (count, latest) = &mut *self.launches.lock().unwrap_or_else(PoisonError::into_inner);
-        *count += 1;
-        let ahead = latest.insert(launch.stream, *count);
-        run::Turn { number: *count, overlaps: ahead.filter(|_| launch.dependent && self.options.checks) }
+    pub(crate) fn run(&self, module: &Module, launch: &Launch<'_>, blocking: bool) -> Result<Outcome, Error> {
+        let memory = lock(&self.memory).clone();
+        let Launch { grid, block, stream, dependent, .. } = *launch;
+        let checked = run::launch(&module.0, launch, &self.options, &memory).and_then(|(outcome, trace)| {
+            if self.options.checks {
+                let actor = Actor::Kernel { module: module.clone(), grid, block };
+                let work = Work { actor, footprint: Footprint::new(trace.accesses) };
+                if grid != [1; 3] {
+                    check_blocks(&work, trace.cluster.into(), &trace.signals)?;
+                }
+                lock(&self.streams)
+                    .add(work, Order { stream, blocking, waits: Some(trace.waits), dependent })?;
+            }
+            Ok(outcome)
+        });
+        // A kernel with a fault is not kept, and the next must not seem to overlap the one before it.
+        if let Err(Error::Fault(_)) = checked {
+            self.wait(stream, &self.record(stream));
+        }
+        checked
     }
 
-    fn memory(&self) -> MutexGuard<'_, Memory> {
-        self.memory.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    fn with_range(&self, address: u64, len: u64, act: impl FnOnce(&Allocation)) -> Result<(), Error> {
+    pub(crate) fn with_range(
+        &self,
+        address: u64,
+        len: u64,
+        act: impl FnOnce(&Allocation),
+    ) -> Result<(), Error> {
         if len > 0 {
-            let found = self.memory().find(address, len).cloned();
+            let found = lock(&self.memory).find(address, len).cloned();
             act(&*found.map_err(|miss| Error::Invalid(format!("copy out of bounds: {miss}")))?);
         }
         Ok(())

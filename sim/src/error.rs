@@ -30,6 +30,10 @@ pub enum Error {
     /// The kernel did something wrong. The chip stays usable.
     #[error("{0}")]
     Fault(Box<Report>),
+    /// Nothing orders two copies, fills or frees of the same bytes. A race that a kernel has a part in is a
+    /// [`Fault`](Self::Fault).
+    #[error("race: {0}")]
+    Race(String),
 }
 
 /// The kinds of fault that a kernel can commit.
@@ -42,8 +46,8 @@ pub enum Fault {
     Misaligned,
     /// A value from memory or a register that nothing wrote reached a branch, an address or global memory.
     Uninitialized,
-    /// Two accesses to shared memory, one a write, with nothing to order them; or an access to global memory
-    /// that could meet the launch ahead.
+    /// Two accesses to the same byte, one a write, with nothing to order them. In global memory they come from
+    /// different blocks, from launches that overlap, or from different streams.
     Race,
     /// A `fence.proxy.async` or `wgmma.fence` is missing.
     MissingFence,
@@ -121,11 +125,13 @@ pub struct Report {
     pub message: String,
     /// Others involved, each with its part: the other side of a race, or each waiter in a deadlock.
     pub related: Vec<(String, Location)>,
+    /// Whether it is a race in global memory between two blocks of one launch, which has run to its end.
+    pub between_blocks: bool,
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { fault, kernel, block, thread, location, message, related } = self;
+        let Self { fault, kernel, block, thread, location, message, related, .. } = self;
         write!(f, "{fault} in {kernel}, block {block:?}, thread {thread:?}: {message}\n  in {location}")?;
         related.iter().try_for_each(|(part, location)| write!(f, "\n  {part} {location}"))
     }

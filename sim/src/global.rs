@@ -2,8 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::atomic::AtomicU64;
-use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, PoisonError, RwLock};
 
 use crate::Error;
@@ -16,6 +14,16 @@ const PAGE: usize = 1 << 16;
 const SPACING: u64 = 1 << 40;
 /// Lower addresses are left to null and to the windows onto shared memory and parameters.
 const FIRST_ADDRESS: u64 = 16 * SPACING;
+
+/// Whether a generic address is in global memory.
+pub(crate) fn is_global(address: u64) -> bool {
+    address >= FIRST_ADDRESS
+}
+
+/// The start of the only allocation that could hold `address`.
+pub(crate) fn allocation_base(address: u64) -> u64 {
+    address.wrapping_add(SPACING / 2) & !(SPACING - 1)
+}
 
 /// Fills `to` from the start of `from`, with no call for the sizes that a lane moves.
 #[inline(always)]
@@ -70,31 +78,11 @@ impl Page {
     }
 }
 
-/// The numbers of the last two launches that used an allocation in some way, the latest first.
-#[derive(Default)]
-pub(crate) struct Users([AtomicU64; 2]);
-
-impl Users {
-    pub fn has(&self, launch: u64) -> bool {
-        self.0.iter().any(|user| user.load(SeqCst) == launch)
-    }
-
-    pub fn add(&self, launch: u64) {
-        let latest = self.0[0].load(SeqCst);
-        if latest != launch {
-            self.0[1].store(latest, SeqCst);
-            self.0[0].store(launch, SeqCst);
-        }
-    }
-}
-
 /// One allocation. Its methods take device addresses that `Memory::find` has checked.
 pub(crate) struct Allocation {
     base: u64,
     len: u64,
     pages: Vec<RwLock<Page>>,
-    pub readers: Users,
-    pub writers: Users,
 }
 
 impl Allocation {
@@ -153,7 +141,7 @@ impl Allocation {
     }
 }
 
-/// The live allocations. A launch works on a clone, which shares their bytes.
+/// The live allocations. A clone shares their bytes.
 #[derive(Clone, Default)]
 pub(crate) struct Memory {
     live: BTreeMap<u64, Arc<Allocation>>,
@@ -174,17 +162,18 @@ impl Memory {
             .find(|(_, base)| !self.live.contains_key(base))
             .ok_or(Error::OutOfMemory { requested: len, available: 0 })?;
         let pages = (0..len.div_ceil(PAGE as u64)).map(|_| RwLock::new(Page::Uniform(None))).collect();
-        let (readers, writers) = Default::default();
-        self.live.insert(base, Arc::new(Allocation { base, len, pages, readers, writers }));
+        self.live.insert(base, Arc::new(Allocation { base, len, pages }));
         self.made = made + 1;
         self.used += len;
         Ok(base)
     }
 
-    pub fn free(&mut self, address: u64) -> Result<(), Error> {
+    /// Returns the allocation's length.
+    pub fn free(&mut self, address: u64) -> Result<u64, Error> {
         let unknown = || Error::Invalid(format!("{address:#x} is not the start of a live allocation"));
-        self.used -= self.live.remove(&address).ok_or_else(unknown)?.len;
-        Ok(())
+        let len = self.live.remove(&address).ok_or_else(unknown)?.len;
+        self.used -= len;
+        Ok(len)
     }
 
     pub fn used(&self) -> u64 {
@@ -193,7 +182,7 @@ impl Memory {
 
     /// The allocation that holds all of a range, or a sentence on how the range misses.
     pub fn find(&self, address: u64, len: u64) -> Result<&Arc<Allocation>, String> {
-        let nearest = address.wrapping_add(SPACING / 2) & !(SPACING - 1);
+        let nearest = allocation_base(address);
         let Some(allocation) = self.live.get(&nearest) else {
             return Err(format!("{len} bytes at {address:#x} are in no live allocation"));
         };

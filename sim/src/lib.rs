@@ -41,6 +41,8 @@ mod lanes;
 mod numeric;
 mod options;
 mod program;
+mod queued;
+mod races;
 mod run;
 mod syntax;
 mod tensor_map;
@@ -48,4 +50,10 @@ mod tensor_map;
 pub use chip::{BankConflict, Chip, Launch, Module, Outcome};
 pub use error::{Error, Fault, Location, Report};
 pub use options::{Completion, Options, Progress, ProgressCallback};
+pub use races::Event;
 pub use tensor_map::{Swizzle, TensorMap};
+
+/// Locks a mutex, even if a thread panicked while holding it.
+fn lock<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

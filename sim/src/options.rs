@@ -20,7 +20,7 @@ pub struct Options {
     pub memory_bytes: u64,
     /// When asynchronous copies complete, and in what order warps run.
     pub completion: Completion,
-    /// Whether to look for shared-memory races and missing fences. The other checks are always on.
+    /// Whether to look for races and missing fences. The other checks are always on.
     pub checks: bool,
     /// Whether to count bank conflicts, for [`Outcome::bank_conflicts`](crate::Outcome::bank_conflicts).
     pub bank_conflicts: bool,

@@ -130,11 +130,21 @@ pub struct Compute {
     pub strict: bool,
 }
 
+/// The memory order of an access, as far as it orders different blocks.
+#[derive(Clone, Copy)]
+pub struct Ordering {
+    /// Whether it is atomic, volatile or has a memory order, in a scope beyond its block.
+    pub strong: bool,
+    /// Whether it releases the block's earlier accesses, as a fence before it would.
+    pub releases: bool,
+}
+
 /// A load or a store of a vector of `size`-byte elements.
 pub struct Transfer {
     pub address: Address,
     pub size: usize,
     pub signed: bool,
+    pub ordering: Ordering,
     pub values: Vec<Pair>,
 }
 
@@ -144,6 +154,7 @@ pub type Combine = Box<dyn Fn(u64, u64, u64) -> u64 + Send + Sync>;
 pub struct Atomic {
     pub address: Address,
     pub size: usize,
+    pub ordering: Ordering,
     pub combine: Combine,
     pub operands: [Pair; 2],
     pub result: Pair,
@@ -309,6 +320,10 @@ pub enum Op {
     SetRegisters(u32),
     /// `griddepcontrol.wait`.
     AwaitLaunchAhead,
+    /// `griddepcontrol.launch_dependents`.
+    TriggerDependents,
+    /// A fence that releases the block's accesses to other blocks.
+    Fence,
     ProxyFence,
     Mbarrier(Address, Mbarrier),
     AsyncCopy(Box<AsyncCopy>),

@@ -151,10 +151,14 @@ pub(crate) fn run<C: Call>(call: &C, stream: &Stream, workspace: Option<ViewMut<
     let launch = |arguments: &Arguments<'_>, workspace: Option<&Region<'_>>| {
         let address =
             workspace.map_or(0, |workspace| workspace.address.next_multiple_of(WORKSPACE_ALIGN as u64));
+        device.backend.set_row_offsets(arguments.row_offsets());
         // SAFETY: the problem describes the call's views, which are on this device and do not overlap.
         // `enqueue_call` has ordered those that are owned, and `from_raw`'s caller answers for the others. The
         // workspace has room for the plan's bytes after alignment.
-        stream.enqueue_call(arguments, |launcher| unsafe { problem.launch(&plan, address, launcher) })
+        let queued =
+            stream.enqueue_call(arguments, |launcher| unsafe { problem.launch(&plan, address, launcher) });
+        device.backend.set_row_offsets(None);
+        queued
     };
     if needed == 0 || given.is_some() {
         return launch(&arguments, given.filter(|_| needed > 0).map(|given| given.region));

@@ -100,10 +100,9 @@ pub fn barrier(reader: &mut Reader<'_>) -> Decoded<Op> {
 }
 
 pub fn fence(reader: &mut Reader<'_>) -> Decoded<Op> {
-    reader.ignore_ordering();
-    reader.ignore(&["mbarrier_init"]);
+    let (ordering, only_mbarriers) = (reader.ordering(), reader.has("mbarrier_init"));
     if !reader.has("proxy") {
-        return Ok(Op::Nothing);
+        return Ok(if ordering.releases && !only_mbarriers { Op::Fence } else { Op::Nothing });
     }
     if !reader.has("async") {
         return Err("the only proxy it knows is `.async`".into());

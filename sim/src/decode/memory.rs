@@ -28,7 +28,7 @@ pub fn policy(reader: &mut Reader<'_>) -> Decoded<Op> {
 
 /// `ld` and `st`.
 pub fn transfer(reader: &mut Reader<'_>) -> Decoded<Op> {
-    reader.ignore_ordering();
+    let ordering = reader.ordering();
     ignore_caching(reader)?;
     let counted = reader.has("async") && reader.has("mbarrier::complete_tx::bytes");
     let count = reader.choice(&[("v2", 2), ("v4", 4)]).unwrap_or(1);
@@ -36,9 +36,9 @@ pub fn transfer(reader: &mut Reader<'_>) -> Decoded<Op> {
     let (size, signed) = (ty.bits() as usize / 8, matches!(ty, Type::Int(Int { signed: true, .. })));
     let store = reader.name == "st";
     let transfer = if store {
-        Transfer { address: reader.address(space)?, values: reader.sources()?, size, signed }
+        Transfer { address: reader.address(space)?, values: reader.sources()?, size, signed, ordering }
     } else {
-        Transfer { values: reader.results()?, address: reader.address(space)?, size, signed }
+        Transfer { values: reader.results()?, address: reader.address(space)?, size, signed, ordering }
     };
     if transfer.values.len() != count || !(1..=16).contains(&(size * count)) {
         return Err("the vector has the wrong length".into());
@@ -80,13 +80,13 @@ pub fn combiner(reader: &mut Reader<'_>) -> Decoded<(Combine, usize)> {
 
 /// `atom` and `red`.
 pub fn atomic(reader: &mut Reader<'_>) -> Decoded<Op> {
-    reader.ignore_ordering();
+    let ordering = reader.ordering();
     ignore_caching(reader)?;
     let (space, (combine, size)) = (reader.space(), combiner(reader)?);
     let result = if reader.name == "atom" { reader.result()? } else { [SINK; 2] };
     let (address, first) = (reader.address(space)?, reader.source()?);
     let second = if reader.peek().is_some() { reader.source()? } else { [ZERO; 2] };
-    Ok(Op::Atomic(Box::new(Atomic { address, size, combine, operands: [first, second], result })))
+    Ok(Op::Atomic(Box::new(Atomic { address, size, ordering, combine, operands: [first, second], result })))
 }
 
 pub fn mbarrier(reader: &mut Reader<'_>) -> Decoded<Op> {

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use super::slots;
 use crate::numeric::Half;
 use crate::program::{
-    Address, Instruction, Members, Op, Pair, Predicate, Preset, SINK, Slot, Space, ZERO, window,
+    Address, Instruction, Members, Op, Ordering, Pair, Predicate, Preset, SINK, Slot, Space, ZERO, window,
 };
 use crate::syntax::{Home, Operand, Source, Statement};
 
@@ -218,6 +218,18 @@ impl<'a> Reader<'a> {
     pub fn ignore_ordering(&mut self) {
         self.ignore(&["weak", "volatile", "relaxed", "acquire", "release", "acq_rel", "sc"]);
         self.ignore(&["cta", "cluster", "gpu", "gl", "sys"]);
+    }
+
+    /// Takes the modifiers for memory order and scope. Atomics and fences are strong without any.
+    pub fn ordering(&mut self) -> Ordering {
+        let (local, order) =
+            (self.has("cta"), self.one_of(&["volatile", "relaxed", "acquire", "release", "acq_rel"]));
+        self.ignore_ordering();
+        let is_fence = matches!(self.name, "fence" | "membar");
+        Ordering {
+            strong: !local && (order.is_some() || is_fence || matches!(self.name, "atom" | "red")),
+            releases: !local && order.map_or(is_fence, |order| matches!(order, "release" | "acq_rel")),
+        }
     }
 
     /// Takes everything, for an instruction that only affects speed.

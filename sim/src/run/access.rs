@@ -239,7 +239,7 @@ impl<'a> Cluster<'a> {
             .with(format!("the {theirs} was issued by {} in", self.describe(earlier.warp.into())), earlier.pc)
     }
 
-    /// Reads for the first lane of `at`.
+    /// Reads for the first lane of `at`. The instruction ends with [`Self::log_access`].
     #[inline]
     pub fn read(
         &mut self,
@@ -255,7 +255,7 @@ impl<'a> Cluster<'a> {
                 self.blocks[block].shared.read(offset, data, unwritten);
             }
             Place::Global(allocation) => {
-                self.use_allocation(at, allocation, Kind::Read)?;
+                self.log_run(at, address, data.len());
                 allocation.read(address, data, unwritten);
             }
             Place::Local(offset) => self.warps[at.warp].local.read(offset, data, unwritten),
@@ -267,7 +267,7 @@ impl<'a> Cluster<'a> {
         Ok(())
     }
 
-    /// Writes for the first lane of `at`.
+    /// Writes for the first lane of `at`. The instruction ends with [`Self::log_access`].
     #[inline]
     pub fn write(&mut self, at: At, space: Space, address: u64, data: &[u8], unwritten: &[u8]) -> Checked {
         match self.locate(at, space, address, data.len())? {
@@ -280,7 +280,7 @@ impl<'a> Cluster<'a> {
                 return Err(at.fault(Fault::Uninitialized, message));
             }
             Place::Global(allocation) => {
-                self.use_allocation(at, allocation, Kind::Write)?;
+                self.log_run(at, address, data.len());
                 allocation.write(address, data);
             }
             Place::Local(offset) => self.warps[at.warp].local.write(offset, data, unwritten),

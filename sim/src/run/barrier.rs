@@ -110,11 +110,13 @@ impl Cluster<'_> {
                 self.open_if_full(rank, id);
             }
         }
+        self.release(warp);
         self.barrier.gathering.join(&self.warps[warp].clock);
         self.open_cluster_barrier_if_full();
     }
 
     pub fn cluster_arrive(&mut self, at: At) -> Checked {
+        self.release(at.warp);
         let warp = &mut self.warps[at.warp];
         if warp.cluster_arrivals > self.barrier.completed {
             return Err(

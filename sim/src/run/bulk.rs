@@ -10,6 +10,7 @@ use super::queue::Effect;
 use super::shadow::{Access, Kind};
 use crate::lanes::lanes;
 use crate::program::{Address, BulkCopy, Extent, Queue, RANK_SHIFT, Slot, Space};
+use crate::races::Mode;
 use crate::tensor_map::Tiling;
 use crate::{Fault, Swizzle};
 
@@ -91,18 +92,11 @@ impl Cluster<'_> {
     pub fn bulk_copy(&mut self, at: At, copy: &BulkCopy) -> Checked {
         for at in lanes(at.mask).map(|lane| at.lane(lane)) {
             let (origin, bytes) = self.origin(at, copy)?;
-            let (Origin::Linear(start) | Origin::Box(Tiling { address: start, .. }, _)) = origin;
-            if let Ok(allocation) = self.grid.memory.find(start, 0) {
-                self.use_allocation(
-                    at,
-                    allocation,
-                    if copy.barrier.is_some() { Kind::Read } else { Kind::Write },
-                )?;
-            }
             let align = if let Origin::Box(..) = origin { 128 } else { 16 };
             let address = self.addresses(at, copy.shared)?[at.first()];
             let (block, offset) = self.locate_shared(at, copy.shared.space, address, bytes, align)?;
             let region = Region { origin, shared: offset..offset + bytes };
+            self.log_region(at, &region, if copy.barrier.is_some() { Mode::READ } else { Mode::WRITE });
             let Some(barrier) = copy.barrier else {
                 let access = self.issue(at, Queue::Bulk, Kind::AsyncRead);
                 self.touch(at, block, region.shared.clone(), access, None)?;
@@ -126,6 +120,15 @@ impl Cluster<'_> {
             }
         }
         Ok(())
+    }
+
+    fn log_region(&mut self, at: At, region: &Region, mode: Mode) {
+        if self.grid.options.checks {
+            for Row { inside, address, .. } in region.rows() {
+                self.log_run(at, address, inside.len().next_multiple_of(if mode.writes { 16 } else { 1 }));
+            }
+            self.log_access(at, mode, 0);
+        }
     }
 
     /// A prefetch changes nothing, but its bytes must be aligned and lie within an allocation.
@@ -159,6 +162,7 @@ impl Cluster<'_> {
         let (mut bytes, mut unwritten) = ([0; 128], [0; 128]);
         at.aligned("the tensor map's address", address, 64)?;
         self.read(at, Space::Generic, address, &mut bytes, &mut unwritten)?;
+        self.log_access(at, Mode::READ, 0);
         let map = Tiling::decode(&bytes).ok_or_else(|| invalid("there is no tensor map at its address"))?;
         if map.rank != coordinates.len() {
             return Err(invalid(&format!("the tensor map has {} dimensions", map.rank)));
@@ -248,7 +252,12 @@ impl Cluster<'_> {
     }
 
     pub fn complete_store(&mut self, at: At, region: &Region) -> Checked {
-        let shared = &self.blocks[self.warps[at.warp].block].shared;
+        let rank = self.warps[at.warp].block;
+        // A release since the store was issued does not cover it.
+        if self.blocks[rank].epoch > 0 {
+            self.log_region(at, region, Mode::WRITE);
+        }
+        let shared = &self.blocks[rank].shared;
         let (mut data, mut unwritten) = ([0; MAX_ROW], [0; MAX_ROW]);
         for mut row in region.rows().filter(|row| !row.inside.is_empty()) {
             // A card stores whole chunks, even where the tensor's row ends within one.

@@ -4,6 +4,7 @@
 //! that work is over only when something has waited for it. An mbarrier is the agent of the bulk loads that
 //! signal it, and its time is its phase.
 
+use super::MAX_CLUSTER;
 use crate::lanes::vectorized;
 use crate::program::Queue;
 
@@ -35,12 +36,22 @@ impl Agents {
     }
 
     pub fn mbarrier(self, index: usize) -> Agent {
-        self.nth(6, 1 + index)
+        self.nth(6, 2 + MAX_CLUSTER + index)
     }
 
     /// Its time is 1 once the launch ahead of this one has ended.
     pub fn launch_ahead(self) -> Agent {
         self.nth(6, 0)
+    }
+
+    /// Its time is the number of a signal that stands for those which have been read from global memory.
+    pub fn signals(self) -> Agent {
+        self.nth(6, 1)
+    }
+
+    /// Its time is the epoch of the block with this rank, which dates its accesses to global memory.
+    pub fn block(self, rank: usize) -> Agent {
+        self.nth(6, 2 + rank)
     }
 
     /// Warps and their `cp.async` queues write through the generic proxy. Each has a twin whose time says how

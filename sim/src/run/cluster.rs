@@ -10,6 +10,7 @@ use super::bulk::BulkLoad;
 use super::clock::{Agents, Clock};
 use super::finding::{At, Checked, Finding};
 use super::grid::Grid;
+use super::log::Log;
 use super::mbarrier::Mbarrier;
 use super::shadow::{Access, Shadow};
 use super::warp::Warp;
@@ -33,6 +34,10 @@ pub struct Block {
     pub exit_clock: Clock,
     /// The latest access by each peer and each bulk load. The block must outlast them.
     pub visits: Vec<Access>,
+    /// Dates its accesses to global memory.
+    pub epoch: u32,
+    /// Whether a warp has triggered the dependent launch with no `griddepcontrol.wait` before it.
+    pub triggered_early: bool,
 }
 
 /// Asynchronous work that ends by signalling an mbarrier.
@@ -70,6 +75,7 @@ pub struct Cluster<'a> {
     /// Each with the index of its mbarrier.
     pub in_flight: VecDeque<(usize, InFlight)>,
     pub tally: Tally,
+    pub log: Log,
     /// The state of the random schedule, if there is one.
     random: Option<u64>,
 }
@@ -87,6 +93,8 @@ impl<'a> Cluster<'a> {
             spare_registers: 0,
             exit_clock: Clock::default(),
             visits: Vec::new(),
+            epoch: 0,
+            triggered_early: false,
         };
         let counted = if grid.options.bank_conflicts { grid.program.instructions.len() } else { 0 };
         Self {
@@ -99,6 +107,7 @@ impl<'a> Cluster<'a> {
             barrier: ClusterBarrier::default(),
             in_flight: VecDeque::new(),
             tally: Tally { passes: vec![Passes::default(); counted], ..Tally::default() },
+            log: Log::default(),
             random: None,
         }
     }
@@ -118,12 +127,14 @@ impl<'a> Cluster<'a> {
         };
         self.mbarriers.clear();
         self.in_flight.clear();
+        self.log.received = [0; 2];
         self.barrier = ClusterBarrier::default();
         for block in &mut self.blocks {
             block.shared.reset();
             block.shadow.clear();
             block.exit_clock.clear();
             block.visits.clear();
+            (block.epoch, block.triggered_early) = (0, false);
             block.barriers = Default::default();
             (block.live_warps, block.spare_registers) = (grid.warps_per_block(), 0);
         }
@@ -139,9 +150,14 @@ impl<'a> Cluster<'a> {
         }
     }
 
+    /// The number in the grid of the block with this rank.
+    pub fn block_number(&self, rank: usize) -> u64 {
+        self.index * self.blocks.len() as u64 + rank as u64
+    }
+
     /// The place in the grid of the block with this rank.
     pub fn block_index(&self, rank: usize) -> [u32; 3] {
-        unflatten(self.index * self.blocks.len() as u64 + rank as u64, self.grid.launch.grid)
+        unflatten(self.block_number(rank), self.grid.launch.grid)
     }
 
     fn thread_index(&self, warp: usize, lane: usize) -> [u32; 3] {
@@ -177,9 +193,7 @@ impl<'a> Cluster<'a> {
             Preset::Warp => self.warps[warp].index as u32,
             Preset::Rank => rank as u32,
             Preset::ClusterSize => launch.cluster,
-            Preset::Sm => {
-                ((self.index * u64::from(launch.cluster) + rank as u64) % u64::from(sm_count)) as u32
-            }
+            Preset::Sm => (self.block_number(rank) % u64::from(sm_count)) as u32,
             Preset::SmCount => sm_count,
             Preset::DynamicSharedBytes => launch.shared_bytes,
         }; 32]
@@ -247,11 +261,13 @@ impl<'a> Cluster<'a> {
             location: program.location(at.pc),
             message,
             related: related.into_iter().map(|(part, pc)| (part, program.location(pc))).collect(),
+            between_blocks: false,
         })
     }
 }
 
-fn unflatten(index: u64, [x, y, _]: [u32; 3]) -> [u32; 3] {
+/// The x, y and z of the block or thread with this number.
+pub fn unflatten(index: u64, [x, y, _]: [u32; 3]) -> [u32; 3] {
     let (x, y) = (u64::from(x), u64::from(y));
     [index % x, index / x % y, index / x / y].map(|coordinate| coordinate as u32)
 }

@@ -9,6 +9,7 @@ use super::shadow::Kind;
 use crate::Fault;
 use crate::lanes::{lanes, mask_of};
 use crate::program::{AsyncCopy, Queue, Space};
+use crate::races::Mode;
 
 /// Bytes on their way to shared memory.
 pub struct Copied {
@@ -53,6 +54,8 @@ impl Cluster<'_> {
             let part = lane * size..lane * size + length;
             self.read(at, Space::Global, from[lane], &mut data[part.clone()], &mut unwritten[part])?;
         }
+
+        self.log_access(at, Mode::READ, size);
 
         let access = self.issue(at, Queue::Copy, Kind::Write);
         self.count_passes(at, Space::Shared, &to, size);

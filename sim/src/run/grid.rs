@@ -9,10 +9,12 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use super::cluster::{Cluster, Tally};
-use super::{Turn, banks, limits};
+use super::log::Log;
+use super::{banks, limits};
 use crate::global::Memory;
 use crate::program::Program;
-use crate::{Error, Launch, Options, Outcome, Progress, Report};
+use crate::races::{Access, Signals, Waits};
+use crate::{Error, Launch, Options, Outcome, Progress, Report, lock};
 
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
 
@@ -22,7 +24,7 @@ pub struct Grid<'a> {
     pub launch: Launch<'a>,
     pub options: &'a Options,
     pub memory: &'a Memory,
-    pub turn: Turn,
+    pub signals: Mutex<Signals>,
     /// Clusters start in order, so one that waits for a lower one waits for something that is running.
     next: AtomicU64,
     /// The number of clusters, or the lowest with a fault. Those from here on need not run.
@@ -33,13 +35,22 @@ pub struct Grid<'a> {
     last_progress: Mutex<Instant>,
 }
 
+/// What a launch did in global memory, if races are looked for.
+pub struct Trace {
+    /// By block, and within one in the order of their first repetitions.
+    pub accesses: Vec<Access>,
+    pub signals: Signals,
+    pub waits: Waits,
+    /// Blocks in a cluster.
+    pub cluster: u32,
+}
+
 pub fn launch(
     program: &Program,
     launch: &Launch<'_>,
     options: &Options,
     memory: &Memory,
-    turn: Turn,
-) -> Result<Outcome, Error> {
+) -> Result<(Outcome, Trace), Error> {
     let mut launch = *launch;
     if let (1, Some([required, ..])) = (launch.cluster, program.header.required_cluster) {
         launch.cluster = required;
@@ -51,7 +62,7 @@ pub fn launch(
         launch,
         options,
         memory,
-        turn,
+        signals: Mutex::default(),
         next,
         end,
         blocks_done,
@@ -62,16 +73,18 @@ pub fn launch(
     let clusters = grid.blocks() / u64::from(launch.cluster);
     grid.end.store(clusters, Relaxed);
 
-    let (tallies, faults): (Vec<_>, Vec<_>) = on_cores(clusters, || grid.work()).into_iter().unzip();
+    let (tallies, logs, faults): (Vec<_>, Vec<_>, Vec<_>) =
+        on_cores(clusters, || grid.work()).into_iter().collect();
     grid.report_progress();
 
     let fault = faults.into_iter().flatten().min_by_key(|&(index, _)| index);
+    let trace = grid.trace(logs);
     let outcome = outcome(program, tallies, grid.end.into_inner());
     // A closed standard output is no reason to fail a launch.
     if !outcome.printed.is_empty() {
         _ = std::io::stdout().write_all(outcome.printed.as_bytes());
     }
-    fault.map_or(Ok(outcome), |(_, report)| Err(Error::Fault(report)))
+    fault.map_or(Ok((outcome, trace)), |(_, report)| Err(Error::Fault(report)))
 }
 
 /// Runs `work` here and on further threads, up to `most` in all and one for each core.
@@ -127,18 +140,34 @@ impl Grid<'_> {
     }
 
     /// Runs clusters until none is left, or one has a fault.
-    fn work(&self) -> (Tally, Option<(u64, Box<Report>)>) {
+    fn work(&self) -> (Tally, Log, Option<(u64, Box<Report>)>) {
         let mut cluster = Cluster::new(self);
         loop {
             let index = self.next.fetch_add(1, Relaxed);
             if !self.keep_going(index, &mut cluster.tally) {
-                return (cluster.tally, None);
+                return (cluster.tally, cluster.log, None);
             }
             if let Err(report) = cluster.run(index) {
                 self.end.fetch_min(index, Relaxed);
-                return (cluster.tally, Some((index, report)));
+                return (cluster.tally, cluster.log, Some((index, report)));
             }
             self.blocks_done.fetch_add(self.launch.cluster.into(), Relaxed);
+        }
+    }
+
+    /// Joins the workers' logs, in an order that does not depend on which worker ran which cluster.
+    fn trace(&self, logs: Vec<Log>) -> Trace {
+        let waits = Waits {
+            before_end: logs.iter().any(|log| log.waits.before_end),
+            before_trigger: logs.iter().any(|log| log.waits.before_trigger),
+        };
+        let mut accesses: Vec<_> = logs.into_iter().flat_map(|log| log.accesses).collect();
+        accesses.sort_by_key(|access| access.origin.block);
+        Trace {
+            accesses,
+            signals: std::mem::take(&mut lock(&self.signals)),
+            waits,
+            cluster: self.launch.cluster,
         }
     }
 

@@ -3,6 +3,9 @@
 use crate::syntax::Header;
 use crate::{Error, Launch, Options};
 
+/// The most blocks in a cluster.
+pub const MAX_CLUSTER: usize = 8;
+
 /// Whether a chip runs PTX for `target`: any as new as it, or only that very chip if its name ends in `a`.
 fn runs(target: &str, (major, minor): (u32, u32)) -> bool {
     let (chip, number) = (major.saturating_mul(10).saturating_add(minor), target.trim_start_matches("sm_"));
@@ -20,7 +23,8 @@ pub fn check(header: &Header, launch: &Launch<'_>, options: &Options) -> Result<
     let max_threads = header.max_threads.unwrap_or(1024).min(1024);
     let shared = u64::from(shared_bytes) + u64::from(header.static_shared_bytes);
     let (capability, limit) = (options.compute_capability, options.shared_memory_limit);
-    let max_cluster = if capability.0 >= 9 { options.largest_cluster.clamp(1, 8) } else { 1 };
+    let max_cluster =
+        if capability.0 >= 9 { options.largest_cluster.clamp(1, MAX_CLUSTER as u32) } else { 1 };
 
     let reason = if !runs(&header.target, capability) {
         format!("compute capability {}.{} does not run {}", capability.0, capability.1, header.target)

@@ -11,6 +11,7 @@ use super::shadow::Kind;
 use crate::Fault;
 use crate::lanes::{Lanes, Mask, lanes, mask_of};
 use crate::program::{Address, Atomic, Pair, Pc, SINK, Space, Transfer, window};
+use crate::races::Mode;
 
 /// The bytes that a warp moves in one instruction: up to 16 for each lane in turn, with no gaps.
 pub struct Payload {
@@ -132,6 +133,11 @@ impl Cluster<'_> {
             && !is_local(addresses[leader]);
         let readers = if broadcast { at.lane(leader) } else { at };
         self.gather(readers, transfer.address.space, &addresses, total, &mut payload)?;
+        let strong = transfer.ordering.strong;
+        if strong {
+            self.receive_signals(readers, &addresses);
+        }
+        self.log_access(at, Mode { writes: false, strong }, total);
 
         let column = |bytes: &[u8; 512], offset: usize| -> Lanes {
             if broadcast {
@@ -199,6 +205,7 @@ impl Cluster<'_> {
         let (addresses, (payload, origin)) =
             (self.addresses(at, transfer.address)?, self.payload(at, transfer)?);
         let total = transfer.size * transfer.values.len();
+        self.begin_write(at, transfer.ordering, &addresses);
         self.scatter(at, transfer.address.space, &addresses, total, &payload).map_err(
             |finding| match origin {
                 Some(origin) if finding.fault == Fault::Uninitialized => {
@@ -206,7 +213,9 @@ impl Cluster<'_> {
                 }
                 _ => finding,
             },
-        )
+        )?;
+        self.log_write(at, transfer.ordering, total);
+        Ok(())
     }
 
     /// `st.async`. It lands at once, but only the end of its barrier's phase orders it before anything.
@@ -219,6 +228,7 @@ impl Cluster<'_> {
                 self.locate_shared(at, transfer.address.space, addresses[lane], total, total)?;
             let (index, _) = self.counted_write(at, block, offset..offset + total, barriers[lane])?;
             self.blocks[block].shared.write(offset, &payload.data[part.clone()], &payload.unwritten[part]);
+            self.release_to(at, index);
             self.signal(at, index, 0, -(total as i64))?;
         }
         Ok(())
@@ -233,12 +243,16 @@ impl Cluster<'_> {
             Ok(from_fn(|lane| u64::from(low[lane]) | u64::from(high[lane]) << 32))
         };
         let (first, second, mut old) = (operand(atomic.operands[0])?, operand(atomic.operands[1])?, [0; 32]);
+        self.begin_write(at, atomic.ordering, &addresses);
         for lane in lanes(at.mask) {
             let (at, address) = (at.lane(lane), addresses[lane]);
             let change = |old: u64| (atomic.combine)(old, first[lane], second[lane]);
             at.aligned("the address", address, size)?;
             let found = match self.locate(at, atomic.address.space, address, size)? {
-                Place::Global(allocation) => allocation.update(address, size, change),
+                Place::Global(allocation) => {
+                    self.log_run(at, address, size);
+                    allocation.update(address, size, change)
+                }
                 Place::Shared(block, offset) => {
                     self.touch(at, block, offset..offset + size, self.access(at, Kind::Atomic), None)?;
                     let (shared, mut bytes, mut unwritten) = (&mut self.blocks[block].shared, [0; 8], [0; 8]);
@@ -252,6 +266,11 @@ impl Cluster<'_> {
             old[lane] = found
                 .ok_or_else(|| at.fault(Fault::Uninitialized, "it updates memory that nothing wrote"))?;
         }
+        // A reduction returns nothing, so its thread learns nothing.
+        if atomic.ordering.strong && atomic.result[0] != SINK {
+            self.receive_signals(at, &addresses);
+        }
+        self.log_write(at, atomic.ordering, size);
         let registers = &mut self.warps[at.warp].registers;
         registers.write(atomic.result[0], at.mask, &old.map(|value| value as u32));
         registers.write(atomic.result[1], at.mask, &old.map(|value| (value >> 32) as u32));

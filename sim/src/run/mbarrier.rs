@@ -141,6 +141,9 @@ impl Cluster<'_> {
     }
 
     fn arrive(&mut self, at: At, index: usize, count: Slot, bytes: Slot) -> Checked {
+        if self.mbarriers[index].block != self.warps[at.warp].block {
+            self.release(at.warp);
+        }
         let warp = &mut self.warps[at.warp];
         let counts = *warp.registers.control(at, count, "the count")?;
         let bytes = *warp.registers.control(at, bytes, "the byte count")?;
@@ -150,6 +153,13 @@ impl Cluster<'_> {
         warp.clock.tick(self.agents.warp(at.warp));
         lanes(at.mask)
             .try_for_each(|lane| self.signal(at.lane(lane), index, counts[lane].into(), bytes[lane].into()))
+    }
+
+    /// The completion of `st.async` releases its block's accesses to global memory.
+    pub fn release_to(&mut self, at: At, index: usize) {
+        self.release(at.warp);
+        let rank = self.warps[at.warp].block;
+        self.mbarriers[index].gathering.advance(self.agents.block(rank), self.blocks[rank].epoch);
     }
 
     pub fn arrive_after_copies(&mut self, index: usize, at: At, copies: u32) -> Checked {

@@ -13,9 +13,9 @@ mod finding;
 mod grid;
 mod limits;
 mod load_store;
+mod log;
 mod matrix;
 mod mbarrier;
-mod overlap;
 mod print;
 mod product;
 mod queue;
@@ -25,5 +25,6 @@ mod step;
 mod warp;
 mod wgmma;
 
+pub use cluster::unflatten;
 pub use grid::launch;
-pub use overlap::Turn;
+pub use limits::MAX_CLUSTER;

@@ -6,6 +6,7 @@ use super::warp::Wait;
 use crate::Fault;
 use crate::lanes::{Lanes, Mask, lanes};
 use crate::program::{Instruction, Mbarrier, Members, Op, Pc, Queue, Slot};
+use crate::races::Mode;
 
 /// Where the lanes that executed an instruction go.
 pub enum Flow {
@@ -114,7 +115,10 @@ impl Cluster<'_> {
             Op::BranchIndexed { index, targets } => return self.branch_indexed(at, *index, targets),
             Op::Exit => return self.exit(at),
             Op::Trap(message) => return Err(at.fault(Fault::Trap, message)),
-            Op::Print(places) => self.print(at, *places)?,
+            Op::Print(places) => {
+                self.print(at, *places)?;
+                self.log_access(at, Mode::READ, 0);
+            }
             Op::Load(transfer) => self.load(at, transfer)?,
             Op::Store(transfer) => self.store(at, transfer)?,
             Op::AsyncStore(store) => self.store_async(at, &store.0, store.1)?,
@@ -126,6 +130,11 @@ impl Cluster<'_> {
             Op::ClusterWait => return Ok(self.cluster_wait(at)),
             Op::SetRegisters(count) => return Ok(self.set_registers(at, *count)),
             Op::AwaitLaunchAhead => warp.clock.advance(self.agents.launch_ahead(), 1),
+            Op::TriggerDependents => {
+                let rank = warp.block;
+                self.blocks[rank].triggered_early |= !self.has_waited(at.warp);
+            }
+            Op::Fence => self.release(at.warp),
             Op::ProxyFence => {
                 warp.clock.fence(self.agents);
                 warp.clock.tick(self.agents.warp(at.warp));
@@ -182,6 +191,9 @@ impl Cluster<'_> {
             let message = "the block exits with nothing to show that an access to its shared memory is over";
             let part = format!("issued by {} in", self.describe(visit.warp.into()));
             return Err(at.fault(Fault::EarlyExit, message).with(part, visit.pc));
+        }
+        if block.live_warps == 0 {
+            self.log_exit(rank);
         }
         self.excuse_from_barriers(at.warp, rank);
         Ok(Flow::Placed)

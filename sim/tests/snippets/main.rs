@@ -3,6 +3,7 @@
 mod arithmetic;
 mod faults;
 mod interface;
+mod races;
 mod tensors;
 mod threads;
 

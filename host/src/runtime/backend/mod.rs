@@ -15,6 +15,7 @@ pub(crate) use facts::{ClusterLimits, DeviceFacts, Opened, best_arch};
 pub(crate) use launch::Launcher;
 pub use launch::{L2Promotion, LaunchConfig, Swizzle, TensorMap, TensorMapSpec};
 pub(crate) use overlap::{AddressRanges, Overlap};
+pub(crate) use simulator::RowOffsets;
 
 use crate::{Kernel, Result};
 
@@ -123,6 +124,10 @@ pub(crate) trait Backend: Any + Recorder {
         config: &LaunchConfig,
         parameters: &[u8],
     ) -> Result<()>;
+
+    /// Names the offsets that divide the output rows of the launches that this thread queues from now on. Only
+    /// the simulator needs them.
+    fn set_row_offsets(&self, _offsets: Option<RowOffsets>) {}
 
     fn begin_capture(&self, stream: RawStream) -> Result<()>;
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::region::Origin;
 use super::{Allocation, Argument, overlap};
+use crate::runtime::backend::RowOffsets;
 use crate::runtime::stream::Access;
 use crate::{ArgumentKind, Device, Result};
 
@@ -94,6 +95,12 @@ impl<'a> Arguments<'a> {
         self.iter()
             .filter(|argument| matches!(argument.origin, Origin::Raw))
             .map(|argument| argument.addresses())
+    }
+
+    /// The offsets that divide the output's rows into groups or sequences, if there are any.
+    pub fn row_offsets(&self) -> Option<RowOffsets> {
+        let offsets = self.iter().find(|argument| matches!(argument.name, "group_offsets" | "q_offsets"))?;
+        Some(RowOffsets { address: offsets.address, len: offsets.layout.len() })
     }
 
     /// The owned memory among them, for `Stream::enqueue`.

@@ -23,8 +23,8 @@ pub fn register(suite: &mut Suite) {
     for fault in faults() {
         suite.once(&format!("{}::{}", name!(caught), fault.name), move || fault.is_caught());
     }
-    use Subject::{Attention, Cluster, Gemm, GemmOnMma, OneTile, SplitAttention};
-    for subject in [Gemm, OneTile, GemmOnMma, Attention, SplitAttention, Cluster] {
+    use Subject::{Attention, Cluster, Gemm, GemmOnMma, ManyBlocks, OneTile, SplitAttention, WorkList};
+    for subject in [Gemm, OneTile, ManyBlocks, WorkList, GemmOnMma, Attention, SplitAttention, Cluster] {
         suite.once(&format!("{}::{subject:?}", name!(unedited)), move || {
             SCHEDULES.into_iter().try_for_each(|seed| subject.run(seed, &str::to_owned))
         });
@@ -42,12 +42,16 @@ enum Subject {
     SplitAttention,
     /// Attention that is split within a cluster, on a chip that has room for one.
     Cluster,
+    /// A GEMM on several SMs.
+    ManyBlocks,
+    /// Attention on several SMs, whose blocks draw tickets for the tiles of a ragged batch.
+    WorkList,
 }
 
 impl Subject {
     fn run(self, seed: Option<u64>, edit: &dyn Fn(&str) -> String) -> Outcome {
         let arch = if let Self::GemmOnMma = self { Arch::Sm80 } else { Arch::Sm90a };
-        let sms = if let Self::Cluster = self { 4 } else { 1 };
+        let sms = if let Self::Cluster | Self::ManyBlocks | Self::WorkList = self { 4 } else { 1 };
         let options = seed.into_iter().fold(SimulatorOptions::new().sm_count(sms), SimulatorOptions::seed);
         let device = Device::simulator(options).with_arch(arch)?;
         let target = Target { device, arch, card: Some(SimulatedCard::Sm90) };
@@ -55,8 +59,14 @@ impl Subject {
         let attention = |case| run_edited(&case, &target, edit);
         match self {
             Self::Gemm => gemm([128, 256, 512]),
+            Self::ManyBlocks => gemm([256, 256, 64]),
+            Self::WorkList => attention(AttentionCase {
+                heads: (4, 4),
+                splits: Some(1),
+                ..AttentionCase::new(&[(200, 200), (70, 70), (130, 130)])
+            }),
             Self::OneTile => gemm([128, 32, 64]),
-            Self::GemmOnMma => gemm([64, 64, 512]),
+            Self::GemmOnMma => gemm([64, 128, 512]),
             Self::Attention => attention(AttentionCase {
                 d: 128,
                 spare: (0, 3),
@@ -93,7 +103,7 @@ struct Planted {
 }
 
 fn faults() -> Vec<Planted> {
-    use Subject::{Attention, Cluster, Gemm, GemmOnMma, OneTile, SplitAttention};
+    use Subject::{Attention, Cluster, Gemm, GemmOnMma, ManyBlocks, OneTile, SplitAttention, WorkList};
     const TRY_WAIT: &str = r"(mbarrier\.try_wait\.parity\S+ (\S+), \[[^\]]+\]), ([^;]+);";
     const TMA: &str = "cp.async.bulk.tensor";
     const WGMMA: &str = "wgmma.mma_async";
@@ -155,6 +165,16 @@ fn faults() -> Vec<Planted> {
             &["setmaxnreg.inc"],
         ),
         removed("merge_overlaps_its_parts", SplitAttention, r"griddepcontrol\.wait;", Race, &["ld."]),
+        edited("blocks_store_one_tile", ManyBlocks, r"%ctaid\.x", "0", Race, &[TMA]),
+        edited("blocks_write_one_tile", GemmOnMma, r"%ctaid\.x", "0", Race, &["st.global"]),
+        edited(
+            "tickets_not_atomic",
+            WorkList,
+            r"(@\w+) atom\.global\.add\.u32 (\S+), (\[[^\]]+\]), ([^;]+);",
+            "{ .reg .b32 next; $1 ld.global.u32 $2, $3; add.u32 next, $2, $4; $1 st.global.u32 $3, next; }",
+            Race,
+            &["ld.global", "st.global"],
+        ),
         edited("no_wait_for_parts", Cluster, TRY_WAIT, "setp.eq.u32 $2, 0, 0;", EarlyExit, &["st.async"]),
         edited("part_too_far", Cluster, r"(st\.async\S+ \[[^\]]+)", "$1+262144", OutOfBounds, &["st.async"]),
         edited(

@@ -1,17 +1,20 @@
-//! The simulator as a backend. Work runs as it is queued, so streams need no ordering.
+//! The simulator as a backend.
 
 mod command;
+mod offsets;
 mod options;
+mod order;
 mod pinned;
 
 use std::any::Any;
 use std::collections::HashMap;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use command::{Command, Recording};
 use ferrofuse_sim::{self as sim, Chip, Module};
+pub(crate) use offsets::RowOffsets;
 pub use options::{Progress, SimulatedCard, SimulatorOptions};
 use pinned::Pinned;
 
@@ -29,6 +32,10 @@ pub(crate) struct Simulator {
     captures: Mutex<HashMap<RawStream, Vec<Command>>>,
     /// Edited PTX that stands in for a kernel's own, by the kernel's index.
     replaced: Mutex<HashMap<usize, Module>>,
+    /// Whether events stand for no work, which shows what a test would miss if the library did not order streams.
+    pub ignores_events: AtomicBool,
+    /// A race that a free had. A free cannot fail, so the next work or wait reports it.
+    deferred: Mutex<Option<Error>>,
 }
 
 impl Simulator {
@@ -57,6 +64,8 @@ impl Simulator {
             next_stream: AtomicUsize::new(16),
             captures: Mutex::default(),
             replaced: Mutex::default(),
+            ignores_events: AtomicBool::new(false),
+            deferred: Mutex::default(),
         };
         Opened { backend: Arc::new(simulator), facts, name: format!("simulated sm_{major}{minor}").into() }
     }
@@ -85,7 +94,12 @@ impl Simulator {
             captured.push(command);
             return Ok(());
         }
-        command.run(&self.chip)
+        self.report_deferred()?;
+        command.run(&self.chip, stream)
+    }
+
+    fn report_deferred(&self) -> Result<()> {
+        lock(&self.deferred).take().map_or(Ok(()), Err)
     }
 }
 
@@ -97,16 +111,19 @@ fn convert(error: sim::Error) -> Error {
 }
 
 impl Recorder for Simulator {
-    fn record(&self, _: RawStream, _timed: bool) -> Result<Box<dyn BackendEvent>> {
-        Ok(Box::new(Instant::now()))
+    fn record(&self, stream: RawStream, _timed: bool) -> Result<Box<dyn BackendEvent>> {
+        let is_ignored = self.ignores_events.load(Ordering::Relaxed);
+        let point = if is_ignored { sim::Event::default() } else { self.chip.record(order::number(stream)) };
+        Ok(Box::new(order::Event { chip: self.chip.clone(), point, time: Instant::now() }))
     }
 
     fn is_capturing(&self, stream: RawStream) -> Result<bool> {
         Ok(lock(&self.captures).contains_key(&stream))
     }
 
-    fn synchronize(&self, _: RawStream) -> Result<()> {
-        Ok(())
+    fn synchronize(&self, stream: RawStream) -> Result<()> {
+        order::synchronize(&self.chip, stream);
+        self.report_deferred()
     }
 }
 
@@ -122,8 +139,9 @@ impl Backend for Simulator {
     }
 
     unsafe fn free(&self, address: u64) {
-        let freed = self.chip.free(address);
-        debug_assert!(freed.is_ok(), "{freed:?}");
+        if let Err(error) = self.chip.free_unused(address) {
+            lock(&self.deferred).get_or_insert(convert(error));
+        }
     }
 
     fn allocate_pinned(&self, bytes: usize) -> Result<*mut u8> {
@@ -141,12 +159,14 @@ impl Backend for Simulator {
 
     unsafe fn destroy_stream(&self, _: RawStream) {}
 
-    unsafe fn upload(&self, _: RawStream, to: u64, from: &[u8]) -> Result<()> {
-        self.chip.write(to, from).map_err(convert)
+    unsafe fn upload(&self, stream: RawStream, to: u64, from: &[u8]) -> Result<()> {
+        self.chip.enqueue_write(order::number(stream), to, from).map_err(convert)?;
+        self.synchronize(stream)
     }
 
-    unsafe fn download(&self, _: RawStream, to: &mut [u8], from: u64) -> Result<()> {
-        self.chip.read(from, to).map_err(convert)
+    unsafe fn download(&self, stream: RawStream, to: &mut [u8], from: u64) -> Result<()> {
+        self.chip.enqueue_read(order::number(stream), from, to).map_err(convert)?;
+        self.synchronize(stream)
     }
 
     unsafe fn copy(&self, stream: RawStream, to: u64, from: u64, bytes: usize) -> Result<()> {
@@ -196,11 +216,15 @@ impl Backend for Simulator {
         config: &LaunchConfig,
         parameters: &[u8],
     ) -> Result<()> {
-        let module = self.module(kernel)?;
+        let (module, offsets) = (self.module(kernel)?, offsets::CURRENT.get());
         self.submit(
             stream,
-            Command::Launch { module, stream, config: *config, parameters: parameters.to_vec() },
+            Command::Launch { module, config: *config, parameters: parameters.to_vec(), offsets },
         )
+    }
+
+    fn set_row_offsets(&self, offsets: Option<RowOffsets>) {
+        offsets::CURRENT.set(offsets);
     }
 
     fn begin_capture(&self, stream: RawStream) -> Result<()> {
@@ -211,24 +235,5 @@ impl Backend for Simulator {
     fn end_capture(&self, stream: RawStream) -> Result<Box<dyn BackendGraph>> {
         let commands = lock(&self.captures).remove(&stream).unwrap_or_default();
         Ok(Box::new(Recording { chip: self.chip.clone(), commands }))
-    }
-}
-
-impl BackendEvent for Instant {
-    fn hold_back(&self, _: RawStream) -> Result<()> {
-        Ok(())
-    }
-
-    fn synchronize(&self) -> Result<()> {
-        Ok(())
-    }
-
-    fn is_reached(&self) -> bool {
-        true
-    }
-
-    fn elapsed_since(&self, start: &dyn BackendEvent) -> Result<Duration> {
-        let start = (start as &dyn Any).downcast_ref().expect("both events are of one backend");
-        Ok(self.saturating_duration_since(*start))
     }
 }
