@@ -44,6 +44,8 @@ pub mod tile;
 pub mod attention;
 #[cfg(family = "gemm")]
 pub mod gemm;
+#[cfg(family = "layer")]
+pub mod layer;
 #[cfg(any(family = "gemm", family = "quantize"))]
 pub mod nvfp4;
 #[cfg(family = "probes")]

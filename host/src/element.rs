@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use ferrofuse_gpu::abi::Dtype;
+use ferrofuse_gpu::abi::{Dtype, FloatType};
 use half::{bf16, f16};
 
 /// An element type, as a value.
@@ -51,6 +51,19 @@ impl DType {
             Self::F16 => Dtype::F16,
             Self::Bf16 | Self::Nvfp4 => Dtype::Bf16,
             Self::F32 | Self::I32 | Self::U32 | Self::U8 => unreachable!("no 16-bit kernel takes {self}"),
+        }
+    }
+
+    /// The kernels' name for a [`Float`] type.
+    ///
+    /// # Panics
+    /// For any other type.
+    pub(crate) fn float_type(self) -> FloatType {
+        match self {
+            Self::F16 => FloatType::F16,
+            Self::Bf16 => FloatType::Bf16,
+            Self::F32 => FloatType::F32,
+            Self::I32 | Self::U32 | Self::U8 | Self::Nvfp4 => unreachable!("{self} is not a float type"),
         }
     }
 }

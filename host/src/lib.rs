@@ -59,11 +59,16 @@ pub use element::{DType, Element, Float, Float16, Index};
 pub use error::{ArgumentKind, Error, Result, SimulatorReport};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
+pub use ops::advance::Advance;
 pub use ops::attention::{Attention, Merge};
+pub use ops::embedding::Embedding;
 pub use ops::gemm::{DualGemm, Operand};
+pub use ops::norm::{NormWeights, RmsNorm};
 pub use ops::nvfp4::{Dequantize, Nvfp4, Nvfp4Buffer, Quantize, ScaleLayout};
 pub use ops::operation::Operation;
 pub use ops::plan::Plan;
+pub use ops::rope::{CacheAppend, Rope, RopeTable};
+pub use ops::sample::Sample;
 pub use ops::scalar::Scalar;
 pub use runtime::backend::Memory;
 pub use runtime::backend::simulator::{Progress, SimulatedCard, SimulatorOptions};

@@ -7,6 +7,7 @@ pub mod dual_gemm;
 mod floats;
 mod halves;
 mod harness;
+pub mod layer;
 pub mod merge;
 mod operation;
 pub mod quantize;

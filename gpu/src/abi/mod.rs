@@ -28,6 +28,8 @@ pub mod swizzle;
 pub mod attention;
 #[cfg(any(family = "gemm", not(target_arch = "nvptx64")))]
 pub mod gemm;
+#[cfg(any(family = "layer", not(target_arch = "nvptx64")))]
+pub mod layer;
 #[cfg(any(family = "probes", not(target_arch = "nvptx64")))]
 pub mod probes;
 #[cfg(any(family = "quantize", not(target_arch = "nvptx64")))]

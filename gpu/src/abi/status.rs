@@ -10,3 +10,9 @@ pub const KEY_OFFSETS: u32 = 4;
 pub const PAGE_ID: u32 = 8;
 /// Group offsets fall or leave the tensor.
 pub const GROUP_OFFSETS: u32 = 16;
+/// A position is outside the RoPE table, or beyond a sequence's row of the page table.
+pub const POSITION: u32 = 32;
+/// A slot is outside the cache, and is not padding.
+pub const SLOT: u32 = 64;
+/// A token id is outside the embedding table.
+pub const TOKEN_ID: u32 = 128;

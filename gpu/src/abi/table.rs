@@ -30,6 +30,7 @@ pub const FAMILIES: &[Family] = &[
     Family { name: "gemm", groups: super::gemm::kernels::GROUPS },
     Family { name: "attention", groups: super::attention::kernels::GROUPS },
     Family { name: "quantize", groups: super::quantize::kernels::GROUPS },
+    Family { name: "layer", groups: super::layer::kernels::GROUPS },
     Family { name: "probes", groups: super::probes::kernels::GROUPS },
 ];
 

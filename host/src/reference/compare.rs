@@ -33,6 +33,10 @@ impl Expected {
         Self { axes: axes.to_vec(), elements, ulps }
     }
 
+    pub(super) fn into_elements(self) -> Vec<Element> {
+        self.elements
+    }
+
     /// The whole result, dense and unrounded. Elements that were not picked, or that the operation does not
     /// write, are zero.
     pub fn to_vec(&self) -> Vec<f64> {

@@ -18,6 +18,7 @@
 mod attention;
 mod compare;
 mod gemm;
+mod layer;
 mod merge;
 pub mod nvfp4;
 mod pick;
@@ -27,6 +28,10 @@ mod values;
 pub use attention::{Attention, ExpectedAttention};
 pub use compare::{Comparison, Expected, Worst};
 pub use gemm::{DualGemm, Linear};
+pub use layer::{
+    ExpectedQkv, ExpectedRmsNorm, NextToken, NormWeights, QkvProjection, RmsNorm, RopeTable, Sample, advance,
+    cache_append, embedding, rope,
+};
 pub use merge::merge;
 pub use pick::Pick;
 pub use values::Values;

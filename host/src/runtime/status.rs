@@ -7,7 +7,7 @@ use ferrofuse_gpu::abi::status;
 use crate::runtime::memory::{Arguments, Region};
 use crate::{Buffer, Error, Result, Stream};
 
-/// A word of device memory in which kernels report bad lengths, offsets and page ids.
+/// A word of device memory in which kernels report bad lengths, offsets, page ids, positions, slots and token ids.
 ///
 /// The host cannot check those without waiting for the device. A kernel that meets one stays inside its
 /// tensors and finishes, with or without a `Status`, but the rows that depend on it hold no meaningful result.
@@ -74,11 +74,25 @@ pub enum Fault {
     PageId,
     /// Group offsets decrease, or lie outside A.
     GroupOffsets,
+    /// A position is negative, or outside the RoPE table or the page table.
+    Position,
+    /// A slot is outside the cache, and is not the padding value -1.
+    Slot,
+    /// A token id is negative, or not below the size of the vocabulary.
+    TokenId,
 }
 
 impl Fault {
-    const ALL: [Self; 5] =
-        [Self::KvLength, Self::QOffsets, Self::KvOffsets, Self::PageId, Self::GroupOffsets];
+    const ALL: [Self; 8] = [
+        Self::KvLength,
+        Self::QOffsets,
+        Self::KvOffsets,
+        Self::PageId,
+        Self::GroupOffsets,
+        Self::Position,
+        Self::Slot,
+        Self::TokenId,
+    ];
 
     fn bit(self) -> u32 {
         match self {
@@ -87,6 +101,9 @@ impl Fault {
             Self::KvOffsets => status::KEY_OFFSETS,
             Self::PageId => status::PAGE_ID,
             Self::GroupOffsets => status::GROUP_OFFSETS,
+            Self::Position => status::POSITION,
+            Self::Slot => status::SLOT,
+            Self::TokenId => status::TOKEN_ID,
         }
     }
 }
@@ -101,6 +118,9 @@ impl fmt::Display for Fault {
             Self::KvOffsets => "bad key offsets in `kv_offsets` (decreasing, outside K, or above the bound)",
             Self::PageId => "a bad page id in `page_table` (negative, or not below the number of pages)",
             Self::GroupOffsets => "bad group offsets in `group_offsets` (decreasing, or outside A)",
+            Self::Position => "a bad position in `positions` (negative, or outside the table)",
+            Self::Slot => "a bad slot in `slots` (outside the cache, and not -1)",
+            Self::TokenId => "a bad token id in `tokens` (negative, or outside the vocabulary)",
         })
     }
 }

@@ -5,6 +5,7 @@ mod bad_index;
 mod clusters;
 mod determinism;
 mod dual_gemm;
+mod layer;
 mod quantize;
 mod references;
 mod refusals;
@@ -26,6 +27,7 @@ fn main() -> ExitCode {
         attention::register(suite);
         dual_gemm::register(suite);
         clusters::register(suite);
+        layer::register(suite);
         quantize::register(suite);
         streams::register(suite);
         variants::register(suite);

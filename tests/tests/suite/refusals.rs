@@ -56,7 +56,7 @@ impl Bench {
 }
 
 /// What is wrong with `result`, unless it is a refusal of this `kind` that names `name`.
-fn misjudged(result: ferrofuse::Result<()>, name: &str, kind: ArgumentKind) -> Option<String> {
+pub fn misjudged(result: ferrofuse::Result<()>, name: &str, kind: ArgumentKind) -> Option<String> {
     match &result {
         Err(error @ Error::Argument { argument, kind: found, .. })
             if (*argument, *found) == (name, kind)

@@ -11,6 +11,7 @@ use anyhow::{Result, ensure};
 use ferrofuse::{Arch, Kernel};
 use ferrofuse_tests::attention::{AttentionCase, Keys};
 use ferrofuse_tests::dual_gemm::GemmCase;
+use ferrofuse_tests::layer::{AdvanceCase, EmbeddingCase, NormCase, RopeCase, SampleCase};
 use ferrofuse_tests::merge::MergeCase;
 use ferrofuse_tests::quantize::QuantizeCase;
 use ferrofuse_tests::{Case, Outcome, SIMULATED_PATHS, Suite, Target, check_all, name, register, skip};
@@ -71,6 +72,12 @@ fn draw_all(target: &Target) -> Result<Found> {
         offer(&mut found, target, merge.shape.iter().product(), true, merge)?;
         offer(&mut found, target, quantize.shape.iter().product(), true, quantize)?;
     }
+    // The small kernels of a layer have one form each, which any case reaches.
+    offer(&mut found, target, 0, true, NormCase::draw(0))?;
+    offer(&mut found, target, 0, true, RopeCase::draw(0))?;
+    offer(&mut found, target, 0, true, EmbeddingCase::draw(0))?;
+    offer(&mut found, target, 0, true, AdvanceCase::draw(0))?;
+    offer(&mut found, target, 0, true, SampleCase::draw(0))?;
     Ok(found)
 }
 

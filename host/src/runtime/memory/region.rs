@@ -156,6 +156,22 @@ impl Argument<'_> {
         }
     }
 
+    /// Requires `like`'s element type.
+    pub fn expect_type_of(&self, like: &Argument<'_>) -> Result<()> {
+        if self.dtype == like.dtype {
+            return Ok(());
+        }
+        let rule = format!("it must be {}, as `{}` is", like.dtype, like.name);
+        Err(ArgumentKind::Type.error(self.name, format!("is {}", self.dtype), rule))
+    }
+
+    /// Requires a contiguous vector of `len` elements, which `meaning` explains, and gives its address.
+    pub fn vector(&self, len: usize, meaning: &str) -> Result<u64> {
+        self.expect_shape(&[len], meaning)?;
+        self.expect_rows()?;
+        Ok(self.address)
+    }
+
     /// Requires a last stride of 1, and sizes that a kernel can count in an `i32`.
     pub fn expect_rows(&self) -> Result<()> {
         self.shape().iter().try_for_each(|&size| self.count(size).map(drop))?;

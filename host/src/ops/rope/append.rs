@@ -1,0 +1,103 @@
+//! The append to a KV cache: the public call.
+
+use super::{Caches, Problem, Section, check_heads};
+use crate::ops::operation::{Call, operation_methods};
+use crate::runtime::memory::{Arguments, Region};
+use crate::{Device, Float16, Index, Result, Status, View, ViewMut};
+
+/// Copies the keys and values of new tokens to their slots in a KV cache, bit for bit.
+///
+/// `k` and `v` are `[T, Hkv, D]`. The caches are any that [`Attention`](crate::Attention) takes, and all four
+/// tensors follow its rules for D and for strides.
+///
+/// | Cache | Shape | The slot of a key |
+/// |---|---|---|
+/// | Paged | `[pages, page size, Hkv, D]` | `page * page size + place in the page` |
+/// | Dense | `[B, S, Hkv, D]` | `b * S + s` |
+/// | Ragged | `[total, Hkv, D]` | Its row |
+///
+/// A slot of -1 is padding, and its token is skipped. Any other slot outside the cache is skipped too, and reported
+/// as [`Fault::Slot`](crate::Fault::Slot). A slot that is named twice gets an unspecified mixture of its tokens.
+///
+/// ```
+/// use ferrofuse::{Buffer, CacheAppend, Device, SimulatorOptions, f16};
+///
+/// let stream = Device::simulator(SimulatorOptions::new()).stream()?;
+/// let new = Buffer::from_slice(&stream, &[f16::ONE; 16], &[2, 1, 8])?;
+/// let slots = Buffer::from_slice(&stream, &[17, -1], &[2])?; // the second place of page 1, and padding
+/// let mut k_cache = Buffer::<f16>::zeros(&stream, &[4, 16, 1, 8])?;
+/// let mut v_cache = Buffer::<f16>::zeros(&stream, &[4, 16, 1, 8])?;
+///
+/// CacheAppend::new(&new, &new, &mut k_cache, &mut v_cache, &slots).run(&stream)?;
+/// assert_eq!(k_cache.view().index(0, 1)?.index(0, 1)?.to_vec(&stream)?, [f16::ONE; 8]);
+/// # Ok::<(), ferrofuse::Error>(())
+/// ```
+#[derive(Debug)]
+#[must_use = "an operation does nothing until it is run"]
+pub struct CacheAppend<'a> {
+    k: Region<'a>,
+    v: Region<'a>,
+    caches: Caches<'a>,
+    status: Option<Region<'a>>,
+}
+
+impl<'a> CacheAppend<'a> {
+    /// Describes the call. `slots` is a contiguous `[T]` that stays on the device. No workspace is needed.
+    pub fn new<T: Float16, I: Index>(
+        k: impl Into<View<'a, T>>,
+        v: impl Into<View<'a, T>>,
+        k_cache: impl Into<ViewMut<'a, T>>,
+        v_cache: impl Into<ViewMut<'a, T>>,
+        slots: impl Into<View<'a, I>>,
+    ) -> Self {
+        let caches =
+            Caches { k: k_cache.into().region, v: v_cache.into().region, slots: slots.into().region };
+        Self { k: k.into().region, v: v.into().region, caches, status: None }
+    }
+
+    /// Reports bad slots in `status`.
+    pub fn status(mut self, status: &'a Status) -> Self {
+        self.status = Some(status.region());
+        self
+    }
+
+    /// Loads the kernel, so that no later call waits for the driver's compiler.
+    pub fn warm_up(device: &Device) -> Result<()> {
+        super::Rope::warm_up(device)
+    }
+}
+
+operation_methods!(CacheAppend);
+
+impl Call for CacheAppend<'_> {
+    type Problem = Problem;
+
+    fn arguments(&self) -> Arguments<'_> {
+        let mut all = Arguments::of(&self.caches.arguments());
+        let status = self.status.as_ref().map(|status| status.input("status"));
+        all.add(&[Some(self.k.input("k")), Some(self.v.input("v")), status]);
+        all
+    }
+
+    fn check(&self) -> Result<Option<Problem>> {
+        let (k, v) = (self.k.input("k"), self.v.input("v"));
+        let (k_rows, extent) = check_heads(k)?;
+        v.expect_shape(k.shape(), "as `k`")?;
+        let (v_rows, _) = check_heads(v)?;
+        let ([k_cache, v_cache], slots) = self.caches.check(extent)?;
+        let problem = Problem {
+            dtype: k.dtype,
+            tokens: extent.matrices,
+            head_dim: extent.columns,
+            sections: [
+                None,
+                Some(Section::copy(k_rows, extent.rows, k_cache)),
+                Some(Section::copy(v_rows, extent.rows, v_cache)),
+            ],
+            angles: None,
+            slots: Some(slots),
+            status: self.status.map(|status| status.address),
+        };
+        Ok((!k.is_empty()).then_some(problem))
+    }
+}
