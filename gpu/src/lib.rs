@@ -46,7 +46,9 @@ pub mod attention;
 pub mod gemm;
 #[cfg(family = "layer")]
 pub mod layer;
-#[cfg(any(family = "gemm", family = "quantize"))]
+#[cfg(family = "gemm")]
 pub mod nvfp4;
 #[cfg(family = "probes")]
 pub mod probes;
+#[cfg(family = "quantize")]
+pub mod quantize;

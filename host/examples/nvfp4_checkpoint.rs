@@ -8,39 +8,42 @@ mod common;
 use std::fs::File;
 
 use ferrofuse::reference::{self, Pick, Values};
-use ferrofuse::{Buffer, DualGemm, Nvfp4, Stream, bf16};
+use ferrofuse::{Buffer, DualGemm, Nvfp4Buffer, Stream, bf16};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 
 /// One projection, in the file and on the device.
 struct Projection<'a> {
     on_host: Values<'a>,
-    values: Buffer<u8>,
-    scales: Buffer<u8>,
+    weights: Nvfp4Buffer,
+    /// `[N, K/2]`.
+    shape: Vec<usize>,
     /// The global scale, as a factor.
     factor: f32,
 }
 
 impl<'a> Projection<'a> {
     fn load(file: &SafeTensors<'a>, name: &str, stream: &Stream) -> common::Result<Self> {
-        let tensor = |part: &str| file.tensor(&format!("{name}.{part}"));
+        let tensor = |suffix: &str| file.tensor(&format!("{name}.{suffix}"));
+        if let Some(suffix) = ["pre_quant_scale", "bias"].into_iter().find(|suffix| tensor(suffix).is_ok()) {
+            return Err(
+                format!("{name}.{suffix} changes the result, and this example does not apply it").into()
+            );
+        }
         let number =
-            |part| -> common::Result<f32> { Ok(f32::from_le_bytes(tensor(part)?.data().try_into()?)) };
+            |suffix| -> common::Result<f32> { Ok(f32::from_le_bytes(tensor(suffix)?.data().try_into()?)) };
         let (values, factor) = match tensor("weight_packed") {
             Ok(values) => (values, number("weight_global_scale")?.recip()), // compressed-tensors
             Err(_) => (tensor("weight")?, number("weight_scale_2")?),       // ModelOpt
         };
         let scales = tensor("weight_scale")?;
+        let upload = |tensor: &TensorView<'_>| Buffer::from_slice(stream, tensor.data(), tensor.shape());
         Ok(Self {
             on_host: Values::Nvfp4 { codes: values.data(), scales: scales.data() },
-            values: Buffer::from_slice(stream, values.data(), values.shape())?,
-            scales: Buffer::from_slice(stream, scales.data(), scales.shape())?,
+            weights: Nvfp4Buffer::new(upload(&values)?, upload(&scales)?).multiplied_by(factor),
+            shape: values.shape().to_vec(),
             factor,
         })
-    }
-
-    fn weights(&self) -> Nvfp4<'_> {
-        Nvfp4::new(&self.values, &self.scales).multiplied_by(self.factor)
     }
 }
 
@@ -49,13 +52,13 @@ fn run(checkpoint: &[u8], layer: &str) -> common::Result {
     let file = SafeTensors::deserialize(checkpoint)?;
     let gate = Projection::load(&file, &format!("{layer}.gate_proj"), &stream)?;
     let up = Projection::load(&file, &format!("{layer}.up_proj"), &stream)?;
-    let &[n, half_k] = gate.values.shape() else { return Err("the weights must be [N, K/2]".into()) };
+    let [n, half_k] = gate.shape[..] else { return Err("the weights must be [N, K/2]".into()) };
     let (m, k) = (4, 2 * half_k);
 
     let x = common::random(1, m * k, 1.0);
     let x_gpu = Buffer::from_slice(&stream, &x, &[m, k])?;
     let mut hidden = Buffer::<bf16>::uninit(stream.device(), &[m, n])?;
-    DualGemm::new(&x_gpu, gate.weights(), up.weights(), &mut hidden).run(&stream)?;
+    DualGemm::new(&x_gpu, &gate.weights, &up.weights, &mut hidden).run(&stream)?;
 
     let expected = reference::DualGemm::new(&x, gate.on_host, up.on_host, [m, n, k])
         .alphas(&[gate.factor], &[up.factor])

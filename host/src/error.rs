@@ -167,7 +167,7 @@ impl ArgumentKind {
     }
 }
 
-/// What the simulator found. Its text names the kernel, block, thread and source line.
+/// What the simulator found. Its text names the kernel, CTA, thread and source line.
 #[derive(Clone)]
 pub struct SimulatorReport(pub(crate) Arc<dyn std::error::Error + Send + Sync>);
 

@@ -12,6 +12,8 @@ pub enum Direction {
     Measure,
     /// Quantises with a global scale that is on the device.
     Quantize,
+    /// Quantises with such a global scale that divides.
+    QuantizeDividing,
     Dequantize,
     /// Dequantises with a global scale that divides.
     DequantizeDividing,
@@ -60,8 +62,13 @@ enum Wide {
 }
 
 impl QuantizeCase {
-    pub const DIRECTIONS: [Direction; 4] =
-        [Direction::Measure, Direction::Quantize, Direction::Dequantize, Direction::DequantizeDividing];
+    pub const DIRECTIONS: [Direction; 5] = [
+        Direction::Measure,
+        Direction::Quantize,
+        Direction::QuantizeDividing,
+        Direction::Dequantize,
+        Direction::DequantizeDividing,
+    ];
     pub const TYPES: [DType; 3] = [DType::F16, DType::Bf16, DType::F32];
 
     pub fn new(direction: Direction, dtype: DType, shape: [usize; 3]) -> Self {
@@ -114,11 +121,14 @@ impl QuantizeCase {
         }
         all.wide = self.rounded(&inputs.wide);
         for (matrix, &global) in inputs.globals.iter().enumerate() {
-            let given = (self.direction == Direction::Quantize).then_some(global);
-            let quantized = nvfp4::quantize(&all.wide[matrix * each..][..each], given)?;
+            let (wide, measures) = (&all.wide[matrix * each..][..each], self.direction == Direction::Measure);
+            let quantized = match self.direction {
+                Direction::QuantizeDividing => nvfp4::quantize_with_global_divisor(wide, global)?,
+                _ => nvfp4::quantize(wide, (!measures).then_some(global))?,
+            };
             all.codes.extend(quantized.codes);
             all.scales.extend(quantized.scales);
-            all.globals.push(quantized.global_scale);
+            all.globals.push(if measures { quantized.global_scale } else { global });
         }
         if self.blocked {
             all.scales = nvfp4::scales_to_blocked(&all.scales, self.shape, 0)?;
@@ -237,6 +247,12 @@ impl QuantizeCase {
                 Quantize::new(wide.view()?, codes.view_mut()?, scales.view_mut()?, globals.view_mut()?)
             }
             Direction::Quantize => Quantize::with_global_scale(
+                wide.view()?,
+                codes.view_mut()?,
+                scales.view_mut()?,
+                globals.view()?,
+            ),
+            Direction::QuantizeDividing => Quantize::with_global_divisor(
                 wide.view()?,
                 codes.view_mut()?,
                 scales.view_mut()?,

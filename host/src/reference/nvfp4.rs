@@ -53,31 +53,58 @@ pub struct Quantized {
 /// If the number of elements is not a multiple of 16.
 pub fn quantize<'a>(x: impl Into<Values<'a>>, global_scale: Option<f32>) -> Result<Quantized, Invalid> {
     let x = x.into();
-    require!(x.len() % BLOCK == 0, "x has {} elements, which is not a multiple of 16", x.len());
-    x.require_shape("x", &[x.len()])?;
-    let groups = (0..x.len() / BLOCK).into_par_iter().map(|group| x.row(group, BLOCK));
+    let groups = groups(&x)?;
     let global_scale = global_scale.unwrap_or_else(|| {
         let scale = groups.clone().map(|group| amax(&group)).reduce(|| 0.0, f32::max) / (6.0 * 448.0);
         if scale == 0.0 { 1.0 } else { scale }
     });
-    let (codes, scales): (Vec<[u8; 8]>, Vec<u8>) =
-        groups.map(|group| quantize_group(&group, global_scale)).unzip();
+    let (codes, scales): (Vec<[u8; 8]>, Vec<u8>) = groups
+        .map(|group| quantize_group(&group, |amax| amax / (6.0 * global_scale), |scale| scale * global_scale))
+        .unzip();
     Ok(Quantized { codes: codes.into_flattened(), scales, global_scale })
+}
+
+/// As [`quantize`], with a global scale `d` that divides, in compressed-tensors' order of operations: a group's
+/// scale is rounded from `amax(group) / 6 * d`, and a code from `x / (scale / d)`. The result's `global_scale`,
+/// which is a factor, is `1 / d`.
+///
+/// # Errors
+/// If the number of elements is not a multiple of 16.
+pub fn quantize_with_global_divisor<'a>(
+    x: impl Into<Values<'a>>,
+    divisor: f32,
+) -> Result<Quantized, Invalid> {
+    let (codes, scales): (Vec<[u8; 8]>, Vec<u8>) = groups(&x.into())?
+        .map(|group| quantize_group(&group, |amax| amax / 6.0 * divisor, |scale| scale / divisor))
+        .unzip();
+    Ok(Quantized { codes: codes.into_flattened(), scales, global_scale: 1.0 / divisor })
+}
+
+/// The scale groups of `x`.
+fn groups(x: &Values<'_>) -> Result<impl IndexedParallelIterator<Item = Vec<f32>> + Clone, Invalid> {
+    require!(x.len().is_multiple_of(BLOCK), "x has {} elements, which is not a multiple of 16", x.len());
+    x.require_shape("x", &[x.len()])?;
+    Ok((0..x.len() / BLOCK).into_par_iter().map(|group| x.row(group, BLOCK)))
 }
 
 fn amax(group: &[f32]) -> f32 {
     group.iter().filter(|x| x.is_finite()).fold(0.0, |amax, x| x.abs().max(amax))
 }
 
-fn quantize_group(group: &[f32], global_scale: f32) -> ([u8; 8], u8) {
+/// `ideal_scale` takes the largest magnitude to the scale before rounding, and `step` a scale to the value of code 1.0.
+fn quantize_group(
+    group: &[f32],
+    ideal_scale: impl Fn(f32) -> f32,
+    step: impl Fn(f32) -> f32,
+) -> ([u8; 8], u8) {
     if group.iter().any(|x| !x.is_finite()) {
         return ([0; 8], E4M3_NAN);
     }
     let scale = match amax(group) {
         0.0 => E4M3_ONE,
-        amax => encode((amax / (6.0 * global_scale)).max(E4M3[1]), E4M3_GRID, &E4M3),
+        amax => encode(ideal_scale(amax).max(E4M3[1]), E4M3_GRID, &E4M3),
     };
-    let step = E4M3[usize::from(scale)] * global_scale;
+    let step = step(E4M3[usize::from(scale)]);
     let code = |x: f32| encode(x.abs() / step, E2M1_GRID, &E2M1) | (u8::from(x.is_sign_negative()) << 3);
     (std::array::from_fn(|pair| code(group[2 * pair]) | (code(group[2 * pair + 1]) << 4)), scale)
 }

@@ -169,7 +169,7 @@ fn a_thread_pool_may_share_one_stream() -> Result {
     };
     let (quantize, (sender, receiver)) = (Arc::new(quantize), mpsc::channel());
     let pool = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
-    // They trickle in, so that some arrive while a thread waits for the blocks that another is running.
+    // They trickle in, so that some arrive while a thread waits for the CTAs that another is running.
     for _ in 0..100 {
         let (quantize, sender) = (quantize.clone(), sender.clone());
         pool.spawn(move || sender.send(quantize()).unwrap());

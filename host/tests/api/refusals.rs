@@ -280,3 +280,16 @@ fn the_call_with_the_most_arguments_is_checked_to_its_end() {
     assert!(call.plan(stream.device()).unwrap().kernel().is_some());
     refused(call.run_with(&stream, output(&[1 << 20])), "a", ArgumentKind::Device, "placeholder");
 }
+
+#[test]
+fn a_global_divisor_is_positive_and_of_ordinary_size() {
+    let plan = |divisor: f32| {
+        Quantize::with_global_divisor(half(&[16]), output(&[8]), output(&[1]), divisor).plan(&device())
+    };
+    for (divisor, words) in
+        [(0.0, "positive"), (-2.0, "positive"), (f32::NAN, "finite"), (1e-31, "1e-30"), (1e31, "1e30")]
+    {
+        refused(plan(divisor), "global_scale", Value, words);
+    }
+    assert!(plan(2688.0).is_ok());
+}

@@ -17,22 +17,44 @@ fn with_neighbours(x: f32) -> [f32; 3] {
     [x.next_down(), x, x.next_up()].map(|x| x.clamp(0.0, f32::MAX))
 }
 
-/// Quantises each row of `x` with its own global scale, given or measured, and compares with the reference.
-fn compare(stream: &Stream, x: &[Vec<f32>], given: Option<&[f32]>) -> Result {
+/// The global scale of each row.
+#[derive(Clone, Copy)]
+enum Global<'a> {
+    Measured,
+    Factors(&'a [f32]),
+    Divisors(&'a [f32]),
+}
+
+/// Quantises each row of `x` with its own global scale, and compares with the reference.
+fn compare(stream: &Stream, x: &[Vec<f32>], global: Global<'_>) -> Result {
     let (count, k) = (x.len(), x[0].len());
     let wide = Buffer::from_slice(stream, &x.concat(), &[count, 1, k])?;
     let mut codes = Buffer::zeros(stream, &[count, 1, k / 2])?;
     let mut scales = Buffer::zeros(stream, &[count, 1, k / 16])?;
-    let mut globals = Buffer::from_slice(stream, given.unwrap_or(&vec![0.0; count]), &[count])?;
-    match given {
-        Some(_) => Quantize::with_global_scale(&wide, &mut codes, &mut scales, &globals).run(stream),
-        None => Quantize::new(&wide, &mut codes, &mut scales, &mut globals).run(stream),
+    let mut globals = match global {
+        Global::Measured => Buffer::zeros(stream, &[count]),
+        Global::Factors(given) | Global::Divisors(given) => Buffer::from_slice(stream, given, &[count]),
+    }?;
+    match global {
+        Global::Measured => Quantize::new(&wide, &mut codes, &mut scales, &mut globals).run(stream),
+        Global::Factors(_) => {
+            Quantize::with_global_scale(&wide, &mut codes, &mut scales, &globals).run(stream)
+        }
+        Global::Divisors(_) => {
+            Quantize::with_global_divisor(&wide, &mut codes, &mut scales, &globals).run(stream)
+        }
     }?;
     let (codes, scales, globals) = (codes.to_vec(stream)?, scales.to_vec(stream)?, globals.to_vec(stream)?);
     for (row, x) in x.iter().enumerate() {
-        let expected = nvfp4::quantize(x, given.map(|given| given[row])).unwrap();
-        let context = format!("global scale {:e}, values {x:?}", expected.global_scale);
-        assert_eq!(globals[row], expected.global_scale, "{context}");
+        let expected = match global {
+            Global::Measured => nvfp4::quantize(x, None),
+            Global::Factors(given) => nvfp4::quantize(x, Some(given[row])),
+            Global::Divisors(given) => nvfp4::quantize_with_global_divisor(x, given[row]),
+        };
+        let (expected, context) =
+            (expected.unwrap(), format!("global scale {:e}, values {x:?}", globals[row]));
+        let factor = if matches!(global, Global::Divisors(_)) { 1.0 / globals[row] } else { globals[row] };
+        assert_eq!(factor, expected.global_scale, "{context}");
         assert_eq!(scales[row * k / 16..][..k / 16], expected.scales, "{context}");
         assert_eq!(codes[row * k / 2..][..k / 2], expected.codes, "{context}");
     }
@@ -44,7 +66,7 @@ fn codes_and_scales_round_as_the_reference_around_every_tie() -> Result {
     let globals: Vec<f32> = awkward().collect();
     let row = |global: f32| {
         let mut row = Vec::new();
-        // Blocks whose scale is to be 2^-9, 1.875 or 448, with values around the ties between codes.
+        // Groups whose scale is to be 2^-9, 1.875 or 448, with values around the ties between codes.
         for (scale, tie) in
             [1.0 / 512.0, 1.875, 448.0].into_iter().flat_map(|scale| [0, 1].map(|half| (scale, half)))
         {
@@ -54,14 +76,18 @@ fn codes_and_scales_round_as_the_reference_around_every_tie() -> Result {
                 ties.into_iter().flat_map(|tie| with_neighbours((tie * global * scale).min(f32::MAX))),
             );
         }
-        // Blocks around ties between scales, and beyond both ends of their range.
+        // Groups around ties between scales, and beyond both ends of their range.
         for scale in [1e-5, 1.5 / 512.0, 7.5 / 512.0, 1.0625, 1.1875, 432.0, 1e9] {
             row.extend(with_neighbours(scale * (6.0 * global)).into_iter().flat_map(|x| [x; 16]));
         }
         row
     };
     let x: Vec<_> = globals.iter().map(|&global| row(global)).collect();
-    on_each_device(|device| compare(&device.stream()?, &x, Some(&globals)))
+    on_each_device(|device| compare(&device.stream()?, &x, Global::Factors(&globals)))?;
+
+    let divisors: Vec<f32> = awkward().filter(|divisor| (1e-30..=1e30).contains(divisor)).collect();
+    let x: Vec<_> = divisors.iter().map(|&divisor| row(1.0 / divisor)).collect();
+    on_each_device(|device| compare(&device.stream()?, &x, Global::Divisors(&divisors)))
 }
 
 #[test]
@@ -70,7 +96,7 @@ fn a_measured_global_scale_rounds_as_the_reference() -> Result {
     let ties = (0..40).chain([1000, 1001, 3000, 3001]).map(|n| f32::from_bits(1344 * (2 * n + 1)));
     let x: Vec<_> =
         awkward().chain(ties).map(|amax| (1..=16).map(|part| amax / part as f32).collect()).collect();
-    on_each_device(|device| compare(&device.stream()?, &x, None))
+    on_each_device(|device| compare(&device.stream()?, &x, Global::Measured))
 }
 
 #[test]

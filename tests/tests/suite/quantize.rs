@@ -27,9 +27,9 @@ fn every_code_with_every_scale(target: &Target) -> Outcome {
     })
 }
 
-/// Quantises `wide`, with a global scale that is measured, and with a given one of 1.
+/// Quantises `wide`, with a global scale that is measured, and with a given 1 that multiplies or divides.
 fn quantize(target: &Target, dtype: DType, wide: &[f32]) -> Outcome {
-    check_all([Direction::Measure, Direction::Quantize], |direction| {
+    check_all([Direction::Measure, Direction::Quantize, Direction::QuantizeDividing], |direction| {
         let case = QuantizeCase::new(direction, dtype, [1, wide.len() / 16, 16]);
         let mut inputs = case.inputs();
         (inputs.wide, inputs.globals) = (wide.to_vec(), vec![1.0]);

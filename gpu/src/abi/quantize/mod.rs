@@ -3,17 +3,23 @@
 pub mod kernels;
 
 use super::nvfp4::Nvfp4Matrix;
-use super::{Divisor, Matrix};
+use super::{Code, Divisor, FloatType, Matrix};
 
-/// Threads in a block. Each converts 16 values at a time.
+/// Threads in a CTA. Each converts 16 values at a time.
 pub const CONVERT_THREADS: u32 = 256;
-/// A word for each warp, in which a block finds its maximum.
+/// A word for each warp, in which a CTA finds its maximum.
 pub const CONVERT_SHARED_BYTES: u32 = CONVERT_THREADS / 32 * 4;
-/// The `dtype` of f32 values. The others are a [`Dtype`](super::Dtype).
-pub const F32: u32 = 2;
+
+coded! {
+    /// How a global scale applies to the values that it belongs to.
+    pub enum Scaling {
+        Multiplies,
+        Divides,
+    }
+}
 
 params! {
-    /// One conversion. Its 16-value runs are numbered along rows, then down them, then through the batch. They
+    /// One conversion. Its runs, which are the scale groups of 16 values, are numbered along rows, then down them, then through the batch. They
     /// fall into equal groups with a global scale each: one group, or one for each matrix.
     pub struct ConvertParams {
         pub dense: Matrix,
@@ -24,10 +30,10 @@ params! {
         pub maxima: u64,
         pub maxima_per_group: u32,
         pub number: f32,
-        /// Whether the global scale divides, when dequantising.
-        pub divide: u32,
+        /// A global scale that is measured multiplies.
+        pub scaling: Code<Scaling>,
         /// The type of the dense values.
-        pub dtype: u32,
+        pub dtype: Code<FloatType>,
         /// The rows of a matrix, and the runs of a row.
         pub rows: u32,
         pub columns: u32,
@@ -35,7 +41,7 @@ params! {
         pub numbered_rows: Divisor,
         pub numbered_columns: Divisor,
         pub runs_per_group: u32,
-        /// The thread blocks that share a group.
-        pub blocks_per_group: Divisor,
+        /// The CTAs that share a group.
+        pub ctas_per_group: Divisor,
     }
 }

@@ -10,7 +10,7 @@ const NAMES: Names = Names { values: "x", scales: "x.scales", global_scale: "x.g
 
 /// Expands [`Nvfp4`] to `f16`, `bf16` or `f32`.
 ///
-/// A value times its block's scale is exact. The global scale is applied to that in `f32`, and the result is
+/// A value times its group's scale is exact. The global scale is applied to that in `f32`, and the result is
 /// rounded to the output's type. A global scale that divides gives the correctly rounded quotient if it lies
 /// within 1e-30 to 1e30.
 ///

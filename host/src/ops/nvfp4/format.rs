@@ -9,7 +9,7 @@ use crate::{ArgumentKind, DType, Result, Scalar, View};
 /// The values that share a scale.
 pub(super) const BLOCK: usize = nvfp4::BLOCK as usize;
 
-/// How the block scales of an NVFP4 matrix lie in memory.
+/// How the e4m3 scales of an NVFP4 matrix lie in memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ScaleLayout {
@@ -38,7 +38,7 @@ impl ScaleLayout {
 
 /// An NVFP4 tensor `[.., rows, K]`, with its bytes as a checkpoint stores them. K is a multiple of 16.
 ///
-/// An element is its e2m1 value, times the e4m3 scale of its block of 16, times or divided by a global scale.
+/// An element is its e2m1 value, times the e4m3 scale of its group of 16, times or divided by a global scale.
 ///
 /// ```
 /// use ferrofuse::{Nvfp4, View};
@@ -84,14 +84,14 @@ impl<'a> Nvfp4<'a> {
     }
 }
 
-/// What errors call the three parts of an NVFP4 tensor.
+/// What errors call the three pieces of an NVFP4 tensor.
 pub(crate) struct Names {
     pub values: &'static str,
     pub scales: &'static str,
     pub global_scale: &'static str,
 }
 
-/// Where block scales lie. Blocked ones have no row stride.
+/// Where the e4m3 scales lie. Blocked ones have no row stride.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Scales {
     pub bytes: Matrices,

@@ -1,8 +1,8 @@
 //! Planning and launching the conversions to and from NVFP4.
 
+use ferrofuse_gpu::abi::Divisor;
 use ferrofuse_gpu::abi::nvfp4::BLOCK;
-use ferrofuse_gpu::abi::quantize::{CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams, F32, kernels};
-use ferrofuse_gpu::abi::{Divisor, Dtype};
+use ferrofuse_gpu::abi::quantize::{CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams, Scaling, kernels};
 
 use super::{GlobalScale, Packed};
 use crate::ops::operation::Problem;
@@ -10,12 +10,12 @@ use crate::runtime::backend::{LaunchConfig, Launcher};
 use crate::runtime::device::DeviceFacts;
 use crate::runtime::kernel::TypedKernel;
 use crate::runtime::memory::{Argument, Arguments, Extent};
-use crate::{Arch, DType, Kernel, Plan, Result, ScaleLayout, Stream, View};
+use crate::{Arch, Kernel, Plan, Result, ScaleLayout, Stream, View};
 
-/// Measuring fills each SM once, as every block that quantises reads all the maxima.
-const AMAX_BLOCKS_PER_SM: u32 = 5;
-/// Converting takes several waves of blocks, which evens out the SMs.
-const CONVERT_BLOCKS_PER_SM: u32 = 20;
+/// Measuring fills each SM once, as every CTA that quantises reads all the maxima.
+const AMAX_CTAS_PER_SM: u32 = 5;
+/// Converting takes several waves of CTAs, which evens out the SMs.
+const CONVERT_CTAS_PER_SM: u32 = 20;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Direction {
@@ -39,14 +39,9 @@ pub(crate) struct Conversion {
 fn dense_params(dense: Argument<'_>, groups: u32) -> Result<(ConvertParams, Extent)> {
     let (matrices, extent) = dense.matrices()?;
     let runs = Extent { columns: extent.columns / BLOCK, ..extent };
-    let dtype = match dense.dtype {
-        DType::F16 => Dtype::F16 as u32,
-        DType::Bf16 => Dtype::Bf16 as u32,
-        _ => F32,
-    };
     let params = ConvertParams {
         dense: matrices.to_abi(dense.dtype),
-        dtype,
+        dtype: dense.dtype.float_type().into(),
         rows: runs.rows,
         columns: runs.columns,
         ..bytemuck::Zeroable::zeroed()
@@ -94,7 +89,7 @@ impl Conversion {
             packed: packed.scales.to_abi(packed.values, packed.extent.columns),
             global_scales: scale.factor.device.map_or(0, |scales| scales.address),
             number: scale.factor.host,
-            divide: scale.divide.into(),
+            scaling: if scale.divide { Scaling::Divides } else { Scaling::Multiplies }.into(),
             ..params
         };
         Ok(Self { direction, groups, params, padded })
@@ -106,7 +101,7 @@ impl Conversion {
 pub(crate) struct Pass {
     kernel: TypedKernel<ConvertParams>,
     params: ConvertParams,
-    blocks: u32,
+    ctas: u32,
 }
 
 impl Pass {
@@ -114,12 +109,11 @@ impl Pass {
         kernel: TypedKernel<ConvertParams>,
         mut params: ConvertParams,
         groups: u32,
-        block_limit: u32,
+        cta_limit: u32,
     ) -> Self {
-        let blocks_per_group =
-            params.runs_per_group.div_ceil(CONVERT_THREADS).min(block_limit / groups).max(1);
-        params.blocks_per_group = Divisor::new(blocks_per_group);
-        Self { kernel, params, blocks: groups * blocks_per_group }
+        let ctas_per_group = params.runs_per_group.div_ceil(CONVERT_THREADS).min(cta_limit / groups).max(1);
+        params.ctas_per_group = Divisor::new(ctas_per_group);
+        Self { kernel, params, ctas: groups * ctas_per_group }
     }
 
     fn amax(params: ConvertParams, groups: u32, device: &DeviceFacts) -> Self {
@@ -127,16 +121,17 @@ impl Pass {
             TypedKernel::plain(kernels::AMAX, device.arch),
             params,
             groups,
-            device.sm_count * AMAX_BLOCKS_PER_SM,
+            device.sm_count * AMAX_CTAS_PER_SM,
         )
     }
 
     /// # Safety
-    /// As [`Problem::launch`]. `maxima` has a word for each block that measures, or is 0 if none does.
+    /// As [`Problem::launch`]. `maxima` has a word for each CTA that measures, or is 0 if none does.
     unsafe fn launch(&self, maxima: u64, launcher: &Launcher<'_>) -> Result<()> {
+        // These kernels read nothing early, so they may overlap any kernel, on a stream that does not ask for it too.
         let config = LaunchConfig {
             dependent: self.kernel.overlaps(),
-            ..LaunchConfig::new(self.blocks, CONVERT_THREADS, CONVERT_SHARED_BYTES)
+            ..LaunchConfig::new(self.ctas, CONVERT_THREADS, CONVERT_SHARED_BYTES)
         };
         // SAFETY: the caller's promise. All three kernels wait for the launch ahead.
         unsafe { launcher.launch(self.kernel, &config, &ConvertParams { maxima, ..self.params }) }
@@ -151,17 +146,17 @@ impl Problem for Conversion {
         let measures = self.direction == Direction::MeasureAndQuantize;
         let amax = measures.then(|| Pass::amax(self.params, self.groups, device));
         let mut params = numbered(self.params, self.padded, self.groups);
-        params.maxima_per_group = amax.map_or(0, |amax| amax.params.blocks_per_group.get());
+        params.maxima_per_group = amax.map_or(0, |amax| amax.params.ctas_per_group.get());
         let convert =
             if self.direction == Direction::Dequantize { kernels::DEQUANTIZE } else { kernels::QUANTIZE };
         let convert = TypedKernel::plain(convert, device.arch);
-        Ok((amax, Pass::new(convert, params, self.groups, device.sm_count * CONVERT_BLOCKS_PER_SM)))
+        Ok((amax, Pass::new(convert, params, self.groups, device.sm_count * CONVERT_CTAS_PER_SM)))
     }
 
     fn summary((amax, convert): &Self::Plan) -> Plan {
         Plan {
             tile: [1, CONVERT_THREADS * BLOCK],
-            workspace: amax.map_or(0, |amax| 4 * amax.blocks as usize),
+            workspace: amax.map_or(0, |amax| 4 * amax.ctas as usize),
             ..Plan::launching([amax.map(|amax| amax.kernel.untyped()), Some(convert.kernel.untyped())])
         }
     }
@@ -189,9 +184,9 @@ pub(crate) fn read_through(stream: &Stream, data: View<'_, f32>) -> Result<()> {
     let data = data.region.input("data");
     Arguments::of(&[data]).check(stream.device())?;
     let pass = Pass::amax(dense_params(data, 1)?.0, 1, &stream.device().facts);
-    stream.with_scratch(4 * pass.blocks as usize, |maxima| {
+    stream.with_scratch(4 * pass.ctas as usize, |maxima| {
         let arguments = Arguments::of(&[data, maxima.region.output("workspace")]);
-        // SAFETY: both are ordered on the stream, and the scratch has a word for each block.
+        // SAFETY: both are ordered on the stream, and the scratch has a word for each CTA.
         stream.enqueue(arguments.uses(), |launcher| unsafe { pass.launch(maxima.address(), launcher) })
     })
 }

@@ -35,6 +35,8 @@ pub struct Quantize<'a> {
     scales: Region<'a>,
     layout: ScaleLayout,
     global_scale: Global<'a>,
+    /// Whether the global scale divides. Only one that is given can.
+    divide: bool,
 }
 
 #[derive(Debug)]
@@ -72,7 +74,23 @@ impl<'a> Quantize<'a> {
             scales: scales.into().region,
             layout: ScaleLayout::Rows,
             global_scale: Global::Given(global_scale.into()),
+            divide: false,
         }
+    }
+
+    /// As [`with_global_scale`](Self::with_global_scale), for a global scale that divides, such as
+    /// compressed-tensors' `input_global_scale`. Describe the result with
+    /// [`Nvfp4::divided_by`](crate::Nvfp4::divided_by).
+    ///
+    /// It must lie within 1e-30 to 1e30, where the result is bit for bit that of
+    /// [`quantize_with_global_divisor`](crate::reference::nvfp4::quantize_with_global_divisor).
+    pub fn with_global_divisor<T: Float>(
+        x: impl Into<View<'a, T>>,
+        values: impl Into<ViewMut<'a, u8>>,
+        scales: impl Into<ViewMut<'a, u8>>,
+        global_scale: impl Into<Scalar<'a>>,
+    ) -> Self {
+        Self { divide: true, ..Self::with_global_scale(x, values, scales, global_scale) }
     }
 
     /// Writes the scales in this layout. The blocked one is padded with zeros.
@@ -124,7 +142,15 @@ impl Call for Quantize<'_> {
             let found = format!("is {}", factor.host);
             return Err(ArgumentKind::Value.error("global_scale", found, "it must be positive"));
         }
-        let conversion = Conversion::new(direction, x, packed, GlobalScale { factor, divide: false })?;
+        if self.divide && !(1e-30..=1e30).contains(&factor.host) {
+            let found = format!("is {:e}", factor.host);
+            return Err(ArgumentKind::Value.error(
+                "global_scale",
+                found,
+                "one that divides must lie within 1e-30 to 1e30",
+            ));
+        }
+        let conversion = Conversion::new(direction, x, packed, GlobalScale { factor, divide: self.divide })?;
         Ok(has_output.then_some(conversion))
     }
 }

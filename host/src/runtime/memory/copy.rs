@@ -94,8 +94,8 @@ impl<T: Element> ViewMut<'_, T> {
                 format!("the copy must not overlap its source, {source:?}"),
             );
         }
-        let to = self.region.part(layout.slice(dim, destination..destination + source.len())?);
-        let from = self.region.part(layout.slice(dim, source)?);
+        let to = self.region.subregion(layout.slice(dim, destination..destination + source.len())?);
+        let from = self.region.subregion(layout.slice(dim, source)?);
         // SAFETY: the two are different indices of one view, whose elements `transfer` has found disjoint, and
         // which it has ordered.
         transfer(stream, [self.region.output("self")], |launcher| unsafe { copy_runs(launcher, &to, &from) })

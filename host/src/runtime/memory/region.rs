@@ -49,8 +49,8 @@ impl<'a> Region<'a> {
         Self { address: 1 << 32, layout, dtype, origin: Origin::Placeholder }
     }
 
-    /// Part of this region, which the caller has checked to lie inside it.
-    pub(super) fn part(&self, (offset, layout): (usize, Layout)) -> Self {
+    /// The elements at `offset` under `layout`, which the caller has checked to lie inside this region.
+    pub(super) fn subregion(&self, (offset, layout): (usize, Layout)) -> Self {
         Self { address: self.address_of(offset), layout, ..*self }
     }
 

@@ -102,18 +102,18 @@ macro_rules! view_methods {
 
             /// Keeps `range` of dimension `dim`.
             pub fn slice(self, dim: usize, range: impl RangeBounds<usize>) -> Result<Self> {
-                Ok(Self::new(self.region.part(self.region.layout.slice(dim, range)?)))
+                Ok(Self::new(self.region.subregion(self.region.layout.slice(dim, range)?)))
             }
 
             /// Keeps one `index` of dimension `dim`, and drops that dimension.
             pub fn index(self, dim: usize, index: usize) -> Result<Self> {
-                Ok(Self::new(self.region.part(self.region.layout.index(dim, index)?)))
+                Ok(Self::new(self.region.subregion(self.region.layout.index(dim, index)?)))
             }
 
             /// Reorders the dimensions: dimension `i` of the result is dimension `order[i]` of this view. So
             /// `[0, 2, 1, 3]` makes a heads-first tensor into the `[B, S, H, D]` that attention takes.
             pub fn permute(self, order: &[usize]) -> Result<Self> {
-                Ok(Self::new(self.region.part((0, self.region.layout.permute(order)?))))
+                Ok(Self::new(self.region.subregion((0, self.region.layout.permute(order)?))))
             }
 
             /// The same elements in the same order, under another shape.
@@ -121,7 +121,7 @@ macro_rules! view_methods {
             /// # Errors
             /// If the count of elements differs, or the strides would need a copy.
             pub fn reshape(self, shape: &[usize]) -> Result<Self> {
-                Ok(Self::new(self.region.part((0, self.region.layout.reshape(shape)?))))
+                Ok(Self::new(self.region.subregion((0, self.region.layout.reshape(shape)?))))
             }
 
             /// Any layout inside this view, starting `offset` elements in. A stride of 0 repeats an input.
@@ -160,7 +160,7 @@ fn strided<'a>(region: &Region<'a>, offset: usize, layout: Layout) -> Result<Reg
         let found = format!("is {:?} from offset {offset}, which reaches {end} elements", layout.strides());
         return Err(ArgumentKind::Layout.error("strides", found, format!("the view has {len}")));
     }
-    Ok(region.part((offset, layout)))
+    Ok(region.subregion((offset, layout)))
 }
 
 impl<T: Element> ViewMut<'_, T> {
@@ -207,7 +207,7 @@ impl<T: Element> ViewMut<'_, T> {
         if let Some(memory) = region.allocation() {
             memory.note_split();
         }
-        Ok((Self::new(region.part(first)), Self::new(region.part(second))))
+        Ok((Self::new(region.subregion(first)), Self::new(region.subregion(second))))
     }
 }
 

@@ -27,6 +27,12 @@ impl Reciprocal {
         Self { divisor, reciprocal: fma(fma(estimate, -divisor, 1.0), estimate, estimate) }
     }
 
+    /// As [`of`](Self::of), worked out by the compiler.
+    #[inline(always)]
+    pub const fn of_constant(divisor: f32) -> Self {
+        Self { divisor, reciprocal: 1.0 / divisor }
+    }
+
     /// `x / divisor`. One correction by the exact remainder rounds it correctly (Markstein), unless that remainder
     /// underflows. A quotient that overflows is NaN.
     #[inline(always)]
@@ -60,7 +66,7 @@ pub fn divide_all<const N: usize>(mut x: [f32; N], mut divisor: f32) -> [f32; N]
 pub fn global_scale(amax: f32) -> f32 {
     const RANGE: f32 = 6.0 * 448.0;
     // The divisor is an integer, so the remainder never underflows.
-    let mut scale = Reciprocal { divisor: RANGE, reciprocal: 1.0 / RANGE }.divide(amax);
+    let mut scale = const { Reciprocal::of_constant(RANGE) }.divide(amax);
     // Only a subnormal quotient can be a tie, which the correction may round to the odd side.
     let remainder = fma(scale, -RANGE, amax);
     if remainder.abs() == f32::from_bits(RANGE as u32 / 2) && scale.to_bits() % 2 == 1 {
