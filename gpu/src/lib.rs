@@ -46,8 +46,6 @@ pub mod attention;
 pub mod gemm;
 #[cfg(family = "layer")]
 pub mod layer;
-#[cfg(family = "gemm")]
-pub mod nvfp4;
 #[cfg(family = "probes")]
 pub mod probes;
 #[cfg(family = "quantize")]

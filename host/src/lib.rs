@@ -62,7 +62,7 @@ pub use half::{bf16, f16};
 pub use ops::advance::Advance;
 pub use ops::attention::{Attention, Merge};
 pub use ops::embedding::Embedding;
-pub use ops::gemm::{DualGemm, Operand};
+pub use ops::gemm::{DualGemm, GateUpLayout, Linear, Operand};
 pub use ops::norm::{NormWeights, RmsNorm};
 pub use ops::nvfp4::{Dequantize, Nvfp4, Nvfp4Buffer, Quantize, ScaleLayout};
 pub use ops::operation::Operation;

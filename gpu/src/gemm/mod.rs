@@ -1,9 +1,13 @@
-//! `C = silu(A gateᵀ) * (A upᵀ)`. Three kernels share one schedule and one epilogue.
+//! The GEMM, gated or linear: a main loop, a weight format and an epilogue.
+//!
+//! A [`mainloop`] moves and multiplies tiles, for two slots of weights at once. A [`format`] says how quantised weights
+//! load and decode. The `epilogue` turns the two accumulators into C, and is chosen by run-time parameters.
+
+#![deny(unsafe_op_in_unsafe_fn)]
 
 mod epilogue;
 pub mod finish;
-pub mod mma;
-pub mod nvfp4;
+pub mod format;
+pub mod mainloop;
 mod schedule;
-pub mod stage;
-pub mod wgmma;
+pub mod stage_a;

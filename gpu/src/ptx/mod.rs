@@ -3,6 +3,16 @@
 //! Global addresses are `u64`, and shared addresses are `u32` offsets into the CTA's shared window.
 //! Barriers, shuffles and votes are intrinsics, because LLVM knows those to be convergent.
 
+/// Declares LLVM intrinsics. Newer compilers have an ABI for them, which the build script detects.
+macro_rules! intrinsics {
+    ($($declarations:tt)+) => {
+        #[cfg(llvm_intrinsic_abi)]
+        unsafe extern "llvm-intrinsic" { $($declarations)+ }
+        #[cfg(not(llvm_intrinsic_abi))]
+        unsafe extern "C" { $($declarations)+ }
+    };
+}
+
 pub mod cp_async;
 pub mod global;
 pub mod math;

@@ -6,7 +6,7 @@ use core::arch::asm;
 pub const HOPPER: bool = cfg!(gpu_arch = "sm_90a");
 
 // SAFETY: the signatures are LLVM's, and reading a special register has no precondition.
-unsafe extern "C" {
+intrinsics! {
     #[link_name = "llvm.nvvm.read.ptx.sreg.tid.x"]
     pub safe fn thread_idx_x() -> u32;
     #[link_name = "llvm.nvvm.read.ptx.sreg.ntid.x"]

@@ -5,7 +5,7 @@ use core::arch::asm;
 const ALL_LANES: u32 = u32::MAX;
 
 // SAFETY: the signatures are LLVM's.
-unsafe extern "C" {
+intrinsics! {
     #[link_name = "llvm.nvvm.bar.warp.sync"]
     fn bar_warp_sync(mask: u32);
     #[link_name = "llvm.nvvm.shfl.sync.bfly.i32"]

@@ -1,62 +1,102 @@
 //! The table of the GEMM's kernels.
 
+use super::Consumers::{Cooperative, PingPong};
 use super::*;
 
+/// Every row sets the fields that are zero here. A stage has 128 bytes of values and 16 scales for each of 16 rows.
+const NVFP4: DequantizingTile = DequantizingTile {
+    tokens: 0,
+    max_warps: 0,
+    panels: 0,
+    token_stages: 0,
+    weight_stages: 0,
+    weight_stage_bytes: 16 * (128 + 16),
+    producer_warps: 0,
+};
+const NVFP4_TMA: DequantizingTile = DequantizingTile { producer_warps: 4, ..NVFP4 };
+
 kernels! {
-    /// 16-bit weights, with TMA and `wgmma`.
-    tiled WGMMA(WgmmaParams, WgmmaTile) => crate::gemm::wgmma::run::<
-        T, { TILE.products() as usize }, { fragments(TILE.columns) }, { fragments(2 * TILE.columns) },
+    /// 16-bit weights, with TMA and wgmma.
+    tiled WGMMA(WgmmaParams, WgmmaTile) => crate::gemm::mainloop::wgmma::run::<
+        T, { fragments(TILE.rows) }, { fragments(TILE.columns) }, { fragments(2 * TILE.columns) },
+        { TILE.slabs() as usize },
     >, {
-        dual_gemm_wgmma_320x48 for Sm90a = WgmmaTile::new(320, 48);
-        dual_gemm_wgmma_192x96 for Sm90a = WgmmaTile::new(192, 96);
-        dual_gemm_wgmma_192x64 for Sm90a = WgmmaTile::new(192, 64);
-        dual_gemm_wgmma_192x32 for Sm90a = WgmmaTile::new(192, 32);
-        dual_gemm_wgmma_128x128 for Sm90a = WgmmaTile::new(128, 128);
-        dual_gemm_wgmma_128x112 for Sm90a = WgmmaTile::new(128, 112);
-        dual_gemm_wgmma_128x96 for Sm90a = WgmmaTile::new(128, 96);
-        dual_gemm_wgmma_128x96_turns for Sm90a = WgmmaTile::new(128, 96).in_turns();
-        dual_gemm_wgmma_128x80 for Sm90a = WgmmaTile::new(128, 80);
-        dual_gemm_wgmma_128x64 for Sm90a = WgmmaTile::new(128, 64);
-        dual_gemm_wgmma_128x48 for Sm90a = WgmmaTile::new(128, 48);
-        dual_gemm_wgmma_128x32 for Sm90a = WgmmaTile::new(128, 32);
-        dual_gemm_wgmma_64x128 for Sm90a = WgmmaTile::new(64, 128);
-        dual_gemm_wgmma_64x112 for Sm90a = WgmmaTile::new(64, 112);
-        dual_gemm_wgmma_64x64 for Sm90a = WgmmaTile::new(64, 64);
-        dual_gemm_wgmma_64x32 for Sm90a = WgmmaTile::new(64, 32);
-        dual_gemm_wgmma_64x16 for Sm90a = WgmmaTile::new(64, 16);
+        dual_gemm_wgmma_320x48 for Sm90a = WgmmaTile { rows: 320, columns: 48, consumers: Cooperative };
+        dual_gemm_wgmma_192x96 for Sm90a = WgmmaTile { rows: 192, columns: 96, consumers: Cooperative };
+        dual_gemm_wgmma_192x64 for Sm90a = WgmmaTile { rows: 192, columns: 64, consumers: Cooperative };
+        dual_gemm_wgmma_192x32 for Sm90a = WgmmaTile { rows: 192, columns: 32, consumers: Cooperative };
+        dual_gemm_wgmma_128x128 for Sm90a = WgmmaTile { rows: 128, columns: 128, consumers: Cooperative };
+        dual_gemm_wgmma_128x112 for Sm90a = WgmmaTile { rows: 128, columns: 112, consumers: Cooperative };
+        dual_gemm_wgmma_128x96 for Sm90a = WgmmaTile { rows: 128, columns: 96, consumers: Cooperative };
+        dual_gemm_wgmma_128x96_turns for Sm90a = WgmmaTile { rows: 128, columns: 96, consumers: PingPong };
+        dual_gemm_wgmma_128x80 for Sm90a = WgmmaTile { rows: 128, columns: 80, consumers: Cooperative };
+        dual_gemm_wgmma_128x64 for Sm90a = WgmmaTile { rows: 128, columns: 64, consumers: Cooperative };
+        dual_gemm_wgmma_128x48 for Sm90a = WgmmaTile { rows: 128, columns: 48, consumers: Cooperative };
+        dual_gemm_wgmma_128x32 for Sm90a = WgmmaTile { rows: 128, columns: 32, consumers: Cooperative };
+        dual_gemm_wgmma_64x128 for Sm90a = WgmmaTile { rows: 64, columns: 128, consumers: Cooperative };
+        dual_gemm_wgmma_64x112 for Sm90a = WgmmaTile { rows: 64, columns: 112, consumers: Cooperative };
+        dual_gemm_wgmma_64x64 for Sm90a = WgmmaTile { rows: 64, columns: 64, consumers: Cooperative };
+        dual_gemm_wgmma_64x32 for Sm90a = WgmmaTile { rows: 64, columns: 32, consumers: Cooperative };
+        dual_gemm_wgmma_64x16 for Sm90a = WgmmaTile { rows: 64, columns: 16, consumers: Cooperative };
     }
 
     /// 16-bit weights, with `cp.async` and `mma.sync`.
-    tiled MMA(MmaParams, MmaTile) => crate::gemm::mma::run::<
-        T, { fragments(TILE.warp_rows) }, { fragments(TILE.warp_columns) }, { TILE.stages as usize - 2 },
+    tiled MMA(MmaParams, MmaTile) => crate::gemm::mainloop::mma::run::<
+        T, { fragments(TILE.rows) }, { fragments(TILE.columns) },
+        { fragments(TILE.warp_rows) }, { fragments(TILE.warp_columns) }, { TILE.stages as usize - 2 },
     >, {
-        dual_gemm_mma_128x64 for Sm80 = MmaTile::new([128, 64], [64, 32], 3);
-        dual_gemm_mma_64x64 for Sm80 = MmaTile::new([64, 64], [64, 16], 4);
-        dual_gemm_mma_16x64 for Sm80 = MmaTile::new([16, 64], [16, 16], 4);
+        dual_gemm_mma_128x64 for Sm80 = MmaTile { rows: 128, columns: 64, warp_rows: 64, warp_columns: 32, stages: 3 };
+        dual_gemm_mma_64x64 for Sm80 = MmaTile { rows: 64, columns: 64, warp_rows: 64, warp_columns: 16, stages: 4 };
+        dual_gemm_mma_16x64 for Sm80 = MmaTile { rows: 16, columns: 64, warp_rows: 16, warp_columns: 16, stages: 4 };
     }
 
-    /// NVFP4 weights, decoded in registers for `wgmma`.
-    tiled NVFP4_WGMMA(Nvfp4Params, Nvfp4Tile) => crate::gemm::nvfp4::on_wgmma::<
-        T, { fragments(TILE.tokens) }, { TILE.weight_stages as usize - 1 },
+    /// 16-bit weights and a few rows of A, as in decoding.
+    tiled STREAMING(StreamingParams, StreamingTile) => crate::gemm::mainloop::streaming::run::<
+        T, { TILE.columns as usize / 8 }, { TILE.k_tile() as usize / 32 }, { TILE.tokens as usize / 8 },
+        { TILE.tokens.div_ceil(16) as usize }, { TILE.stages as usize - 1 },
     >, {
-        dual_gemm_nvfp4_wgmma_16 for Sm90a = Nvfp4Tile::new(16, 16, 4, 5, 3).with_producer();
-        dual_gemm_nvfp4_wgmma_32 for Sm90a = Nvfp4Tile::new(32, 16, 4, 4, 3).with_producer();
-        dual_gemm_nvfp4_wgmma_64 for Sm90a = Nvfp4Tile::new(64, 16, 2, 6, 2).with_producer();
-        dual_gemm_nvfp4_wgmma_128 for Sm90a = Nvfp4Tile::new(128, 8, 2, 4, 3).with_producer();
-        dual_gemm_nvfp4_wgmma_128_wide for Sm90a = Nvfp4Tile::new(128, 12, 2, 4, 2).with_producer();
-        dual_gemm_nvfp4_wgmma_192 for Sm90a = Nvfp4Tile::new(192, 8, 1, 7, 3).with_producer();
-        dual_gemm_nvfp4_wgmma_256 for Sm90a = Nvfp4Tile::new(256, 8, 1, 5, 3).with_producer();
+        gemm_stream_8x8 for All = StreamingTile { tokens: 8, columns: 8, stages: 3 };
+        gemm_stream_16x16 for All = StreamingTile { tokens: 16, columns: 16, stages: 3 };
+        gemm_stream_32x8 for All = StreamingTile { tokens: 32, columns: 8, stages: 3 };
+        gemm_stream_32x16 for All = StreamingTile { tokens: 32, columns: 16, stages: 3 };
+        gemm_stream_32x32 for All = StreamingTile { tokens: 32, columns: 32, stages: 3 };
+    }
+
+    /// NVFP4 weights, decoded in registers for wgmma.
+    tiled NVFP4_WGMMA(DequantizingParams, DequantizingTile) => crate::gemm::mainloop::dequantizing::wgmma::run::<
+        T, crate::gemm::format::Nvfp4, { fragments(TILE.tokens) }, { fragments(64 * TILE.panels) },
+        { TILE.weight_stages as usize - 1 },
+    >, {
+        dual_gemm_nvfp4_wgmma_16 for Sm90a =
+            DequantizingTile { tokens: 16, max_warps: 16, panels: 4, token_stages: 5, weight_stages: 3, ..NVFP4_TMA };
+        dual_gemm_nvfp4_wgmma_32 for Sm90a =
+            DequantizingTile { tokens: 32, max_warps: 16, panels: 4, token_stages: 4, weight_stages: 3, ..NVFP4_TMA };
+        dual_gemm_nvfp4_wgmma_64 for Sm90a =
+            DequantizingTile { tokens: 64, max_warps: 16, panels: 2, token_stages: 6, weight_stages: 2, ..NVFP4_TMA };
+        dual_gemm_nvfp4_wgmma_128 for Sm90a =
+            DequantizingTile { tokens: 128, max_warps: 8, panels: 2, token_stages: 4, weight_stages: 3, ..NVFP4_TMA };
+        dual_gemm_nvfp4_wgmma_128_wide for Sm90a =
+            DequantizingTile { tokens: 128, max_warps: 12, panels: 2, token_stages: 4, weight_stages: 2, ..NVFP4_TMA };
+        dual_gemm_nvfp4_wgmma_192 for Sm90a =
+            DequantizingTile { tokens: 192, max_warps: 8, panels: 1, token_stages: 7, weight_stages: 3, ..NVFP4_TMA };
+        dual_gemm_nvfp4_wgmma_256 for Sm90a =
+            DequantizingTile { tokens: 256, max_warps: 8, panels: 1, token_stages: 5, weight_stages: 3, ..NVFP4_TMA };
     }
 
     /// NVFP4 weights, decoded in registers for `mma.sync`.
-    tiled NVFP4_MMA(Nvfp4Params, Nvfp4Tile) => crate::gemm::nvfp4::on_mma::<T, { fragments(TILE.tokens) }>, {
-        dual_gemm_nvfp4_mma_16 for Sm80 = Nvfp4Tile::new(16, 8, 4, 3, 3);
-        dual_gemm_nvfp4_mma_64 for Sm80 = Nvfp4Tile::new(64, 8, 2, 3, 2);
-        dual_gemm_nvfp4_mma_128 for Sm80 = Nvfp4Tile::new(128, 8, 1, 3, 2);
+    tiled NVFP4_MMA(DequantizingParams, DequantizingTile) => crate::gemm::mainloop::dequantizing::mma::run::<
+        T, crate::gemm::format::Nvfp4, { fragments(TILE.tokens) }, { fragments(64 * TILE.panels) },
+    >, {
+        dual_gemm_nvfp4_mma_16 for Sm80 =
+            DequantizingTile { tokens: 16, max_warps: 8, panels: 4, token_stages: 3, weight_stages: 3, ..NVFP4 };
+        dual_gemm_nvfp4_mma_64 for Sm80 =
+            DequantizingTile { tokens: 64, max_warps: 8, panels: 2, token_stages: 3, weight_stages: 2, ..NVFP4 };
+        dual_gemm_nvfp4_mma_128 for Sm80 =
+            DequantizingTile { tokens: 128, max_warps: 8, panels: 1, token_stages: 3, weight_stages: 2, ..NVFP4 };
     }
 
-    /// Rewrites A in the order in which the NVFP4 kernels decode their weights.
-    plain STAGE(StageParams) => crate::gemm::stage::run, {
+    /// Rewrites A in the order in which the dequantising kernels decode their weights.
+    plain STAGE(StageParams) => crate::gemm::stage_a::run, {
         dual_gemm_stage for All = Resources::threads(STAGE_THREADS).ctas_per_sm(2);
     }
 

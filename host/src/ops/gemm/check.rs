@@ -1,121 +1,199 @@
-//! From a dual GEMM's views to its problem.
+//! From a GEMM's views to its problem.
 
-use super::problem::{Alpha, Groups, Input, Problem, Term};
-use super::{DualGemm, Format, Operand};
+use super::call::{Gemm, Weights};
+use super::problem::{Alpha, Bias, Epilogue, Format, Groups, Input, Problem, Slot, Term};
+use super::{GateUpLayout, Operand};
+use crate::ops::norm;
 use crate::ops::nvfp4::{GlobalScale, Names};
-use crate::ops::operation;
 use crate::runtime::memory::{Argument, Arguments, Extent};
 use crate::{ArgumentKind, DType, Result};
 
-const A: Names = Names { values: "a", scales: "a.scales", global_scale: "a.global_scale" };
-const GATE: Names = Names { values: "gate", scales: "gate.scales", global_scale: "gate.global_scale" };
-const UP: Names = Names { values: "up", scales: "up.scales", global_scale: "up.global_scale" };
-const ALPHAS: [&str; 2] = ["alpha1", "alpha2"];
+macro_rules! names {
+    ($name:literal) => {
+        &Names {
+            values: $name,
+            scales: concat!($name, ".scales"),
+            global_scale: concat!($name, ".global_scale"),
+        }
+    };
+}
 
-impl operation::Call for DualGemm<'_> {
-    type Problem = Problem;
+const SLOT_BIASES: [&str; 2] = ["gate_bias", "up_bias"];
 
-    fn arguments(&self) -> Arguments<'_> {
-        let mut all = Arguments::default();
-        all.add(&self.a.arguments(&A));
-        all.add(&self.gate.arguments(&GATE));
-        all.add(&self.up.arguments(&UP));
+/// Where each slot's rows lie in its tensor: the first, and the step between them.
+type Rows = [(u32, u32); 2];
+
+impl<'a> Weights<'a> {
+    /// Each slot's tensor, and what errors call it.
+    fn tensors(&self) -> [(&Operand<'a>, &'static Names); 2] {
+        match self {
+            Self::GateAndUp([gate, up]) => [(gate, names!("gate")), (up, names!("up"))],
+            Self::GateUp(both, _) => [(both, names!("gate_up")); 2],
+            Self::Linear(weights) => [(weights, names!("weights")); 2],
+        }
+    }
+
+    /// What errors call each slot's alpha, and the bias for a whole tensor.
+    fn option_names(&self) -> ([&'static str; 2], &'static str) {
+        match self {
+            Self::GateAndUp(_) | Self::GateUp(..) => (["alpha1", "alpha2"], "gate_up_bias"),
+            Self::Linear(_) => (["alpha"; 2], "bias"),
+        }
+    }
+
+    /// The columns of C, and each slot's rows, for a first tensor of `rows` rows.
+    fn divide(&self, rows: u32) -> Result<(u32, Rows)> {
+        let (tensor, names) = self.tensors()[0];
+        match self {
+            Self::GateAndUp(_) | Self::Linear(_) => Ok((rows, [(0, 1); 2])),
+            Self::GateUp(..) if !rows.is_multiple_of(2) => {
+                Err(tensor.values(names).bad_shape("it must have an even number of rows, 2 N"))
+            }
+            Self::GateUp(_, GateUpLayout::Halves) => Ok((rows / 2, [(0, 1), (rows / 2, 1)])),
+            Self::GateUp(_, GateUpLayout::Interleaved) => Ok((rows / 2, [(0, 2), (1, 2)])),
+        }
+    }
+}
+
+impl Gemm<'_> {
+    /// All the memory that the call reads or writes.
+    pub fn arguments(&self) -> Arguments<'_> {
+        let mut all = self.inputs();
+        all.add(&[Some(self.c.output("c"))]);
+        all
+    }
+
+    /// All but C.
+    pub fn inputs(&self) -> Arguments<'_> {
+        let (mut all, (alphas, bias)) = (Arguments::default(), self.weights.option_names());
+        let tensors = if matches!(self.weights, Weights::GateAndUp(_)) { 2 } else { 1 };
+        all.add(&self.a.arguments(self.a_names));
+        for (tensor, names) in self.weights.tensors().into_iter().take(tensors) {
+            all.add(&tensor.arguments(names));
+        }
         all.add(&[
-            Some(self.c.output("c")),
-            self.alphas[0].argument(ALPHAS[0]),
-            self.alphas[1].argument(ALPHAS[1]),
+            self.norm.as_ref().map(|norm| norm.argument("rms_norm")),
+            self.alphas[0].argument(alphas[0]),
+            self.alphas[1].argument(alphas[1]),
+            self.slot_biases[0].as_ref().map(|bias| bias.input(SLOT_BIASES[0])),
+            self.slot_biases[1].as_ref().map(|bias| bias.input(SLOT_BIASES[1])),
+            self.bias.as_ref().map(|region| region.input(bias)),
+            self.residual.as_ref().map(|residual| residual.input("residual")),
             self.group_offsets.as_ref().map(|offsets| offsets.input("group_offsets")),
             self.status.as_ref().map(|status| status.input("status")),
         ]);
         all
     }
 
-    fn check(&self) -> Result<Option<Problem>> {
-        check_types(self.a.dtype(), self.gate.dtype(), self.up.dtype())?;
-        let (a, a_extent) = self.a.check(&A)?;
-        let (weights, weight_extent) = self.check_weights(a_extent.columns)?;
-        let groups = self.check_form(weight_extent.matrices)?;
+    /// Checks shapes, types, strides and options. There is no problem to solve if C is empty.
+    pub fn check(&self) -> Result<Option<Problem>> {
+        let named = self.weights.tensors();
+        let (a_values, weight_values) = (self.a.values(self.a_names), named[0].0.values(named[0].1));
+        check_types((a_values.name, self.a.dtype()), (weight_values.name, named[0].0.dtype()))?;
+        if named[1].0.dtype() != named[0].0.dtype() {
+            let (found, rule) =
+                (format!("is {}", named[1].0.dtype()), format!("`gate` is {}", named[0].0.dtype()));
+            return Err(ArgumentKind::Type.error("up", found, rule));
+        }
+        let (a, a_extent) = self.a.check(self.a_names)?;
+        let (tensors, extent) = self.check_weights(a_extent.columns)?;
+        let groups = self.check_form(&weight_values, extent.matrices)?;
+        let (n, rows) = self.weights.divide(extent.rows)?;
         let c = self.c.output("c");
-        c.expect_shape_like(&self.a.values(&A), weight_extent.rows as usize, "N")?;
+        c.expect_shape_like(&a_values, n as usize, "N")?;
 
+        let is_plain = weight_values.shape().len() == 2;
+        let biases = self.check_biases((!is_plain).then_some(extent.matrices), [n, extent.rows], rows)?;
         let group_count = groups.map_or(1, |groups| groups.count);
-        let a_scale = self.a.global_scale(&A, 1)?;
-        let alpha = |index: usize, weights: &Operand<'_>, names| {
-            let factor = self.alphas[index].check(ALPHAS[index], group_count)?;
-            let terms =
-                [GlobalScale { factor, divide: false }, a_scale, weights.global_scale(names, group_count)?];
-            Ok::<_, crate::Error>(combine(terms))
+        let a_scale = self.a.global_scale(self.a_names, 1)?;
+        let slot = |slot: usize| -> Result<Slot> {
+            let alpha = if matches!(self.weights, Weights::Linear(_)) { 0 } else { slot };
+            let factor = self.alphas[alpha].check(self.weights.option_names().0[alpha], group_count)?;
+            let weight_scale = named[slot].0.global_scale(named[slot].1, group_count)?;
+            let alpha = combine([GlobalScale { factor, divide: false }, a_scale, weight_scale]);
+            Ok(Slot {
+                tensor: tensors[slot],
+                first_row: rows[slot].0,
+                row_step: rows[slot].1,
+                alpha,
+                bias: biases[slot],
+            })
         };
         let problem = Problem {
             batch: a_extent.matrices,
             m: a_extent.rows,
-            n: weight_extent.rows,
+            n,
             k: a_extent.columns,
-            a_dtype: self.a.dtype(),
-            weight_dtype: self.gate.dtype(),
-            c_dtype: c.dtype,
             a,
-            weights,
+            norm: self.check_norm(a_extent.columns)?,
+            slots: [slot(0)?, slot(1)?],
+            epilogue: self.check_epilogue(&c)?,
             c: c.matrices()?.0,
-            alphas: [alpha(0, &self.gate, &GATE)?, alpha(1, &self.up, &UP)?],
+            c_dtype: c.dtype,
             groups,
             status: self.status.map(|status| status.address),
+            batch_invariant: self.batch_invariant,
         };
-        let is_plain = self.gate.values(&GATE).shape().len() == 2;
         let problem =
-            if is_plain && problem.batch > 1 { folded(&problem).unwrap_or(problem) } else { problem };
+            if is_plain && problem.batch > 1 { problem.folded().unwrap_or(problem) } else { problem };
         Ok((!c.is_empty() && group_count > 0).then_some(problem))
     }
-}
 
-impl DualGemm<'_> {
-    /// Checks gate and up against each other, and against A's `k`.
+    /// Checks the slots' tensors against A's `k`, and against each other.
     fn check_weights(&self, k: u32) -> Result<([Input; 2], Extent)> {
-        let gate_values = self.gate.values(&GATE);
-        if !matches!(gate_values.shape().len(), 2 | 3) {
-            return Err(gate_values.bad_shape("it must be [N, K], or [L, N, K] if batched or grouped"));
+        let [(first, names), (up, up_names)] = self.weights.tensors();
+        let (values, a) = (first.values(names), self.a_names.values);
+        if !matches!(values.shape().len(), 2 | 3) {
+            return Err(values.bad_shape("it must be [N, K], or [L, N, K] if batched or grouped"));
         }
-        let (gate, extent) = self.gate.check(&GATE)?;
+        let (first, extent) = first.check(names)?;
         if extent.columns != k {
-            let needed = match self.gate.dtype() {
-                DType::Nvfp4 => format!("K/2 bytes, where K is {k} as in `a`"),
-                _ => format!("K, which is {k} in `a`"),
+            let needed = match first.format {
+                Format::Nvfp4(_) => format!("K/2 bytes, where K is {k} as in `{a}`"),
+                Format::Dense(_) => format!("K, which is {k} in `{a}`"),
             };
             let hint =
                 if extent.rows == k { "; these weights look transposed: they must be [N, K]" } else { "" };
-            return Err(gate_values.bad_shape(format!("its last size must be {needed}{hint}")));
+            return Err(values.bad_shape(format!("its last size must be {needed}{hint}")));
         }
-        let up_values = self.up.values(&UP);
-        let is_transposed = matches!(*up_values.shape(), [.., rows, n] if rows != n && [rows, n] == [k, extent.rows].map(|size| size as usize));
+        if !matches!(self.weights, Weights::GateAndUp(_)) {
+            return Ok(([first; 2], extent));
+        }
+
+        let up_values = up.values(up_names);
+        let transposed = [k, extent.rows].map(|size| size as usize);
+        let is_transposed =
+            matches!(*up_values.shape(), [.., rows, n] if rows != n && [rows, n] == transposed);
         up_values.expect_shape(
-            gate_values.shape(),
+            values.shape(),
             if is_transposed { "as `gate`; it looks transposed" } else { "as `gate`" },
         )?;
-        let (up, _) = self.up.check(&UP)?;
-        if let (Some(gate), Some(up)) = (gate.scales, up.scales)
+        let (up, _) = up.check(up_names)?;
+        if let (Format::Nvfp4(gate), Format::Nvfp4(up)) = (first.format, up.format)
             && gate.layout != up.layout
         {
             let (found, rule) =
                 (format!("has layout {:?}", up.layout), format!("gate's have {:?}", gate.layout));
-            return Err(ArgumentKind::Layout.error(UP.scales, found, rule));
+            return Err(ArgumentKind::Layout.error(up_names.scales, found, rule));
         }
-        Ok(([gate, up], extent))
+        Ok(([first, up], extent))
     }
 
-    /// Checks that the ranks and the offsets make one of the three forms. There are `count` pairs of weights.
-    fn check_form(&self, count: u32) -> Result<Option<Groups>> {
-        let (a, gate) = (self.a.values(&A), self.gate.values(&GATE));
+    /// Checks that the ranks and the offsets make one of the three forms. `weights` has `count` matrices.
+    fn check_form(&self, weights: &Argument<'_>, count: u32) -> Result<Option<Groups>> {
+        let a = self.a.values(self.a_names);
         let Some(offsets) = &self.group_offsets else {
-            return match (gate.shape().len(), a.shape()) {
+            let what = if matches!(self.weights, Weights::Linear(_)) { "matrices" } else { "pairs" };
+            return match (weights.shape().len(), a.shape()) {
                 (2, _) => Ok(None),
                 (_, &[batch, _, _]) if batch == count as usize => Ok(None),
                 _ => Err(a.bad_shape(format!(
-                    "with {count} pairs of weights it must be [{count}, M, K], or [M, K] with `group_offsets`"
+                    "with {count} {what} of weights it must be [{count}, M, K], or [M, K] with `group_offsets`"
                 ))),
             };
         };
-        if gate.shape().len() != 3 {
-            return Err(gate.bad_shape("with `group_offsets` it must be [G, N, K]"));
+        if weights.shape().len() != 3 {
+            return Err(weights.bad_shape("with `group_offsets` it must be [G, N, K]"));
         }
         if a.shape().len() != 2 {
             return Err(a.bad_shape("with `group_offsets` it must be [M, K]"));
@@ -125,20 +203,110 @@ impl DualGemm<'_> {
         offsets.expect_rows()?;
         Ok(Some(Groups { count, offsets: offsets.address }))
     }
+
+    /// Each slot's bias. There are `matrices` of weights unless the call is plain, C has `n` columns, and the first
+    /// tensor of weights has `tensor_rows` rows.
+    fn check_biases(
+        &self,
+        matrices: Option<u32>,
+        [n, tensor_rows]: [u32; 2],
+        rows: Rows,
+    ) -> Result<[Option<Bias>; 2]> {
+        let Some(whole) = &self.bias else {
+            let apart = |slot: usize| {
+                self.slot_biases[slot]
+                    .as_ref()
+                    .map(|bias| check_bias(&bias.input(SLOT_BIASES[slot]), matrices, n))
+                    .transpose()
+            };
+            return Ok([apart(0)?, apart(1)?]);
+        };
+        let whole = whole.input(self.weights.option_names().1);
+        let refuse = |rule| Err(ArgumentKind::Value.error(whole.name, "is given", rule));
+        if matches!(self.weights, Weights::GateAndUp(_)) {
+            return refuse("it needs `DualGemm::from_gate_up`; use `gate_bias` and `up_bias`");
+        }
+        if self.slot_biases.iter().any(Option::is_some) {
+            return refuse("so is `gate_bias` or `up_bias`");
+        }
+        let bias = check_bias(&whole, matrices, tensor_rows)?;
+        Ok(rows.map(|(first, step)| {
+            Some(Bias { address: whole.address_of(first as usize), column_stride: step, ..bias })
+        }))
+    }
+
+    fn check_norm(&self, k: u32) -> Result<Option<norm::Weights>> {
+        let Some(norm) = &self.norm else { return Ok(None) };
+        if self.a.dtype() == DType::Nvfp4 {
+            return Err(ArgumentKind::Type.error(
+                self.a_names.values,
+                "is NVFP4",
+                "`rms_norm` needs f16 or bf16",
+            ));
+        }
+        Ok(Some(norm.check("rms_norm", k as usize)?).filter(|_| k > 0))
+    }
+
+    fn check_epilogue(&self, c: &Argument<'_>) -> Result<Epilogue> {
+        if !matches!(self.weights, Weights::Linear(_)) {
+            return match self.limit {
+                Some(limit) if !(limit.is_finite() && limit > 0.0) => Err(ArgumentKind::Value.error(
+                    "limit",
+                    format!("is {limit}"),
+                    "it must be finite and positive",
+                )),
+                limit => Ok(Epilogue::Gated { activation: self.activation, limit }),
+            };
+        }
+        let residual = match (&self.residual, self.accumulate) {
+            (Some(_), true) => {
+                let rule = "`accumulate` already makes `c` the residual";
+                return Err(ArgumentKind::Value.error("residual", "is given", rule));
+            }
+            (Some(residual), false) => residual.input("residual"),
+            (None, true) => *c,
+            (None, false) => return Ok(Epilogue::Linear { residual: None }),
+        };
+        residual.expect_shape(c.shape(), "as `c`")?;
+        Ok(Epilogue::Linear { residual: Some((residual.matrices()?.0, residual.dtype)) })
+    }
 }
 
-pub(super) fn check_types(a: DType, gate: DType, up: DType) -> Result<()> {
+/// Requires `[len]`, or a row of that for each of the `matrices` of a batched or grouped call.
+fn check_bias(bias: &Argument<'_>, matrices: Option<u32>, len: u32) -> Result<Bias> {
+    let group_stride = match (bias.shape(), matrices) {
+        (&[columns], _) if columns == len as usize => 0,
+        (shape, Some(count)) if shape == [count as usize, len as usize] => bias.stride(0),
+        (_, None) => {
+            return Err(bias.bad_shape(format!("it must be [{len}] (a value for each row of weights)")));
+        }
+        (_, Some(count)) => {
+            return Err(bias.bad_shape(format!(
+                "it must be [{len}] or [{count}, {len}] (a value for each row of weights)"
+            )));
+        }
+    };
+    bias.expect_rows()?;
+    Ok(Bias { address: bias.address, dtype: bias.dtype, group_stride, column_stride: 1 })
+}
+
+/// Checks that A and the weights, each with its name, have types that can be multiplied.
+pub(super) fn check_types(
+    (a_name, a): (&'static str, DType),
+    (name, weights): (&'static str, DType),
+) -> Result<()> {
     let refuse = |name, dtype, rule: String| Err(ArgumentKind::Type.error(name, format!("is {dtype}"), rule));
     match a {
-        DType::F16 | DType::Bf16 if gate != a && gate != DType::Nvfp4 => {
-            refuse("gate", gate, format!("`a` is {a}, so the weights must be {a} or NVFP4"))
+        DType::F16 | DType::Bf16 if weights != a && weights != DType::Nvfp4 => {
+            refuse(name, weights, format!("`{a_name}` is {a}, so the weights must be {a} or NVFP4"))
         }
-        DType::Nvfp4 if gate != a => refuse("gate", gate, "`a` is NVFP4, so the weights must be too".into()),
-        DType::F16 | DType::Bf16 | DType::Nvfp4 if up != gate => {
-            refuse("up", up, format!("`gate` is {gate}"))
+        DType::Nvfp4 if weights != a => {
+            refuse(name, weights, format!("`{a_name}` is NVFP4, so the weights must be too"))
         }
         DType::F16 | DType::Bf16 | DType::Nvfp4 => Ok(()),
-        _ => refuse("a", a, "it must be f16, bf16 or NVFP4".into()),
+        DType::F32 | DType::I32 | DType::U32 | DType::U8 => {
+            refuse(a_name, a, "it must be f16, bf16 or NVFP4".into())
+        }
     }
 }
 
@@ -150,58 +318,4 @@ fn combine(terms: [GlobalScale; 3]) -> Alpha {
     });
     let device = terms.map(|term| term.factor.device.map(|values| Term { values, divide: term.divide }));
     Alpha { host: host as f32, device }
-}
-
-/// A batch that shares its weights as one tall product, if the strides allow.
-fn folded(problem: &Problem) -> Option<Problem> {
-    let Problem { batch, m, k, a, c, .. } = *problem;
-    let scales = match a.scales {
-        Some(scales) => Some(scales.folded(m, k)?),
-        None => None,
-    };
-    let a = Input { values: a.values.folded(m)?, scales };
-    Some(Problem { batch: 1, m: batch * m, a, c: c.folded(m)?, ..*problem })
-}
-
-impl Operand<'_> {
-    fn dtype(&self) -> DType {
-        match &self.0 {
-            Format::Dense(region) => region.dtype,
-            Format::Nvfp4(_) => DType::Nvfp4,
-        }
-    }
-
-    fn values(&self, names: &Names) -> Argument<'_> {
-        match &self.0 {
-            Format::Dense(region) => region.input(names.values),
-            Format::Nvfp4(tensor) => tensor.values.input(names.values),
-        }
-    }
-
-    fn arguments(&self, names: &Names) -> [Option<Argument<'_>>; 3] {
-        match &self.0 {
-            Format::Dense(_) => [Some(self.values(names)), None, None],
-            Format::Nvfp4(tensor) => tensor.arguments(names),
-        }
-    }
-
-    fn check(&self, names: &Names) -> Result<(Input, Extent)> {
-        match &self.0 {
-            Format::Dense(_) => {
-                let (values, extent) = self.values(names).matrices()?;
-                Ok((Input { values, scales: None }, extent))
-            }
-            Format::Nvfp4(tensor) => {
-                let packed = tensor.check(names)?;
-                Ok((Input { values: packed.values, scales: Some(packed.scales) }, packed.extent))
-            }
-        }
-    }
-
-    fn global_scale(&self, names: &Names, groups: u32) -> Result<GlobalScale> {
-        match &self.0 {
-            Format::Dense(_) => Ok(GlobalScale::NONE),
-            Format::Nvfp4(tensor) => tensor.check_global_scale(names, groups),
-        }
-    }
 }

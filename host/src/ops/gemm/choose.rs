@@ -1,9 +1,10 @@
-//! Chooses kernel, tile and splits: every variant is priced by the cost model, and the cheapest wins.
+//! Chooses main loop, tile and splits: every variant is priced by the cost model, and the cheapest wins.
 
 use std::cell::RefCell;
 
 use ferrofuse_gpu::abi::gemm::{
-    self as abi, MmaParams, MmaTile, Nvfp4Params, Nvfp4Tile, WgmmaParams, WgmmaTile, kernels,
+    self as abi, Consumers, DequantizingParams, DequantizingTile, MmaParams, MmaTile, StreamingParams,
+    StreamingTile, WgmmaParams, WgmmaTile, kernels,
 };
 use ferrofuse_gpu::abi::{Dtype, MOST_CLUSTER_BLOCKS, nvfp4};
 
@@ -15,36 +16,67 @@ use crate::runtime::device::DeviceFacts;
 use crate::runtime::kernel::TypedKernel;
 use crate::{Arch, DType, Kernel, Result};
 
-/// Parts of K are at least this long, and at most this many.
+/// Splits of K are at least this long, and at most this many.
 const LEAST_SPLIT_K: u32 = 512;
 const MOST_SPLITS: u32 = 16;
+
+/// What decides which main loops can take the weights.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum WeightFormat {
+    Dense,
+    Nvfp4,
+}
+
+impl WeightFormat {
+    /// The format of weights whose type has been checked.
+    pub fn of(dtype: DType) -> Self {
+        match dtype {
+            DType::F16 | DType::Bf16 => Self::Dense,
+            DType::Nvfp4 => Self::Nvfp4,
+            DType::F32 | DType::I32 | DType::U32 | DType::U8 => unreachable!("no weights are {dtype}"),
+        }
+    }
+
+    fn bytes_per_weight(self) -> f32 {
+        match self {
+            Self::Dense => 2.0,
+            Self::Nvfp4 => 0.5625,
+        }
+    }
+}
 
 /// A kernel that multiplies, with its tile.
 #[derive(Clone, Copy)]
 pub(super) enum MainLoop {
     Wgmma(TypedKernel<WgmmaParams>, WgmmaTile),
     Mma(TypedKernel<MmaParams>, MmaTile),
-    Nvfp4(TypedKernel<Nvfp4Params>, Nvfp4Tile),
+    Streaming(TypedKernel<StreamingParams>, StreamingTile),
+    Dequantizing(TypedKernel<DequantizingParams>, DequantizingTile),
 }
 
 impl MainLoop {
-    /// Those for NVFP4 weights if `packed`, and else those for 16-bit weights.
-    pub fn all(arch: Arch, dtype: Dtype, packed: bool) -> impl Iterator<Item = Self> {
-        let wgmma =
-            TypedKernel::tiled(kernels::WGMMA, arch, dtype).map(|(kernel, tile)| Self::Wgmma(kernel, tile));
-        let mma = TypedKernel::tiled(kernels::MMA, arch, dtype).map(|(kernel, tile)| Self::Mma(kernel, tile));
-        let nvfp4 = [kernels::NVFP4_WGMMA, kernels::NVFP4_MMA]
-            .into_iter()
-            .flat_map(move |tiled| TypedKernel::tiled(tiled, arch, dtype))
-            .map(|(kernel, tile)| Self::Nvfp4(kernel, tile));
-        wgmma.chain(mma).chain(nvfp4).filter(move |main_loop| matches!(main_loop, Self::Nvfp4(..)) == packed)
+    /// Those of `arch` that multiply by weights of `format`, in `dtype`.
+    pub fn all(arch: Arch, dtype: Dtype, format: WeightFormat) -> impl Iterator<Item = Self> {
+        macro_rules! rows {
+            ($group:ident, $variant:ident, $format:ident) => {
+                TypedKernel::tiled(kernels::$group, arch, dtype)
+                    .filter(move |_| format == WeightFormat::$format)
+                    .map(|(kernel, tile)| Self::$variant(kernel, tile))
+            };
+        }
+        rows!(WGMMA, Wgmma, Dense)
+            .chain(rows!(MMA, Mma, Dense))
+            .chain(rows!(STREAMING, Streaming, Dense))
+            .chain(rows!(NVFP4_WGMMA, Dequantizing, Nvfp4))
+            .chain(rows!(NVFP4_MMA, Dequantizing, Nvfp4))
     }
 
     pub fn kernel(self) -> &'static Kernel {
         match self {
             Self::Wgmma(kernel, _) => kernel.untyped(),
             Self::Mma(kernel, _) => kernel.untyped(),
-            Self::Nvfp4(kernel, _) => kernel.untyped(),
+            Self::Streaming(kernel, _) => kernel.untyped(),
+            Self::Dequantizing(kernel, _) => kernel.untyped(),
         }
     }
 }
@@ -53,18 +85,18 @@ impl MainLoop {
 #[derive(Clone, Copy)]
 pub(super) struct Choice {
     pub main_loop: MainLoop,
-    /// A block's rows and columns of C.
+    /// A CTA's rows, and its columns, each for both slots.
     pub tile: [u32; 2],
     pub threads: u32,
     pub shared_bytes: u32,
-    /// Elements of K in a step.
-    pub step: u32,
+    /// Elements of K in a K tile.
+    pub k_tile: u32,
 }
 
 impl Choice {
-    /// Whether the parts of K are the blocks of a cluster, which add them up without another launch.
+    /// Whether the splits of K are the CTAs of a cluster, which add them up without another launch.
     pub fn clustered(&self) -> bool {
-        matches!(self.main_loop, MainLoop::Nvfp4(kernel, _) if kernel.arch() == Arch::Sm90a)
+        matches!(self.main_loop, MainLoop::Dequantizing(kernel, _) if kernel.arch() == Arch::Sm90a)
     }
 }
 
@@ -72,53 +104,64 @@ impl Choice {
 #[derive(Clone, Copy, PartialEq)]
 struct Shape {
     m: u32,
-    n: u32,
+    /// Each for both slots.
+    columns: u32,
     k: u32,
     batch: u32,
     groups: Option<u32>,
     dtype: Dtype,
-    /// Whether the weights are NVFP4.
-    packed: bool,
+    format: WeightFormat,
+    batch_invariant: bool,
     /// The newest kernels that can take the operands.
     arch: Arch,
     device: DeviceFacts,
 }
 
-/// The kernel for a problem, and its splits.
+/// The tiled main loop for a problem whose A needs no norm, and its splits.
 pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
     thread_local!(static CHOSEN: RefCell<Memo<Shape, (Choice, u32)>> = const { Memo::new() });
-    let packed = p.weight_dtype == DType::Nvfp4;
-    let suits_tma =
-        || [p.a, p.weights[0], p.weights[1]].iter().all(|input| input.values.to_abi(p.a_dtype).suits_tma());
-    // With no K there is nothing for TMA to describe, and the other path stores the zeros.
-    let arch = if p.k > 0 && (packed || suits_tma()) { device.arch } else { Arch::Sm80 };
-    let (groups, dtype) = (p.groups.map(|groups| groups.count), p.a_dtype.computed_as());
-    Memo::recall(
-        &CHOSEN,
-        Shape { m: p.m, n: p.n, k: p.k, batch: p.batch, groups, dtype, packed, arch, device: *device },
-        cheapest,
-    )
+    let format = WeightFormat::of(p.slots[0].tensor.dtype());
+    let suits_tma = || p.a.matrix().suits_tma() && p.slots.iter().all(|slot| slot.values(0).suits_tma());
+    // With no K there is nothing for TMA to describe, and the other kernels only run the epilogue.
+    let arch =
+        if p.k > 0 && (format != WeightFormat::Dense || suits_tma()) { device.arch } else { Arch::Sm80 };
+    let shape = Shape {
+        m: p.m,
+        columns: p.least_columns(),
+        k: p.k,
+        batch: p.batch,
+        groups: p.groups.map(|groups| groups.count),
+        dtype: p.a.dtype().computed_as(),
+        format,
+        batch_invariant: p.batch_invariant,
+        arch,
+        device: *device,
+    };
+    Memo::recall(&CHOSEN, shape, cheapest)
 }
 
 fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
     let matrices = p.groups.map_or(p.batch, |groups| groups.min(p.m)) as f32;
-    let (rows, n, k) = ((p.batch * p.m) as f32, p.n as f32, p.k as f32);
-    let bytes = 2.0 * matrices * n * k * if p.packed { 0.5625 } else { 2.0 } + 2.0 * rows * (n + k);
+    let (rows, n, k) = ((p.batch * p.m) as f32, p.columns as f32, p.k as f32);
+    let bytes = 2.0 * matrices * n * k * p.format.bytes_per_weight() + 2.0 * rows * (n + k);
     let mut search = Search { shape: p, bytes, best: Cheapest::new() };
-    let of = |arch: Arch| MainLoop::all(arch, p.dtype, p.packed);
-    // A few rows only stream the weights, and the kernel without TMA starts sooner.
-    let few_rows = p.m <= p.groups.map_or(16, |groups| groups.saturating_mul(4));
-    let streaming = few_rows
+    let of = |arch: Arch| MainLoop::all(arch, p.dtype, p.format);
+    // With few rows the time is that of reading the weights, and the kernel without TMA starts sooner.
+    let few_rows = !p.batch_invariant && p.m <= p.groups.map_or(16, |groups| groups.saturating_mul(4));
+    let without_tma = few_rows
         .then(|| of(Arch::Sm80))
         .into_iter()
         .flatten()
         .filter(|main_loop| matches!(main_loop, MainLoop::Mma(_, tile) if tile.rows == 16));
-    for main_loop in of(p.arch).chain(streaming).filter(|main_loop| tuning::allows_kernel(main_loop.kernel()))
+    for main_loop in
+        of(p.arch).chain(without_tma).filter(|main_loop| tuning::allows_kernel(main_loop.kernel()))
     {
         match main_loop {
             MainLoop::Wgmma(kernel, tile) => search.wgmma(kernel, tile),
             MainLoop::Mma(kernel, tile) => search.mma(kernel, tile),
-            MainLoop::Nvfp4(kernel, tile) => search.nvfp4(kernel, tile),
+            MainLoop::Dequantizing(kernel, tile) => search.dequantizing(kernel, tile),
+            // Where it can be used it always is, so it is never priced.
+            MainLoop::Streaming(..) => {}
         }
     }
     search.best.take()
@@ -140,9 +183,13 @@ impl Search<'_> {
             Some(groups) => (p.m / rows + groups / 2).clamp(groups.min(p.m), p.m),
             None => p.batch * p.m.div_ceil(rows),
         };
-        let tiles = row_tiles as f32 * p.n.div_ceil(columns) as f32;
-        let (steps, slots) = (p.k.div_ceil(choice.step), (device.sm_count * load.resident) as f32);
-        let most = if p.groups.is_some() { 1 } else { (p.k / LEAST_SPLIT_K).clamp(1, MOST_SPLITS) };
+        let tiles = row_tiles as f32 * p.columns.div_ceil(columns) as f32;
+        let (k_tiles, slots) = (p.k.div_ceil(choice.k_tile), (device.sm_count * load.resident) as f32);
+        let most = if p.groups.is_some() || p.batch_invariant {
+            1
+        } else {
+            (p.k / LEAST_SPLIT_K).clamp(1, MOST_SPLITS)
+        };
         let (fitting, most) = if choice.clustered() {
             (cost::cluster_blocks(device, load.resident, tiles), most.min(MOST_CLUSTER_BLOCKS))
         } else {
@@ -156,13 +203,13 @@ impl Search<'_> {
                 1 => 0.0,
                 _ if choice.clustered() => cost::EXCHANGE + (rows * columns) as f32 / 2.5,
                 _ => {
-                    let partials = 8.0 * (splits * p.n) as f32 * (p.batch * p.m) as f32;
+                    let partials = 8.0 * (splits * p.columns) as f32 * (p.batch * p.m) as f32;
                     cost::LAUNCH + 2.0 * cost::memory_cycles(partials, device)
                 }
             };
             let load = Load {
                 tiles: tiles * splits as f32,
-                steps: steps.div_ceil(splits) as f32,
+                steps: k_tiles.div_ceil(splits) as f32,
                 bytes: self.bytes,
                 ..load
             };
@@ -191,15 +238,15 @@ impl Search<'_> {
             tile: [tile.rows, tile.columns],
             threads,
             shared_bytes,
-            step: abi::STEP,
+            k_tile: abi::K_TILE,
         };
         let epilogue = rows * weights / 16.0 + 400.0;
         let load = Load::per_step(1, busy, 300.0, tile.stages() - 1, epilogue);
-        if !tile.in_turns {
+        if tile.consumers == Consumers::Cooperative {
             self.offer(choice, load);
         } else if self.shape.m >= tile.rows && self.shape.groups.is_none() {
             // One consumer's epilogue takes nearly twice as long. It shows after the last tile, and where K is short.
-            let exposed = (1.8 * epilogue - busy * self.shape.k.div_ceil(abi::STEP) as f32).max(0.0) / 2.0;
+            let exposed = (1.8 * epilogue - busy * self.shape.k.div_ceil(abi::K_TILE) as f32).max(0.0) / 2.0;
             self.offer(choice, Load { overhead: exposed, once: 1.3 * epilogue, ..load });
         }
     }
@@ -215,31 +262,30 @@ impl Search<'_> {
             tile: [tile.rows, tile.columns],
             threads,
             shared_bytes,
-            step: abi::STEP,
+            k_tile: abi::K_TILE,
         };
         let resident = cost::resident(&self.shape.device, threads, 255, shared_bytes);
         self.offer(choice, Load::per_step(resident, busy, busy + 150.0, tile.stages - 1, 3000.0));
     }
 
-    fn nvfp4(&mut self, kernel: TypedKernel<Nvfp4Params>, tile: Nvfp4Tile) {
-        /// Cycles that four warps take to load and decode a step.
+    fn dequantizing(&mut self, kernel: TypedKernel<DequantizingParams>, tile: DequantizingTile) {
+        /// Cycles that four warps take to load and decode a K tile.
         const DECODE: f32 = 560.0;
         let tensor = tile.tokens as f32 * if kernel.arch() == Arch::Sm90a { 8.0 } else { 16.0 };
         for warps in (4..=tile.max_warps).step_by(4).filter(|&warps| tuning::allows("warps", warps)) {
             let (threads, shared_bytes, columns) =
-                (tile.threads(warps), tile.shared_bytes_for(warps), warps * Nvfp4Tile::WARP_COLUMNS);
-            let l2 =
-                (512.0 * self.loaded(tile.tokens) + (warps * Nvfp4Tile::WEIGHT_STAGE_BYTES) as f32) / L2_RATE;
+                (tile.threads(warps), tile.shared_bytes_for(warps), warps * DequantizingTile::WARP_COLUMNS);
+            let l2 = (512.0 * self.loaded(tile.tokens) + (warps * tile.weight_stage_bytes) as f32) / L2_RATE;
             let busy = ((warps / 4) as f32
                 * (tensor.max(DECODE) + 0.5 * tensor.min(DECODE) * (DECODE / tensor).min(1.0)))
             .max(l2)
                 + 0.1 * l2;
             let choice = Choice {
-                main_loop: MainLoop::Nvfp4(kernel, tile),
+                main_loop: MainLoop::Dequantizing(kernel, tile),
                 tile: [tile.tokens, columns],
                 threads,
                 shared_bytes,
-                step: nvfp4::STEP,
+                k_tile: nvfp4::STEP,
             };
             let resident = cost::resident(
                 &self.shape.device,

@@ -1,56 +1,68 @@
-//! Fills in the kernels' parameters, and launches them.
+//! Fills in the main loops' parameters, and launches a plan's kernels.
 
 use bytemuck::Zeroable;
 use ferrofuse_gpu::abi::gemm::{
-    self as abi, FinishParams, MmaParams, Nvfp4Params, Output, StageParams, WgmmaParams,
+    self as abi, ActivationFormat, DenseSlot, DequantizingParams, FinishParams, MmaParams, Output,
+    QuantizedSlot, StageParams, WgmmaParams,
 };
 use ferrofuse_gpu::abi::nvfp4::{self, Nvfp4Matrix};
-use ferrofuse_gpu::abi::swizzle::PANEL_COLUMNS;
+use ferrofuse_gpu::abi::swizzle::{self, PANEL_COLUMNS, PANEL_ROW_BYTES};
 use ferrofuse_gpu::abi::{Divisor, Matrix, TensorMap};
 
 use super::choose::MainLoop;
-use super::plan::{self, Plan};
-use super::problem::{Alpha, Input, Problem};
-use crate::ops::operation;
-use crate::runtime::backend::{LaunchConfig, Launcher};
-use crate::runtime::device::DeviceFacts;
-use crate::runtime::kernel::TypedKernel;
-use crate::{DType, Result};
+use super::plan::{self, Plan, Staging};
+use super::problem::{Format, Input, Problem, Slot};
+use crate::ops::{norm, operation};
+use crate::runtime::backend::{DeviceFacts, LaunchConfig, Launcher};
+use crate::{Arch, DType, Result};
+
+impl Slot {
+    /// The slot's rows of values, from its row `first` on.
+    pub(super) fn values(&self, first: u32) -> Matrix {
+        let tensor = self.tensor.matrix();
+        let address = tensor.row(0, self.first_row + first * self.row_step);
+        Matrix { address, row_stride: tensor.row_stride * u64::from(self.row_step), ..tensor }
+    }
+}
+
+impl Input {
+    /// The values and scales, `k` to a row. A 16-bit operand has no scales.
+    fn with_scales(&self, k: u32) -> Nvfp4Matrix {
+        match self.format {
+            Format::Dense(_) => Nvfp4Matrix { values: self.matrix(), ..Nvfp4Matrix::zeroed() },
+            Format::Nvfp4(scales) => scales.to_abi(self.values, k),
+        }
+    }
+}
 
 impl Problem {
-    fn factor(&self, alpha: &Alpha) -> abi::Factor {
-        let terms = alpha.device.map(|term| match term {
-            Some(term) => abi::Term {
-                address: term.values.address,
-                stride: 4 * u64::from(term.values.stride),
-                divides: term.divide.into(),
-            },
-            None => abi::Term::zeroed(),
-        });
-        let undo = |dtype: DType| if dtype == DType::Nvfp4 { nvfp4::DECODE_DIVISOR } else { 1.0 };
-        let number = alpha.host * undo(self.a_dtype) * undo(self.weight_dtype);
-        abi::Factor { terms, number, on_device: alpha.device.iter().any(Option::is_some).into() }
+    /// The first column of C that each slot has. If a linear layer is too narrow to reach slot 1, that repeats slot 0,
+    /// and none of its results is stored.
+    fn first_columns(&self, plan: &Plan) -> [u32; 2] {
+        [0, if plan.slot_distance < self.n { plan.slot_distance } else { 0 }]
     }
 
-    fn output(&self, plan: &Plan, workspace: u64) -> Output {
-        Output {
-            c: self.c.to_abi(self.c_dtype),
-            gate: self.factor(&self.alphas[0]),
-            up: self.factor(&self.alphas[1]),
-            partials: plan
-                .finish
-                .map_or(Matrix::zeroed(), |(_, at)| Matrix { address: workspace + at.address, ..at }),
-            dtype: self.c_dtype.computed_as() as u32,
+    pub(super) fn dense_slots(&self, plan: &Plan) -> [DenseSlot; 2] {
+        let first = self.first_columns(plan);
+        [0, 1].map(|i| DenseSlot {
+            matrix: self.slots[i].values(first[i]),
+            rows: self.n - first[i],
             unused: 0,
-        }
+        })
     }
 
-    /// An operand, with no scales if it is 16-bit.
-    fn operand(&self, input: &Input) -> Nvfp4Matrix {
-        match input.scales {
-            Some(scales) => scales.to_abi(input.values, self.k),
-            None => Nvfp4Matrix { values: input.values.to_abi(self.a_dtype), ..Nvfp4Matrix::zeroed() },
-        }
+    fn quantized_slots(&self, plan: &Plan) -> [QuantizedSlot; 2] {
+        let first = self.first_columns(plan);
+        [0, 1].map(|i| {
+            let slot = &self.slots[i];
+            QuantizedSlot {
+                matrix: Nvfp4Matrix { values: slot.values(first[i]), ..slot.tensor.with_scales(self.k) },
+                rows: self.n - first[i],
+                first_scale_row: slot.first_row + first[i] * slot.row_step,
+                scale_row_step: slot.row_step,
+                unused: 0,
+            }
+        })
     }
 
     fn wgmma_params(
@@ -71,22 +83,20 @@ impl Problem {
         // A second box must start where the swizzle does.
         let (schedule, granule) = (plan.schedule, if tile.a_boxes() > 1 { 8 * tile.a_boxes() } else { 1 });
         let a_rows = tile.rows.min(self.m).next_multiple_of(granule);
-        let weights = |input: &Input| {
-            map(self.operand(input).values, [self.k, self.n, schedule.batches], [abi::STEP, tile.columns])
-        };
+        let [first, second] = self
+            .dense_slots(plan)
+            .map(|slot| map(slot.matrix, [self.k, slot.rows, schedule.batches], [abi::K_TILE, tile.columns]));
         // TMA writes whole groups of 16 bytes.
-        let store_by_tma =
-            tile.stores_by_tma() && output.c.suits_tma() && self.n.is_multiple_of(8) && plan.finish.is_none();
+        let store_by_tma = tile.stores_by_tma()
+            && self.c_dtype != DType::F32
+            && output.c.suits_tma()
+            && self.n.is_multiple_of(8)
+            && plan.finish.is_none();
         Ok(WgmmaParams {
-            a: map(
-                self.operand(&self.a).values,
-                [self.k, self.m, self.batch],
-                [abi::STEP, a_rows / tile.a_boxes()],
-            )?,
-            gate: weights(&self.weights[0])?,
-            up: weights(&self.weights[1])?,
+            a: map(self.a.matrix(), [self.k, self.m, self.batch], [abi::K_TILE, a_rows / tile.a_boxes()])?,
+            weights: [first?, second?],
             c: if store_by_tma {
-                map(output.c, [self.n, self.m, self.batch], [tile.store_columns(), 16])?
+                map(output.c, [self.n, self.m, self.batch], [swizzle::box_columns(tile.columns), 16])?
             } else {
                 TensorMap::zeroed()
             },
@@ -97,60 +107,129 @@ impl Problem {
         })
     }
 
-    /// Stages A, then multiplies.
+    /// For tokens that are staged at `address`.
+    fn dequantizing_params(
+        &self,
+        plan: &Plan,
+        tile: abi::DequantizingTile,
+        (output, address): (Output, u64),
+        launcher: &Launcher<'_>,
+    ) -> Result<DequantizingParams> {
+        let (schedule, weights) = (plan.schedule, self.quantized_slots(plan));
+        let row_stride = u64::from(schedule.k_tiles) * u64::from(2 * nvfp4::STEP);
+        let tokens_map = if plan.choice.main_loop.kernel().arch() == Arch::Sm90a {
+            let sizes =
+                [PANEL_COLUMNS, self.batch * self.m, schedule.k_tiles * (nvfp4::STEP / PANEL_COLUMNS)];
+            let strides = [row_stride, PANEL_ROW_BYTES.into()];
+            launcher.tile_map(address, sizes, &strides, [PANEL_COLUMNS, tile.tokens, tile.panels])?
+        } else {
+            TensorMap::zeroed()
+        };
+        let is_aligned = |slot: &QuantizedSlot| {
+            slot.matrix.values.alignment() == 16 && slot.matrix.scales.alignment() >= 4
+        };
+        Ok(DequantizingParams {
+            tokens_map,
+            tokens: Matrix { address, row_stride, batch_stride: u64::from(self.m) * row_stride },
+            weights,
+            output,
+            schedule,
+            whole_k_tiles: if weights.iter().all(is_aligned) { self.k / nvfp4::STEP } else { 0 },
+            unused: 0,
+        })
+    }
+
+    /// # Safety
+    /// As [`operation::Problem::launch`].
+    unsafe fn stage_a(
+        &self,
+        plan: &Plan,
+        staging: Staging,
+        workspace: u64,
+        launcher: &Launcher<'_>,
+    ) -> Result<()> {
+        let format = match self.a.format {
+            Format::Dense(_) => ActivationFormat::Float16,
+            Format::Nvfp4(_) => ActivationFormat::Nvfp4,
+        };
+        let params = StageParams {
+            a: self.a.with_scales(self.k),
+            staged: workspace + staging.offset,
+            m: Divisor::new(self.m),
+            row_warps: Divisor::new(plan.schedule.k_tiles.div_ceil(abi::STAGE_K_TILES)),
+            k: self.k,
+            k_tiles: plan.schedule.k_tiles,
+            rows: self.batch * self.m,
+            format: format.into(),
+        };
+        // SAFETY: it reads A, and writes the K tiles that the plan reserved.
+        unsafe {
+            launcher.launch(staging.kernel, &LaunchConfig::new(staging.ctas, staging.threads, 0), &params)
+        }
+    }
+
+    /// Launches the main loop, after the kernel that stages A if it has one.
     ///
     /// # Safety
     /// As [`operation::Problem::launch`].
-    unsafe fn launch_nvfp4(
+    unsafe fn multiply(
         &self,
         plan: &Plan,
-        (kernel, tile): (TypedKernel<Nvfp4Params>, abi::Nvfp4Tile),
-        config: LaunchConfig,
         output: Output,
         workspace: u64,
         launcher: &Launcher<'_>,
     ) -> Result<()> {
-        let (schedule, choice, rows) = (plan.schedule, &plan.choice, self.batch * self.m);
-        let address = workspace + plan.stage.map_or(0, |stage| stage.offset);
-        let row_stride = u64::from(schedule.steps) * u64::from(2 * nvfp4::STEP);
-        let [gate, up] = self.weights.each_ref().map(|input| self.operand(input));
-        let aligned = |it: &Nvfp4Matrix| it.values.alignment() == 16 && it.scales.alignment() >= 4;
-        let mut params = Nvfp4Params {
-            tokens_map: TensorMap::zeroed(),
-            tokens: Matrix { address, row_stride, batch_stride: u64::from(self.m) * row_stride },
-            gate,
-            up,
+        let (choice, schedule) = (&plan.choice, plan.schedule);
+        let cluster = if choice.clustered() { schedule.splits.get() } else { 1 };
+        let config =
+            &LaunchConfig { cluster, ..LaunchConfig::new(plan.ctas, choice.threads, choice.shared_bytes) };
+        // SAFETY: the parameters and tensor maps describe the views, and the schedule keeps each kernel within them.
+        unsafe {
+            match choice.main_loop {
+                MainLoop::Wgmma(kernel, tile) => {
+                    launcher.launch(kernel, config, &self.wgmma_params(plan, tile, output, launcher)?)
+                }
+                MainLoop::Mma(kernel, _) => {
+                    let params =
+                        MmaParams { a: self.a.matrix(), weights: self.dense_slots(plan), output, schedule };
+                    launcher.launch(kernel, config, &params)
+                }
+                MainLoop::Streaming(kernel, _) => {
+                    launcher.launch(kernel, config, &self.streaming_params(plan, output, launcher))
+                }
+                MainLoop::Dequantizing(kernel, tile) => {
+                    let staged = workspace + plan.stage.map_or(0, |stage| stage.offset);
+                    let params = self.dequantizing_params(plan, tile, (output, staged), launcher)?;
+                    if let Some(staging) = plan.stage {
+                        self.stage_a(plan, staging, workspace, launcher)?;
+                    }
+                    launcher.launch(kernel, config, &params)
+                }
+            }
+        }
+    }
+
+    /// Launches all but the norm.
+    ///
+    /// # Safety
+    /// As [`operation::Problem::launch`].
+    unsafe fn launch_gemm(&self, plan: &Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
+        let output = self.output(plan, workspace);
+        // SAFETY: the caller's promise.
+        unsafe { self.multiply(plan, output, workspace, launcher)? };
+        let Some((kernel, _)) = plan.finish else { return Ok(()) };
+        let (columns, splits) = (plan.schedule.columns, plan.schedule.splits.get());
+        let elements = self.batch * self.m * columns;
+        let params = FinishParams {
             output,
-            schedule,
-            whole_steps: if aligned(&gate) && aligned(&up) { self.k / nvfp4::STEP } else { 0 },
-            unused: 0,
+            m: Divisor::new(self.m),
+            columns: Divisor::new(columns),
+            splits,
+            elements,
         };
-        if kernel.overlaps() {
-            let sizes = [PANEL_COLUMNS, rows, schedule.steps * (nvfp4::STEP / PANEL_COLUMNS)];
-            params.tokens_map = launcher.tile_map(
-                address,
-                sizes,
-                &[row_stride, 128],
-                [PANEL_COLUMNS, choice.tile[0], tile.panels],
-            )?;
-        }
-        if let Some(staging) = plan.stage {
-            let stage = StageParams {
-                a: self.operand(&self.a),
-                staged: address,
-                m: Divisor::new(self.m),
-                row_warps: Divisor::new(schedule.steps.div_ceil(abi::STAGE_STEPS)),
-                k: self.k,
-                steps: schedule.steps,
-                rows,
-                unused: 0,
-            };
-            let config = LaunchConfig::new(staging.blocks, staging.threads, 0);
-            // SAFETY: it reads A, and writes the steps that the plan reserved.
-            unsafe { launcher.launch(staging.kernel, &config, &stage)? };
-        }
-        // SAFETY: the schedule keeps it within the weights, the staged rows and the output.
-        unsafe { launcher.launch(kernel, &config.after_own(&kernel), &params) }
+        let config = LaunchConfig::new(elements.div_ceil(abi::FINISH_THREADS), abi::FINISH_THREADS, 0);
+        // SAFETY: it reads the partial results that were just written, and writes C.
+        unsafe { launcher.launch(kernel, &config, &params) }
     }
 }
 
@@ -162,13 +241,14 @@ impl operation::Problem for Problem {
     }
 
     fn summary(plan: &Plan) -> crate::Plan {
-        let main = Some(plan.choice.main_loop.kernel());
+        let (main, [rows, columns]) = (Some(plan.choice.main_loop.kernel()), plan.choice.tile);
         crate::Plan {
             main,
-            tile: plan.choice.tile,
+            tile: [rows, if plan.slot_distance == 0 { columns } else { 2 * columns }],
             splits: plan.schedule.splits.get(),
             workspace: plan.workspace as usize,
             ..crate::Plan::launching([
+                plan.norm.as_ref().and_then(|norm| norm::Problem::summary(norm).kernel()),
                 plan.stage.map(|stage| stage.kernel.untyped()),
                 main,
                 plan.finish.map(|(kernel, _)| kernel.untyped()),
@@ -177,33 +257,15 @@ impl operation::Problem for Problem {
     }
 
     unsafe fn launch(&self, plan: &Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
-        let (choice, output) = (&plan.choice, self.output(plan, workspace));
-        let cluster = if choice.clustered() { plan.schedule.splits.get() } else { 1 };
-        let config =
-            LaunchConfig { cluster, ..LaunchConfig::new(plan.blocks, choice.threads, choice.shared_bytes) };
-        match choice.main_loop {
-            MainLoop::Wgmma(kernel, tile) => {
-                let params = self.wgmma_params(plan, tile, output, launcher)?;
-                // SAFETY: the maps describe the views, and the schedule keeps plain stores within C.
-                unsafe { launcher.launch(kernel, &config, &params)? }
-            }
-            // SAFETY: the caller's promise.
-            MainLoop::Nvfp4(kernel, tile) => unsafe {
-                self.launch_nvfp4(plan, (kernel, tile), config, output, workspace, launcher)?
-            },
-            MainLoop::Mma(kernel, _) => {
-                let [a, gate, up] =
-                    [&self.a, &self.weights[0], &self.weights[1]].map(|input| self.operand(input).values);
-                let params = MmaParams { a, gate, up, output, schedule: plan.schedule };
-                // SAFETY: the schedule has the views' sizes, and the kernel keeps within them.
-                unsafe { launcher.launch(kernel, &config, &params)? }
+        // SAFETY: the caller's promise, and the plan has reserved the start of the workspace for a norm's result.
+        unsafe {
+            match plan.norm.as_ref().and_then(|norm| Some((norm, self.with_norm_apart(workspace)?))) {
+                Some((norm_plan, (norm, rest))) => {
+                    norm.launch(norm_plan, 0, launcher)?;
+                    rest.launch_gemm(plan, workspace, launcher)
+                }
+                None => self.launch_gemm(plan, workspace, launcher),
             }
         }
-        let Some((kernel, _)) = plan.finish else { return Ok(()) };
-        let (m, n, elements) = (Divisor::new(self.m), Divisor::new(self.n), self.batch * self.m * self.n);
-        let params = FinishParams { output, m, n, splits: plan.schedule.splits.get(), elements };
-        let config = LaunchConfig::new(elements.div_ceil(abi::FINISH_THREADS), abi::FINISH_THREADS, 0);
-        // SAFETY: it reads the partial sums that were just written, and writes C.
-        unsafe { launcher.launch(kernel, &config.after_own(&kernel), &params) }
     }
 }

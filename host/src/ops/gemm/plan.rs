@@ -1,14 +1,16 @@
-//! Turns the chosen kernel into launches, a schedule and a workspace.
+//! Turns the chosen main loop into launches, a schedule and a workspace.
 
-use ferrofuse_gpu::abi::gemm::{FinishParams, STAGE_STEPS, STAGE_THREADS, Schedule, StageParams, kernels};
+use ferrofuse_gpu::abi::gemm::{FinishParams, STAGE_K_TILES, STAGE_THREADS, Schedule, StageParams, kernels};
 use ferrofuse_gpu::abi::{Divisor, Matrix, nvfp4};
 
-use super::choose::{Choice, MainLoop, choose};
-use super::problem::Problem;
+use super::choose::{self, Choice, MainLoop, WeightFormat};
+use super::problem::{Epilogue, Input, Problem};
+use super::streaming;
 use crate::ops::cost::{self, Workspace};
-use crate::ops::tuning;
-use crate::runtime::device::DeviceFacts;
+use crate::ops::{norm, operation, tuning};
+use crate::runtime::backend::DeviceFacts;
 use crate::runtime::kernel::TypedKernel;
+use crate::runtime::memory::{Extent, Matrices};
 use crate::{Arch, DType, Kernel, Result};
 
 /// The launch that stages A.
@@ -17,101 +19,166 @@ pub(super) struct Staging {
     pub kernel: TypedKernel<StageParams>,
     /// Its result's place in the workspace.
     pub offset: u64,
-    pub blocks: u32,
+    pub ctas: u32,
     pub threads: u32,
 }
 
 pub(crate) struct Plan {
+    /// The norm's launch, unless the main loop applies the norm itself. Its result starts the workspace.
+    pub(super) norm: Option<<norm::Problem as operation::Problem>::Plan>,
+    pub(super) stage: Option<Staging>,
     pub(super) choice: Choice,
     pub(super) schedule: Schedule,
-    pub(super) blocks: u32,
-    pub(super) stage: Option<Staging>,
-    /// The kernel that finishes a split sum, with the partial sums at their offset in the workspace.
+    pub(super) ctas: u32,
+    /// How many columns of C slot 1 lies after slot 0.
+    pub(super) slot_distance: u32,
+    /// The kernel that finishes a split K, with the partial results at their offset in the workspace.
     pub(super) finish: Option<(TypedKernel<FinishParams>, Matrix)>,
     pub(super) workspace: u64,
 }
 
-/// Every kernel that a plan for these types can name.
-pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Result<Vec<&'static Kernel>> {
-    let (arch, packed) = (device.arch, weights == DType::Nvfp4);
-    let mut all = vec![TypedKernel::plain(kernels::FINISH, arch).untyped()];
-    let of = |arch: Arch| MainLoop::all(arch, a.computed_as(), packed).map(MainLoop::kernel);
-    all.extend(of(arch));
-    if packed {
-        all.push(TypedKernel::plain(kernels::STAGE, arch).untyped());
-    } else if arch != Arch::Sm80 {
-        all.push(TypedKernel::plain(kernels::FINISH, Arch::Sm80).untyped());
-        all.extend(of(Arch::Sm80));
+/// Every kernel that a plan for these types can name. On Hopper, K = 0 and unaligned operands use the sm80 kernels.
+pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Vec<&'static Kernel> {
+    let (arch, format) = (device.arch, WeightFormat::of(weights));
+    let mut all = Vec::from_iter(MainLoop::all(arch, a.computed_as(), format).map(MainLoop::kernel));
+    if arch != Arch::Sm80 {
+        let fallbacks = MainLoop::all(Arch::Sm80, a.computed_as(), format);
+        all.extend(
+            fallbacks.filter(|main_loop| !matches!(main_loop, MainLoop::Streaming(..))).map(MainLoop::kernel),
+        );
     }
-    Ok(all)
+    let finish = |arch: Arch| TypedKernel::plain(kernels::FINISH, arch).untyped();
+    all.push(finish(Arch::Sm80));
+    match format {
+        WeightFormat::Dense if arch != Arch::Sm80 => all.push(finish(arch)),
+        WeightFormat::Dense => {}
+        WeightFormat::Nvfp4 => all.push(TypedKernel::plain(kernels::STAGE, arch).untyped()),
+    }
+    if a != DType::Nvfp4 {
+        all.push(norm::Problem::kernel(device).untyped());
+    }
+    all
+}
+
+impl Problem {
+    /// The problem's norm as a launch of its own that writes to `address`, and the problem that is then left.
+    pub(super) fn with_norm_apart(&self, address: u64) -> Option<(norm::Problem, Self)> {
+        let row_stride = u64::from(self.k).next_multiple_of(8);
+        let matrix_stride = if self.batch > 1 { u64::from(self.m) * row_stride } else { 0 };
+        let out = Matrices { address, row_stride, matrix_stride };
+        let norm = norm::Problem {
+            dtype: self.a.dtype(),
+            extent: Extent { matrices: self.batch, rows: self.m, columns: self.k },
+            x: self.a.values,
+            weights: self.norm?,
+            out,
+            residual: None,
+        };
+        Some((norm, Self { a: Input { values: out, ..self.a }, norm: None, ..*self }))
+    }
+}
+
+pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
+    if let Some(choice) = streaming::choose(p, device) {
+        return complete(p, device, (choice, 1), Workspace::default());
+    }
+    let Some((norm, rest)) = p.with_norm_apart(0) else {
+        return complete(p, device, choose::choose(p, device)?, Workspace::default());
+    };
+    let mut workspace = Workspace::default();
+    workspace.reserve(2 * u64::from(p.batch * p.m) * norm.out.row_stride);
+    let chosen = match streaming::choose(&rest, device) {
+        Some(choice) => (choice, 1),
+        None => choose::choose(&rest, device)?,
+    };
+    Ok(Plan {
+        norm: Some(operation::Problem::plan(&norm, device)?),
+        ..complete(&rest, device, chosen, workspace)?
+    })
+}
+
+/// The plan for a main loop and its splits.
+fn complete(
+    p: &Problem,
+    device: &DeviceFacts,
+    (choice, splits): (Choice, u32),
+    mut workspace: Workspace,
+) -> Result<Plan> {
+    // A linear layer's second half starts with a tile, so that no tile of slot 0 reaches into it.
+    let half = p.least_columns().next_multiple_of(choice.tile[1]);
+    let (columns, slot_distance) = match p.epilogue {
+        Epilogue::Gated { .. } => (p.n, 0),
+        Epilogue::Linear { .. } => (half.min(p.n), half),
+        Epilogue::Heads { distance, .. } => (p.n / 2, distance),
+    };
+    let (schedule, tiles) = schedule(p, device, &choice, columns, splits)?;
+    let (arch, rows) = (choice.main_loop.kernel().arch(), u64::from(p.batch * p.m));
+    let persistent = matches!(choice.main_loop, MainLoop::Wgmma(..));
+    let ctas = if persistent { tiles.min(device.sm_count) } else { tiles };
+
+    let mut stage = None;
+    if matches!(choice.main_loop, MainLoop::Dequantizing(..)) && p.k > 0 {
+        let units = cost::index(u128::from(rows) * u128::from(schedule.k_tiles), "runs of 256 activations")?;
+        // CTAs of nearly the full size, as many on each SM.
+        let (warps, full) = (rows as u32 * schedule.k_tiles.div_ceil(STAGE_K_TILES), STAGE_THREADS / 32);
+        let rounds = warps.div_ceil(full * device.sm_count);
+        let each = if rounds > 1 { warps.div_ceil(rounds * device.sm_count) } else { full };
+        stage = Some(Staging {
+            kernel: TypedKernel::plain(kernels::STAGE, arch),
+            offset: workspace.reserve(u64::from(units) * u64::from(2 * nvfp4::STEP)),
+            ctas: warps.div_ceil(each),
+            threads: 32 * each,
+        });
+    }
+    let mut finish = None;
+    if schedule.splits.get() > 1 && !choice.clustered() {
+        cost::index(u128::from(rows) * u128::from(columns), "elements to split")?;
+        let row_stride = 8 * u64::from(columns.next_multiple_of(2));
+        let address = workspace.reserve(u64::from(schedule.splits.get()) * rows * row_stride);
+        let partials = Matrix { address, row_stride, batch_stride: rows * row_stride };
+        finish = Some((TypedKernel::plain(kernels::FINISH, arch), partials));
+    }
+    Ok(Plan { norm: None, stage, choice, schedule, ctas, slot_distance, finish, workspace: workspace.bytes })
 }
 
 /// The schedule, and how many tiles it can have.
-fn schedule(p: &Problem, device: &DeviceFacts, choice: &Choice, splits: u32) -> Result<(Schedule, u32)> {
-    let ([rows, columns], steps) = (choice.tile, p.k.div_ceil(choice.step));
-    let split_steps = steps.div_ceil(splits).max(1);
-    let splits = steps.div_ceil(split_steps).max(1);
-    let row_tiles = p.groups.map_or(p.m.div_ceil(rows), |groups| p.m / rows + groups.count.min(p.m));
-    let column_tiles = p.n.div_ceil(columns);
+fn schedule(
+    p: &Problem,
+    device: &DeviceFacts,
+    choice: &Choice,
+    columns: u32,
+    splits: u32,
+) -> Result<(Schedule, u32)> {
+    let ([tile_rows, tile_columns], k_tiles) = (choice.tile, p.k.div_ceil(choice.k_tile));
+    let split_k_tiles = k_tiles.div_ceil(splits).max(1);
+    let splits = k_tiles.div_ceil(split_k_tiles).max(1);
+    let row_tiles =
+        p.groups.map_or(p.m.div_ceil(tile_rows), |groups| p.m / tile_rows + groups.count.min(p.m));
+    let column_tiles = columns.div_ceil(tile_columns);
     let batch_tiles = u128::from(row_tiles) * u128::from(column_tiles);
     let tiles = cost::index(batch_tiles * u128::from(p.batch) * u128::from(splits), "tiles")?;
     // The tiles in flight read least when they cover as many rows of A as of weights.
-    let square = (device.sm_count * choice.tile[0] * 2 * choice.tile[1]).isqrt().div_ceil(rows);
+    let square = (device.sm_count * tile_rows * 2 * tile_columns).isqrt().div_ceil(tile_rows);
     let band = row_tiles.div_ceil(row_tiles.div_ceil(tuning::number("band").unwrap_or(square)));
     let schedule = Schedule {
         offsets: p.groups.map_or(0, |groups| groups.offsets),
         status: p.status.unwrap_or(0),
         m: p.m,
-        n: p.n,
+        columns,
         k: p.k,
         batches: p.groups.map_or(p.batch, |groups| groups.count),
-        tile_rows: Divisor::new(rows),
-        tile_columns: columns,
+        tile_rows: Divisor::new(tile_rows),
+        tile_columns,
         column_tiles,
-        steps,
-        split_steps,
+        k_tiles,
+        split_k_tiles,
         splits: Divisor::new(splits),
         batch_tiles: Divisor::new(batch_tiles as u32),
         band_tiles: Divisor::new(band * column_tiles),
         band: Divisor::new(band),
         last_band: Divisor::new(row_tiles % band),
         full_bands: row_tiles / band,
-        unused: 0,
+        alternates: (!p.batch_invariant).into(),
     };
     Ok((schedule, tiles))
-}
-
-pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
-    let (choice, splits) = choose(p, device)?;
-    let (schedule, tiles) = schedule(p, device, &choice, splits)?;
-    let (arch, rows) = (choice.main_loop.kernel().arch(), u64::from(p.batch * p.m));
-    let persistent = matches!(choice.main_loop, MainLoop::Wgmma(..));
-    let blocks = if persistent { tiles.min(device.sm_count) } else { tiles };
-
-    let mut workspace = Workspace::default();
-    let mut stage = None;
-    if matches!(choice.main_loop, MainLoop::Nvfp4(..)) && p.k > 0 {
-        let units = cost::index(u128::from(rows) * u128::from(schedule.steps), "runs of 256 activations")?;
-        // Blocks of nearly the full size, as many on each SM.
-        let (warps, full) = (rows as u32 * schedule.steps.div_ceil(STAGE_STEPS), STAGE_THREADS / 32);
-        let rounds = warps.div_ceil(full * device.sm_count);
-        let each = if rounds > 1 { warps.div_ceil(rounds * device.sm_count) } else { full };
-        stage = Some(Staging {
-            kernel: TypedKernel::plain(kernels::STAGE, arch),
-            offset: workspace.reserve(u64::from(units) * u64::from(2 * nvfp4::STEP)),
-            blocks: warps.div_ceil(each),
-            threads: 32 * each,
-        });
-    }
-    let mut finish = None;
-    if schedule.splits.get() > 1 && !choice.clustered() {
-        cost::index(u128::from(rows) * u128::from(p.n), "elements to split")?;
-        let row_stride = 8 * u64::from(p.n.next_multiple_of(2));
-        let address = workspace.reserve(u64::from(schedule.splits.get()) * rows * row_stride);
-        finish = Some((
-            TypedKernel::plain(kernels::FINISH, arch),
-            Matrix { address, row_stride, batch_stride: rows * row_stride },
-        ));
-    }
-    Ok(Plan { choice, schedule, blocks, stage, finish, workspace: workspace.bytes })
 }

@@ -1,11 +1,14 @@
-//! The checked facts of a dual GEMM, from which it is planned and launched.
+//! The checked facts of a GEMM, from which it is planned and launched.
 
-use crate::DType;
+use ferrofuse_gpu::abi::gemm::Heads;
+
+use crate::ops::norm;
 use crate::ops::nvfp4::Scales;
 use crate::ops::scalar::DeviceScalars;
 use crate::runtime::memory::Matrices;
+use crate::{Activation, DType};
 
-/// A dual GEMM with at least one output element. K may be 0. Every size, and `batch * m`, is below 2^31.
+/// A GEMM with at least one output element. K may be 0. Every size, and `batch * m`, is below 2^31.
 ///
 /// A stride is 0 along a dimension with one index, and where the caller repeats a row or a matrix. That includes
 /// the weights of a plain call whose leading dimensions do not fold into M, which arrives as a batch.
@@ -14,30 +17,75 @@ pub(crate) struct Problem {
     /// 1 unless batched.
     pub batch: u32,
     pub m: u32,
+    /// The columns of C.
     pub n: u32,
     pub k: u32,
-    /// `F16`, `Bf16`, or `Nvfp4` if the weights are too.
-    pub a_dtype: DType,
-    /// `a_dtype` or `Nvfp4`.
-    pub weight_dtype: DType,
-    /// `F16` or `Bf16`.
-    pub c_dtype: DType,
     pub a: Input,
-    /// Gate, then up. Their scales have the same layout. If grouped, `matrix_stride` steps between groups.
-    pub weights: [Input; 2],
+    /// The RMSNorm that A passes through first. A is then 16-bit, and K is not 0.
+    pub norm: Option<norm::Weights>,
+    /// The gate and up. For a linear layer both are the whole layer, which the plan divides between them.
+    pub slots: [Slot; 2],
+    pub epilogue: Epilogue,
     pub c: Matrices,
-    /// For the gate's product, then for the up product.
-    pub alphas: [Alpha; 2],
+    /// `F16`, `Bf16`, or for a linear layer `F32`.
+    pub c_dtype: DType,
     pub groups: Option<Groups>,
     pub status: Option<u64>,
+    pub batch_invariant: bool,
 }
 
 /// Strides are in elements, and for NVFP4 in bytes. Nothing is aligned beyond that.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Input {
     pub values: Matrices,
-    /// Present for NVFP4.
-    pub scales: Option<Scales>,
+    pub format: Format,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Format {
+    /// `F16` or `Bf16`.
+    Dense(DType),
+    Nvfp4(Scales),
+}
+
+/// One of the two products. Both have weights of one format, with one layout of scales.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slot {
+    /// If grouped, `matrix_stride` steps between groups.
+    pub tensor: Input,
+    /// Column `c` of C has row `first_row + c * row_step` of the tensor.
+    pub first_row: u32,
+    pub row_step: u32,
+    pub alpha: Alpha,
+    pub bias: Option<Bias>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Epilogue {
+    Gated {
+        activation: Activation,
+        limit: Option<f32>,
+    },
+    /// The residual has C's shape, and is either C itself or apart from it.
+    Linear {
+        residual: Option<(Matrices, DType)>,
+    },
+    /// A linear layer whose columns are the heads of Q, K and V, and go to `heads` rather than to C. The two elements
+    /// that rotate into each other lie `distance` apart. Only a problem that [streams](Problem::streams) may have it.
+    #[allow(dead_code)]
+    Heads {
+        heads: Heads,
+        distance: u32,
+    },
+}
+
+/// A value for each column of C. Strides are in elements.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Bias {
+    pub address: u64,
+    pub dtype: DType,
+    pub group_stride: u64,
+    pub column_stride: u32,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -61,4 +109,46 @@ pub(crate) struct Term {
     /// Indexed by group; the stride is 0 unless the call is grouped.
     pub values: DeviceScalars,
     pub divide: bool,
+}
+
+impl Input {
+    pub fn dtype(&self) -> DType {
+        match self.format {
+            Format::Dense(dtype) => dtype,
+            Format::Nvfp4(_) => DType::Nvfp4,
+        }
+    }
+
+    /// The values as kernels take them.
+    pub fn matrix(&self) -> ferrofuse_gpu::abi::Matrix {
+        self.values.to_abi(self.dtype())
+    }
+}
+
+impl Problem {
+    pub fn is_gated(&self) -> bool {
+        matches!(self.epilogue, Epilogue::Gated { .. })
+    }
+
+    /// The fewest columns, each for both slots, that cover C.
+    pub fn least_columns(&self) -> u32 {
+        if self.is_gated() { self.n } else { self.n.div_ceil(2) }
+    }
+
+    /// A batch that shares its weights as one tall product, if the strides allow.
+    pub(super) fn folded(&self) -> Option<Self> {
+        let Self { batch, m, k, a, c, .. } = *self;
+        let format = match a.format {
+            Format::Dense(_) => a.format,
+            Format::Nvfp4(scales) => Format::Nvfp4(scales.folded(m, k)?),
+        };
+        let epilogue = match self.epilogue {
+            Epilogue::Linear { residual: Some((rows, dtype)) } => {
+                Epilogue::Linear { residual: Some((rows.folded(m)?, dtype)) }
+            }
+            other => other,
+        };
+        let a = Input { values: a.values.folded(m)?, format };
+        Some(Self { batch: 1, m: batch * m, a, epilogue, c: c.folded(m)?, ..*self })
+    }
 }

@@ -85,6 +85,7 @@ impl<'a> Nvfp4<'a> {
 }
 
 /// What errors call the three pieces of an NVFP4 tensor.
+#[derive(Debug)]
 pub(crate) struct Names {
     pub values: &'static str,
     pub scales: &'static str,

@@ -1,0 +1,287 @@
+//! The 16-bit GEMM on Hopper: persistent and warp-specialised.
+//!
+//! One producer warp loads K tiles of A and of both slots of weights by TMA, into a ring of stages. The consumer
+//! warpgroups multiply them. The two slots lie one above the other in a stage, so one wgmma covers both, and the two
+//! accumulators of a column end up in the same thread.
+
+use core::mem::offset_of;
+
+use crate::abi::TensorMap;
+use crate::abi::gemm::{Consumers, K_TILE, WgmmaParams, WgmmaTile};
+use crate::abi::swizzle::PANEL_ROW_BYTES;
+use crate::gemm::epilogue::{Epilogue, WarpRows};
+use crate::gemm::schedule::{Tile, Tiles};
+use crate::ptx::param::ParamAddress;
+use crate::ptx::{thread, tma};
+use crate::tile::compiler::{lay_out_after_producer, rolled};
+use crate::tile::{
+    Accumulator, Array, Barrier, Consumer, Cta, Float16, PingPong, Ring, SharedMemory, SharedTile, Slot,
+    StoreBuffer, Team, Warp, Warpgroup, Width, shared_struct,
+};
+
+const A_MAP: usize = offset_of!(WgmmaParams, a);
+const WEIGHT_MAPS: [usize; 2] =
+    [offset_of!(WgmmaParams, weights), offset_of!(WgmmaParams, weights) + size_of::<TensorMap>()];
+const C_MAP: usize = offset_of!(WgmmaParams, c);
+
+/// The warps before the consumers. The first is the producer, and the others only give up their registers.
+const PRODUCER_WARPS: u32 = 4;
+
+shared_struct! {
+    /// One K tile of the operands.
+    struct Stage<T: Float16; const M: usize, const BOTH: usize> {
+        a: SharedTile<T, M, 4>,
+        /// Slot 0's rows, then slot 1's.
+        weights: SharedTile<T, BOTH, 4>,
+    }
+}
+
+/// What the producer and the consumers both know.
+struct Kernel<'a, T: Float16, const M: usize, const N: usize, const BOTH: usize> {
+    shape: WgmmaTile,
+    p: &'a WgmmaParams,
+    maps: ParamAddress,
+    ring: Ring<Stage<T, M, BOTH>>,
+    /// One for each consumer warp.
+    store_buffers: Array<StoreBuffer<N>>,
+}
+
+/// The kernel. A tile is `M` by `N` fragments, `BOTH` is twice `N`, and a consumer has `SLABS` times 64 rows.
+///
+/// # Safety
+/// Launched as planned.
+#[inline(always)]
+pub unsafe fn run<T: Float16, const M: usize, const N: usize, const BOTH: usize, const SLABS: usize>(
+    shape: WgmmaTile,
+    p: &WgmmaParams,
+    maps: ParamAddress,
+) where
+    [[f32; 8]; BOTH]: Width,
+{
+    // SAFETY: every branch below that holds a collective call depends only on the warp's index and on its tiles.
+    let (cta, warp) = unsafe { (Cta::current(), Warp::current()) };
+    let mut memory = SharedMemory::new(shape.shared_bytes());
+    let stages = memory.array(shape.stages());
+    let store_buffers = memory.array(if shape.stores_by_tma() { 4 * shape.warpgroups() } else { 0 });
+    let kernel =
+        Kernel::<T, M, N, BOTH> { shape, p, maps, ring: Ring::new(stages, &mut memory), store_buffers };
+
+    if warp.index() == 0 && warp.elect() {
+        // SAFETY: those are the parameters' tensor maps, and one thread sets the ring up before it is published.
+        unsafe {
+            tma::prefetch_map(maps.generic(A_MAP));
+            tma::prefetch_map(maps.generic(WEIGHT_MAPS[0]));
+            tma::prefetch_map(maps.generic(WEIGHT_MAPS[1]));
+            kernel.ring.init(4 * shape.warpgroups() / shape.slabs());
+        }
+    }
+    // SAFETY: the ring has no multicast.
+    unsafe { kernel.ring.publish(cta) };
+    thread::griddep_wait();
+    thread::griddep_launch_dependents();
+
+    // SAFETY: launched as planned, and earlier launches have ended. Each warpgroup takes one branch, and the producer's
+    // gives up the registers that the consumers take.
+    unsafe {
+        let tiles = Tiles::new(&p.schedule, warp);
+        if warp.index() >= PRODUCER_WARPS {
+            lay_out_after_producer();
+            match shape.warpgroups() {
+                2 => thread::setmaxnreg_inc::<232>(),
+                3 => thread::setmaxnreg_inc::<152>(),
+                5 => thread::setmaxnreg_inc::<88>(),
+                _ => {}
+            }
+            kernel.consume::<SLABS>(warp.after(PRODUCER_WARPS), tiles);
+        } else {
+            if shape.warpgroups() > 1 {
+                thread::setmaxnreg_dec::<40>();
+            }
+            if warp.index() == 0 {
+                kernel.produce(warp, tiles);
+            }
+        }
+    }
+}
+
+impl<T: Float16, const M: usize, const N: usize, const BOTH: usize> Kernel<'_, T, M, N, BOTH>
+where
+    [[f32; 8]; BOTH]: Width,
+{
+    /// The producer: fills a stage for each K tile of each tile.
+    ///
+    /// # Safety
+    /// Launched as planned. One warp calls it, after the ring is published.
+    #[inline(always)]
+    unsafe fn produce(&self, warp: Warp, mut tiles: Tiles) {
+        // SAFETY: each stage that is acquired below is filled by one lane, once all have reached the election.
+        let mut ring = unsafe { self.ring.producer() };
+        let mut backwards = false;
+        for tile in &mut tiles {
+            for i in 0..tile.k_tiles {
+                let stage = ring.acquire();
+                let k_tile = tile.first_k_tile + if backwards { tile.k_tiles - 1 - i } else { i };
+                if warp.elect() {
+                    // SAFETY: this thread alone fills the stage, which is acquired.
+                    unsafe { self.load(stage, &tile, k_tile * K_TILE) };
+                }
+            }
+            // The next tile then starts at the end of K where this one stopped, which is the freshest in L2.
+            backwards ^= self.p.schedule.alternates != 0;
+        }
+        tiles.report_bad_offsets();
+    }
+
+    /// Starts loading the operands from column `k` on.
+    ///
+    /// # Safety
+    /// One thread calls it, with a stage that it has acquired.
+    #[inline(always)]
+    unsafe fn load(&self, stage: Slot<Stage<T, M, BOTH>>, tile: &Tile, k: u32) {
+        let (shape, a_rows) = (self.shape, self.p.a_rows);
+        // SAFETY: TMA keeps within the maps, and always delivers whole boxes, so the stage gets the bytes it expects.
+        unsafe {
+            stage.expect((a_rows + 2 * shape.columns) * PANEL_ROW_BYTES);
+            for slot in 0..2 {
+                let (row, map) = (slot as u32 * shape.columns, self.maps.generic(WEIGHT_MAPS[slot]));
+                stage.weights.load_by_tma(row, map, [k, tile.column, tile.group], stage.full);
+            }
+            for a_box in 0..shape.a_boxes() {
+                let (row, map) = (a_box * (a_rows / shape.a_boxes()), self.maps.generic(A_MAP));
+                stage.a.load_by_tma(row, map, [k, self.first_loaded_row(tile) + row, tile.batch], stage.full);
+            }
+        }
+    }
+
+    /// A consumer: multiplies and stores its share of the tiles.
+    ///
+    /// # Safety
+    /// Launched as planned. Every consumer warp calls it, numbered from 0, after the ring is published.
+    #[inline(always)]
+    unsafe fn consume<const SLABS: usize>(&self, warp: Warp, tiles: Tiles) {
+        let alternate = self.shape.consumers == Consumers::PingPong;
+        // SAFETY: the producer walks the same tiles, so it fills every stage that is waited for, and `multiply` releases
+        // a stage only after its MMA has ended. The ping-pong lets a warpgroup start only when every earlier stage has
+        // been full, so one that skipped some cannot mistake a barrier's phase.
+        let (warpgroup, mut ring) = unsafe { (Warpgroup::of(warp), self.ring.consumer(warp)) };
+        // SAFETY: the two warpgroups take the tiles alternately, and `multiply` waits and passes once.
+        let ping_pong = unsafe { PingPong::new(warpgroup, if alternate { 2 } else { 1 }) };
+        let own_rows = if alternate { 0 } else { 64 * warpgroup.index() };
+        let mut next_warpgroup = 0;
+
+        ping_pong.start();
+        if !alternate {
+            self.clear_unloaded_rows(warp, warpgroup);
+        }
+        for tile in tiles {
+            let first_row = self.first_loaded_row(&tile) + own_rows;
+            if alternate {
+                next_warpgroup ^= 1;
+                if next_warpgroup == warpgroup.index() {
+                    ring.skip(tile.k_tiles);
+                    continue;
+                }
+            } else if self.p.schedule.offsets != 0 && first_row >= tile.row_end {
+                // A group's last tile is often half empty, and then this warpgroup only frees the stages. Without
+                // groups it multiplies anyway, because CTAs that keep in step share their weights in L2.
+                for _ in 0..tile.k_tiles {
+                    let stage = ring.wait();
+                    warp.sync();
+                    ring.release(stage);
+                }
+                continue;
+            }
+
+            // SAFETY: launched as planned, and the tile is this CTA's.
+            let epilogue = unsafe { Epilogue::new(&self.p.output, &self.p.schedule, &tile) };
+            let rows = |slab: usize| {
+                // SAFETY: no other warp has these 16 rows of the tile.
+                unsafe {
+                    WarpRows::<N>::new(
+                        epilogue,
+                        warp,
+                        first_row + 64 * slab as u32 + 16 * (warp.index() % 4),
+                        0,
+                    )
+                }
+            };
+            (0..SLABS).for_each(|slab| rows(slab).prefetch_residual());
+            let accumulators =
+                Self::multiply::<SLABS>(warpgroup, &mut ring, ping_pong, own_rows, tile.k_tiles);
+            for slab in 0..SLABS {
+                self.store(warp, rows(slab), &accumulators[slab]);
+            }
+        }
+        ping_pong.finish(next_warpgroup);
+        tma::wait_group_read();
+    }
+
+    /// The main loop: `A Wᵀ` for a warpgroup's rows of one tile. One K tile's MMA is always in flight.
+    #[inline(always)]
+    fn multiply<const SLABS: usize>(
+        warpgroup: Warpgroup,
+        ring: &mut Consumer<Stage<T, M, BOTH>>,
+        ping_pong: PingPong,
+        own_rows: u32,
+        k_tiles: u32,
+    ) -> [Accumulator<BOTH>; SLABS] {
+        // SAFETY: the warpgroup's rows lie within the tile.
+        let a = |stage: Slot<Stage<T, M, BOTH>>| unsafe { stage.a.slabs::<SLABS>(own_rows) };
+
+        ping_pong.wait();
+        let mut previous = ring.wait();
+        let mut accumulators = warpgroup.mma_abt(&a(previous), previous.weights);
+        for _ in 1..k_tiles {
+            let stage = ring.wait();
+            accumulators = warpgroup.mma_abt_add(accumulators, &a(stage), stage.weights);
+            warpgroup.wait_for_all_but_latest();
+            ring.release(previous);
+            previous = stage;
+        }
+        ping_pong.pass();
+        let accumulators = accumulators.wait();
+        ring.release(previous);
+        accumulators
+    }
+
+    /// Applies the epilogue to a warp's rows. Where it can, C leaves by a TMA store that overlaps the next tile.
+    #[inline(always)]
+    fn store(&self, warp: Warp, rows: WarpRows<N>, accumulator: &Accumulator<BOTH>) {
+        let by_tma = self.shape.stores_by_tma() && self.p.store_by_tma != 0 && rows.owns_all();
+        rows.store_with([accumulator.columns(0), accumulator.columns(N)], |corner, fragments| {
+            if by_tma {
+                // SAFETY: the buffer and all 16 rows are this warp's, and `consume` waits for the store at its end.
+                unsafe {
+                    self.store_buffers.get(warp.index()).store(
+                        warp,
+                        fragments,
+                        self.maps.generic(C_MAP),
+                        corner,
+                    )
+                };
+            }
+            by_tma
+        });
+        warp.sync();
+    }
+
+    /// The row of A at the top of a stage. The last tile moves up to end with A, and stores only its own rows.
+    #[inline(always)]
+    fn first_loaded_row(&self, tile: &Tile) -> u32 {
+        tile.row.min(self.p.schedule.m.saturating_sub(self.p.a_rows))
+    }
+
+    /// Where A has fewer rows than a tile, zeroes this warp's share of the others in every stage.
+    #[inline(always)]
+    fn clear_unloaded_rows(&self, warp: Warp, warpgroup: Warpgroup) {
+        let rows = self.p.a_rows.max(16 * warp.index())..16 * warp.index() + 16;
+        // SAFETY: no load ever fills these rows, and the fence and the barrier come before the MMAs that read them.
+        unsafe {
+            for stage in rolled(0..if rows.is_empty() { 0 } else { self.shape.stages() }) {
+                self.ring.stages().get(stage).a.clear_rows(warp, rows.clone());
+            }
+            tma::fence_proxy_async();
+            Barrier::Warpgroup(warpgroup.index()).sync(128);
+        }
+    }
+}

@@ -1,0 +1,118 @@
+//! Prepares A for the dequantising main loop: 16-bit, padded with zeros, and in the order of decoded weights.
+//!
+//! A sum over K may take any order that both operands share. Weights decode fastest when lane `t` of each four takes
+//! elements `64 t..64 t + 64` of a K tile, and pairs element `i` with `i + 4`. Reordering the small matrix to match
+//! spares repacking the large one.
+
+use super::format::nvfp4::{decode_scales, decode_values};
+use crate::abi::Dtype;
+use crate::abi::gemm::{ActivationFormat, STAGE_K_TILES, StageParams};
+use crate::abi::nvfp4::{BLOCK as SCALE_GROUP, STEP as K_TILE};
+use crate::ptx::math::prmt;
+use crate::ptx::warp::lane_id;
+use crate::ptx::{global, thread};
+use crate::tile::{Warp, load};
+
+const K_TILES: usize = STAGE_K_TILES as usize;
+
+/// The kernel. Each warp takes several K tiles of a row. That makes the CTAs few, and leaves SMs free for the main loop
+/// to start on.
+///
+/// # Safety
+/// Launched as planned.
+#[inline(always)]
+pub unsafe fn run(p: &StageParams) {
+    thread::griddep_wait();
+    thread::griddep_launch_dependents();
+    // SAFETY: a warp's lanes have the same row, and so take the same path.
+    let warp = unsafe { Warp::current() };
+    let (any_row, within) =
+        p.row_warps.split(thread::block_idx_x() * (thread::block_dim_x() / 32) + warp.index());
+    if any_row >= p.rows {
+        return;
+    }
+    let ((batch, row), first_k_tile) = (p.m.split(any_row), within * STAGE_K_TILES);
+    let source =
+        Source { p, batch, row, first: first_k_tile * K_TILE + lane_id() % 4 * 64 + lane_id() / 4 * 8 };
+    let pairs = match p.format.get() {
+        ActivationFormat::Float16 => source.read_float16(),
+        ActivationFormat::Nvfp4 => source.read_nvfp4(),
+    };
+    let to =
+        p.staged + (any_row * p.k_tiles + first_k_tile) as u64 * 2 * K_TILE as u64 + 16 * lane_id() as u64;
+    for i in 0..K_TILES {
+        let (address, exists) =
+            (global::base(to) + 2 * K_TILE as u64 * i as u64, first_k_tile + (i as u32) < p.k_tiles);
+        // SAFETY: the K tile is in the staged row, and these 16 bytes of it are this lane's.
+        unsafe { global::st_v4_if(address, warp.row_chunk(pairs[i]), exists) };
+    }
+}
+
+/// A lane's eight elements from `first` on, in each of its warp's K tiles, of a row that exists. K is a positive
+/// multiple of 16. They are read as pairs of elements `i` and `i + 4`, and are zero past the row's end.
+struct Source<'a> {
+    p: &'a StageParams,
+    batch: u32,
+    row: u32,
+    first: u32,
+}
+
+impl Source<'_> {
+    /// Where the elements of K tile `i` start, and whether they exist. Those that do not are read from the row's start
+    /// and discarded, so that no load waits behind a branch for the one before it.
+    #[inline(always)]
+    fn place(&self, i: usize) -> (u32, bool) {
+        let k = self.first + K_TILE * i as u32;
+        (if k < self.p.k { k } else { 0 }, k < self.p.k)
+    }
+
+    #[inline(always)]
+    fn read_float16(&self) -> [[u32; 4]; K_TILES] {
+        let values = &self.p.a.values;
+        let from = |i: usize| values.row(self.batch, self.row) + 2 * self.place(i).0 as u64;
+        let mut pairs = [[0; 4]; K_TILES];
+        // SAFETY: the elements are in the row, and each load is as wide as its alignment allows.
+        unsafe {
+            if values.alignment() == 16 {
+                (0..K_TILES).for_each(|i| pairs[i] = global::ld_v4(from(i)));
+            } else {
+                core::hint::cold_path();
+                (0..K_TILES).for_each(|i| pairs[i] = load::words(from(i), 16, 2));
+            }
+        }
+        for i in 0..K_TILES {
+            let [a, b, c, d] = if self.place(i).1 { pairs[i] } else { [0; 4] };
+            pairs[i] = [prmt(a, c, 0x5410), prmt(a, c, 0x7632), prmt(b, d, 0x5410), prmt(b, d, 0x7632)];
+        }
+        pairs
+    }
+
+    /// Decodes to bf16.
+    #[inline(always)]
+    fn read_nvfp4(&self) -> [[u32; 4]; K_TILES] {
+        let a = &self.p.a;
+        let values = global::base(a.values.row(self.batch, self.row));
+        let scales = global::base(a.scale_row(self.batch, self.row));
+        let from = |i: usize| values + self.place(i).0 as u64 / 2;
+        let (mut codes, mut scale_bytes, mut pairs) = ([0; K_TILES], 0, [[0; 4]; K_TILES]);
+        // SAFETY: the elements and their scales are in the row, and each load is as wide as its alignment allows.
+        unsafe {
+            if a.values.alignment() >= 4 {
+                (0..K_TILES).for_each(|i| codes[i] = global::ld_u32(from(i)));
+            } else {
+                core::hint::cold_path();
+                (0..K_TILES).for_each(|i| [codes[i]] = load::words(from(i), 4, 1));
+            }
+            for i in 0..K_TILES {
+                let (k, exists) = self.place(i);
+                let byte = global::ld_u8(scales + a.scale_offset(k / SCALE_GROUP));
+                scale_bytes |= (byte & if exists { 0xff } else { 0 }) << (8 * i);
+            }
+        }
+        let scales = decode_scales(Dtype::Bf16, scale_bytes);
+        for i in 0..K_TILES {
+            pairs[i] = decode_values(Dtype::Bf16, codes[i], scales[i]);
+        }
+        pairs
+    }
+}
