@@ -1,4 +1,4 @@
-//! A dual GEMM case's data, sized so that gates fall where SiLU bends.
+//! A GEMM case's data, sized so that gates fall where the activations bend.
 
 use ferrofuse::DType;
 
@@ -19,23 +19,41 @@ pub struct Matrix {
 
 #[derive(Clone)]
 pub struct Inputs {
-    /// A, gate and up.
+    /// A, gate and up. A linear layer's weights are the gate, and its up is empty.
     pub operands: [Matrix; 3],
     pub alphas: [Vec<f32>; 2],
     pub offsets: Vec<i32>,
+    /// These three are not yet rounded, and are empty if the case does not have them.
+    pub biases: [Vec<f32>; 2],
+    pub residual: Vec<f32>,
+    pub norm_weight: Vec<f32>,
 }
 
 impl Inputs {
     pub(super) fn new(case: &GemmCase) -> Self {
         let (mut random, [_, n, k]) = (Random::new(case.seed), case.sizes);
-        let a = Matrix::new(case, true, case.rows() * k, 1.0, &mut random);
+        let mut a = Matrix::new(case, true, case.rows() * k, 1.0, &mut random);
         let spread = 2.0 / (k as f32).sqrt();
-        let [gate, up] =
-            [(); 2].map(|()| Matrix::new(case, false, case.pairs() * n * k, spread, &mut random));
+        let counts = [case.pairs() * n * k, if case.is_linear { 0 } else { case.pairs() * n * k }];
+        let [gate, mut up] = counts.map(|count| Matrix::new(case, false, count, spread, &mut random));
+        if case.packing.is_whole() {
+            up.globals.clone_from(&gate.globals);
+        }
         let mut alpha = |_| (0.5 + random.unit()) * random.pick(&[1.0, 1.0, -1.0]);
         let alphas = [(); 2].map(|()| (0..case.factor_len(case.alphas, false)).map(&mut alpha).collect());
         let offsets = if let Form::Grouped(offsets) = &case.form { offsets.clone() } else { Vec::new() };
-        Self { operands: [a, gate, up], alphas, offsets }
+        let biases = [0, 1].map(|side| random.normals(case.bias(side).map_or(0, |it| it.1.unwrap_or(1) * n)));
+        let residual = random.normals(case.residual_type().map_or(0, |_| case.rows() * n));
+        let mut norm_weight = Vec::new();
+        if let Some(norm) = case.norm {
+            norm_weight.extend(random.normals(k).iter().map(|x| 1.0 + 0.4 * x - norm.offset));
+            // Rows of very different sizes show a factor that went to the wrong row. The small ones show eps.
+            for row in a.values.chunks_mut(k.max(1)) {
+                let size = (9.0 * random.unit() - 4.0).exp2();
+                row.iter_mut().for_each(|x| *x *= size);
+            }
+        }
+        Self { operands: [a, gate, up], alphas, offsets, biases, residual, norm_weight }
     }
 }
 

@@ -1,13 +1,18 @@
-//! Dual GEMM cases.
+//! Cases of the dual GEMM and of the linear layer.
 
+mod draw;
+mod expected;
 mod inputs;
 mod run;
+mod tensors;
 
+pub use draw::Epilogue;
+use ferrofuse::Activation;
 use ferrofuse::DType::{self, Bf16, F16, Nvfp4};
 pub use inputs::{Inputs, Matrix};
-pub use run::Tensors;
+pub use tensors::Tensors;
 
-use crate::{Layout, Random};
+use crate::Layout;
 
 /// The element types of A, of the weights, and of C.
 pub type Types = (DType, DType, DType);
@@ -15,7 +20,9 @@ pub type Types = (DType, DType, DType);
 /// One set of types for each kind of kernel: 16-bit, NVFP4 weights, and NVFP4 on both sides.
 pub const KINDS: [Types; 3] = [(Bf16, Bf16, Bf16), (F16, Nvfp4, F16), (Nvfp4, Nvfp4, Bf16)];
 
-/// Every supported set of types.
+pub const ACTIVATIONS: [Activation; 3] = [Activation::Silu, Activation::GeluTanh, Activation::GptOss];
+
+/// Every set of types that both operations take. A linear layer's C may also be f32.
 pub const ALL_TYPES: [Types; 10] = [
     (F16, F16, F16),
     (Bf16, Bf16, Bf16),
@@ -48,7 +55,52 @@ pub enum Factor {
     Device,
 }
 
-/// One dual GEMM call.
+/// How gate and up are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Packing {
+    Apart,
+    /// The halves of one tensor, given as two views. Each has NVFP4 scales of its own.
+    Sliced,
+    /// One tensor, given whole, with one tensor of NVFP4 scales and one global scale.
+    Halves,
+    /// Likewise, with gate in the even rows and up in the odd ones.
+    Interleaved,
+}
+
+impl Packing {
+    /// Whether the call is given one tensor.
+    pub fn is_whole(self) -> bool {
+        matches!(self, Self::Halves | Self::Interleaved)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Bias {
+    /// `[N]`.
+    Shared(DType),
+    /// `[N]` for each group or batch, if the weights have those.
+    Each(DType),
+}
+
+/// What a linear layer adds to its result.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Residual {
+    Absent,
+    Of(DType),
+    /// What C holds.
+    InPlace,
+}
+
+/// The RMSNorm of A.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Norm {
+    /// The type of its weight.
+    pub dtype: DType,
+    pub eps: f32,
+    pub offset: f32,
+}
+
+/// One call of `DualGemm` or of `Linear`.
 #[derive(Clone, Debug)]
 pub struct GemmCase {
     pub seed: u64,
@@ -63,12 +115,25 @@ pub struct GemmCase {
     pub divides: bool,
     /// NVFP4 scales are in the blocked layout, padded with NaN.
     pub blocked: bool,
-    /// Gate and up are the two halves of one tensor.
-    pub fused: bool,
     pub layout: Layout,
+    /// The layout of A, C and the residual, if it is not that of the weights.
+    pub row_layout: Option<Layout>,
+    pub norm: Option<Norm>,
+    pub batch_invariant: bool,
+    /// Those of gate and up.
+    pub biases: [Option<Bias>; 2],
+    /// Both biases are one tensor, of the gate's kind, that is packed as the weights are.
+    pub packed_bias: bool,
+    pub packing: Packing,
+    pub activation: Activation,
+    pub limit: Option<f32>,
+    /// Set by [`Self::linear`].
+    pub is_linear: bool,
+    pub residual: Residual,
 }
 
 impl GemmCase {
+    /// A plain dual GEMM with no options.
     pub fn new(types: Types, sizes: [usize; 3]) -> Self {
         Self {
             seed: 0,
@@ -79,8 +144,17 @@ impl GemmCase {
             globals: Factor::Absent,
             divides: false,
             blocked: false,
-            fused: false,
             layout: Layout::Dense,
+            row_layout: None,
+            norm: None,
+            batch_invariant: false,
+            biases: [None; 2],
+            packed_bias: false,
+            packing: Packing::Apart,
+            activation: Activation::Silu,
+            limit: None,
+            is_linear: false,
+            residual: Residual::Absent,
         }
     }
 
@@ -91,42 +165,28 @@ impl GemmCase {
         Self { form: Form::Grouped(offsets), ..Self::new(types, [groups.iter().sum::<usize>() + 5, n, k]) }
     }
 
-    /// A case with any form, types, shape and layout, of at most `most_work` (see [`Self::work`]).
-    pub fn draw(seed: u64, most_work: usize) -> Self {
-        let mut random = Random::new(seed);
-        let (types, form) = (random.pick(&ALL_TYPES), random.range(0..=6));
-        let layout =
-            random.pick(&[Layout::Dense, Layout::Dense, Layout::Strided, Layout::Strided, Layout::Unaligned]);
-        let step = if types.1 == Nvfp4 { random.pick(&[16, 16, 256]) } else { random.pick(&[1, 8, 8, 64]) };
-        let mut most = [
-            random.pick(&[8, 64, 300, 2000]),
-            random.pick(&[100, 600, 5000]),
-            random.pick(&[300, 1500, 8192]),
-        ];
-        let shaped = loop {
-            let (m, k) = (random.size(most[0]), random.size(most[2]).next_multiple_of(step));
-            let n = random.size(most[1]).next_multiple_of(random.pick(&[1, 8, 8]));
-            let plain = Self::new(types, [m, n, k]);
-            let case = match form {
-                0 => Self { form: Form::Folded(random.range(1..=3)), ..plain },
-                1 => Self { form: Form::Batched(random.range(1..=4)), ..plain },
-                2 | 3 => {
-                    let count = random.pick(&[1, 2, 3, 8, 40]);
-                    let groups: Vec<usize> =
-                        (0..count).map(|_| if random.one_in(4) { 0 } else { random.size(m) }).collect();
-                    Self::grouped(types, &groups, n, k)
-                }
-                _ => plain,
-            };
-            if case.work() <= most_work && case.pairs() * n * k <= 8_000_000 {
-                break case;
-            }
-            most = most.map(|size| size - size / 8);
-        };
-        let factors = [Factor::Absent, Factor::Host, Factor::Device];
-        let (alphas, globals) = (random.pick(&factors), random.pick(&factors));
-        let (divides, blocked, fused) = (random.one_in(2), random.one_in(2), random.one_in(4));
-        Self { seed, alphas, globals, divides, blocked, fused, layout, ..shaped }
+    /// The same operands in a linear layer, which has only the gate's weights, alpha and bias.
+    #[must_use]
+    pub fn linear(self) -> Self {
+        let biases = [self.biases[0], None];
+        let packing = Packing::Apart;
+        Self {
+            is_linear: true,
+            activation: Activation::Silu,
+            limit: None,
+            packing,
+            biases,
+            packed_bias: false,
+            ..self
+        }
+    }
+
+    /// The case with a separate residual in place of C itself, so that a second run gives the first one's result.
+    #[must_use]
+    pub fn repeatable(self) -> Self {
+        let residual =
+            if self.residual == Residual::InPlace { Residual::Of(self.types.2) } else { self.residual };
+        Self { residual, ..self }
     }
 
     /// The leading dimensions of A and C, and of the weights.
@@ -154,6 +214,30 @@ impl GemmCase {
         (self.rows() + 16 * self.pairs())
             * self.sizes[1].next_multiple_of(64)
             * self.sizes[2].next_multiple_of(64)
+    }
+
+    /// The type of A, gate or up, its leading dimension, and its rows.
+    fn operand(&self, index: usize) -> (DType, Option<usize>, usize) {
+        match index {
+            0 => (self.types.0, self.leading().0, self.sizes[0]),
+            _ => (self.types.1, self.leading().1, self.sizes[1]),
+        }
+    }
+
+    /// The type of the gate's or up's bias, and its leading dimension.
+    fn bias(&self, side: usize) -> Option<(DType, Option<usize>)> {
+        self.biases[if self.packed_bias { 0 } else { side }].map(|bias| match bias {
+            Bias::Shared(dtype) => (dtype, None),
+            Bias::Each(dtype) => (dtype, self.leading().1),
+        })
+    }
+
+    fn residual_type(&self) -> Option<DType> {
+        match self.residual {
+            Residual::Absent => None,
+            Residual::Of(dtype) => Some(dtype),
+            Residual::InPlace => Some(self.types.2),
+        }
     }
 
     /// How many values a factor has: for A, and otherwise.

@@ -1,4 +1,4 @@
-//! Sums that are split among the blocks of a cluster, for every size of cluster.
+//! Accumulations that are split among the CTAs of a cluster, for every size of cluster.
 
 use std::collections::BTreeSet;
 
@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use ferrofuse::DType::{Bf16, F16, Nvfp4};
 use ferrofuse::{Arch, Device, Plan, SimulatorOptions};
 use ferrofuse_tests::attention::{AttentionCase, Keys};
-use ferrofuse_tests::dual_gemm::{Form, GemmCase};
+use ferrofuse_tests::dual_gemm::{Epilogue, Form, GemmCase};
 use ferrofuse_tests::{Case, Layout, Outcome, Suite, Target, check_cases, register, skip};
 use itertools::iproduct;
 
@@ -35,7 +35,7 @@ fn check_sizes(target: &Target, cases: Vec<impl Case>) -> Outcome {
 }
 
 fn attention(target: &Target) -> Outcome {
-    // Queries, keys, heads and head size: one row, part of a tile, a whole one, two tiles, and empty parts.
+    // Queries, keys, heads and head size: one row, part of a tile, a whole one, two tiles, and empty splits.
     let shapes = [
         (1, 700, (1, 1), 64),
         (1, 900, (14, 2), 128),
@@ -57,14 +57,15 @@ fn attention(target: &Target) -> Outcome {
 }
 
 fn nvfp4(target: &Target) -> Outcome {
-    let case = |(parts, (m, n)): (usize, (usize, usize))| GemmCase {
-        form: if (parts, m) == (2, 3) { Form::Batched(2) } else { Form::Plain },
-        layout: [Layout::Dense, Layout::Strided, Layout::Unaligned][(parts + m) % 3],
-        blocked: parts % 2 == 0,
-        ..GemmCase::new([(F16, Nvfp4, F16), (Nvfp4, Nvfp4, Bf16)][m % 2], [m, n, 512 * parts + 16 * (m % 3)])
+    let case = |(splits, (m, n)): (usize, (usize, usize))| GemmCase {
+        form: if (splits, m) == (2, 3) { Form::Batched(2) } else { Form::Plain },
+        layout: [Layout::Dense, Layout::Strided, Layout::Unaligned][(splits + m) % 3],
+        blocked: splits % 2 == 0,
+        ..GemmCase::new([(F16, Nvfp4, F16), (Nvfp4, Nvfp4, Bf16)][m % 2], [m, n, 512 * splits + 16 * (m % 3)])
     };
-    check_sizes(
-        &roomy(target)?,
-        iproduct!(2..=8, [(3, 20), (24, 72), (50, 37), (130, 40)]).map(case).collect(),
-    )
+    let cases = iproduct!(2..=8, [(3, 20), (24, 72), (50, 37), (130, 40)]).map(case).zip(0..);
+    let with_epilogue = |(case, seed): (GemmCase, u64)| {
+        GemmCase { seed, ..case }.with_epilogue(Epilogue::ALL[seed as usize % Epilogue::ALL.len()])
+    };
+    check_sizes(&roomy(target)?, cases.map(with_epilogue).collect())
 }

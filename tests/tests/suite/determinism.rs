@@ -5,14 +5,14 @@ use std::thread;
 use anyhow::{Context, Result, ensure};
 use ferrofuse::{Buffer, Error};
 use ferrofuse_tests::attention::{AttentionCase, Keys};
-use ferrofuse_tests::dual_gemm::{GemmCase, KINDS};
+use ferrofuse_tests::dual_gemm::{Epilogue, GemmCase, KINDS};
 use ferrofuse_tests::merge::MergeCase;
 use ferrofuse_tests::quantize::QuantizeCase;
 use ferrofuse_tests::{Case, Loaded, Outcome, Suite, Target, check_all, name, register};
 use itertools::iproduct;
 
 pub fn register(suite: &mut Suite) {
-    register!(suite.gpu_only: attention_1000_times, dual_gemm_1000_times);
+    register!(suite.gpu_only: attention_1000_times, gemm_1000_times);
     suite.alone(&name!(soak), |target| target.require_gpu().and_then(|()| soak(target, 100_000)));
     suite.each_path(&name!(eight_threads), |target| threads(target, 2, 32).map(drop));
 }
@@ -80,15 +80,15 @@ fn attention_1000_times(target: &Target) -> Outcome {
     repeat_1000_times(target, [case(&[(300, 1000)]), case(&[(1, 20_000)]), mixed])
 }
 
-fn dual_gemm_1000_times(target: &Target) -> Outcome {
+fn gemm_1000_times(target: &Target) -> Outcome {
     repeat_1000_times(
         target,
-        iproduct!(KINDS, [[1, 128, 8192], [200, 264, 1024]])
-            .map(|(types, sizes)| GemmCase::new(types, sizes)),
+        iproduct!(KINDS, [[1, 128, 8192], [200, 264, 1024]], [Epilogue::Silu, Epilogue::LinearF32])
+            .map(|(types, sizes, epilogue)| GemmCase::new(types, sizes).with_epilogue(epilogue).repeatable()),
     )
 }
 
-/// Eight threads, each with a stream, take turns among `kinds` random calls of each operation. Gives the free
+/// Eight threads, each with a stream, cycle through `kinds` random calls of each operation. Gives the free
 /// memory after the first and the last quarter of the `launches`.
 fn threads(target: &Target, kinds: u64, launches: usize) -> Result<[usize; 2]> {
     const THREADS: usize = 8;
@@ -97,7 +97,7 @@ fn threads(target: &Target, kinds: u64, launches: usize) -> Result<[usize; 2]> {
         let stream = target.stream()?;
         let calls = (thread * kinds..(thread + 1) * kinds).map(|seed| match seed % 8 {
             0 | 2 | 5 => repeatable(&stream, &AttentionCase::draw(seed, work)),
-            1 | 4 | 7 => repeatable(&stream, &GemmCase::draw(seed, work)),
+            1 | 4 | 7 => repeatable(&stream, &GemmCase::draw(seed, work).repeatable()),
             3 => repeatable(&stream, &MergeCase::draw(seed)),
             _ => repeatable(&stream, &QuantizeCase::draw(seed, 4096)),
         });
@@ -105,10 +105,10 @@ fn threads(target: &Target, kinds: u64, launches: usize) -> Result<[usize; 2]> {
     };
     let spin = |calls: &mut Vec<Box<dyn Repeatable>>, count: usize| -> Outcome {
         let kinds = calls.len();
-        for turn in 0..count {
-            calls[turn % kinds].launch((turn / kinds).is_multiple_of(2))?;
-            if turn % 101 == 100 {
-                calls[turn % kinds].is_unchanged()?;
+        for launch in 0..count {
+            calls[launch % kinds].launch((launch / kinds).is_multiple_of(2))?;
+            if launch % 101 == 100 {
+                calls[launch % kinds].is_unchanged()?;
             }
         }
         let refused = Buffer::<u8>::uninit(&target.device, &[1 << 39]);

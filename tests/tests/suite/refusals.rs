@@ -16,39 +16,39 @@ pub fn register(suite: &mut Suite) {
 const POOL: usize = 1 << 16;
 
 /// Zeroed inputs and poisoned outputs, from which views of any shape are cut.
-struct Bench {
-    stream: Stream,
-    halves: Buffer<bf16>,
-    bytes: Buffer<u8>,
-    failures: Vec<String>,
+pub struct Bench {
+    pub stream: Stream,
+    pub halves: Buffer<bf16>,
+    pub bytes: Buffer<u8>,
+    pub failures: Vec<String>,
 }
 
-fn cut<'a, T: Element>(pool: &'a Buffer<T>, shape: &[usize]) -> Result<View<'a, T>> {
+pub fn cut<'a, T: Element>(pool: &'a Buffer<T>, shape: &[usize]) -> Result<View<'a, T>> {
     Ok(pool.view().slice(0, ..shape.iter().product::<usize>())?.reshape(shape)?)
 }
 
-fn cut_mut<'a, T: Element>(pool: &'a mut Buffer<T>, shape: &[usize]) -> Result<ViewMut<'a, T>> {
+pub fn cut_mut<'a, T: Element>(pool: &'a mut Buffer<T>, shape: &[usize]) -> Result<ViewMut<'a, T>> {
     Ok(pool.view_mut().slice(0, ..shape.iter().product::<usize>())?.reshape(shape)?)
 }
 
 impl Bench {
-    fn new(target: &Target) -> Result<Self> {
+    pub fn new(target: &Target) -> Result<Self> {
         let stream = target.stream()?;
         let (halves, bytes) = (Buffer::zeros(&stream, &[POOL])?, Buffer::zeros(&stream, &[POOL])?);
         Ok(Self { stream, halves, bytes, failures: Vec::new() })
     }
 
-    fn output<T: Element>(&self) -> Result<Buffer<T>> {
+    pub fn output<T: Element>(&self) -> Result<Buffer<T>> {
         Ok(Buffer::from_slice(&self.stream, &[poison(); POOL], &[POOL])?)
     }
 
-    fn is_untouched<T: Element>(&self, output: &Buffer<T>) -> Outcome {
+    pub fn is_untouched<T: Element>(&self, output: &Buffer<T>) -> Outcome {
         let data = output.to_vec(&self.stream)?;
         every(POOL, "elements were written by a refused call", |index| is_poison(&data[index]))
     }
 
     /// Reports every refusal that went wrong, and checks that the stream still runs a call.
-    fn finish(self) -> Outcome {
+    pub fn finish(self) -> Outcome {
         ensure!(self.failures.is_empty(), "{}", self.failures.join("\n"));
         let case = AttentionCase::new(&[(1, 5)]);
         case.verify(&case.inputs(), &Loaded::on(self.stream, &case, &case.inputs())?.run()?)
@@ -72,10 +72,11 @@ pub fn misjudged(result: ferrofuse::Result<()>, name: &str, kind: ArgumentKind) 
 /// Runs each call, and notes those that are not refused as stated.
 macro_rules! refused {
     ($bench:ident: $($call:expr => $name:literal, $kind:expr;)+) => {$(
-        let problem = misjudged($call.run(&$bench.stream), $name, $kind);
+        let problem = $crate::refusals::misjudged($call.run(&$bench.stream), $name, $kind);
         $bench.failures.extend(problem.map(|problem| format!("{} {problem}", stringify!($call))));
     )+};
 }
+pub(crate) use refused;
 
 fn dual_gemm(target: &Target) -> Outcome {
     let mut bench = Bench::new(target)?;
@@ -131,7 +132,7 @@ fn short_workspace(target: &Target) -> Outcome {
     let (mut out, kv) = (bench.output::<bf16>()?, cut(&bench.halves, &[1, 1000, 1, 64])?);
     let mut call = Attention::new(kv.slice(1, ..1)?, kv, kv, cut_mut(&mut out, &[1, 1, 1, 64])?).splits(9);
     let bytes = call.plan(&target.device)?.workspace_bytes();
-    ensure!(bytes > 0, "more parts than a cluster has blocks need a workspace");
+    ensure!(bytes > 0, "more splits than a cluster has CTAs need a workspace");
     let result = call.run_with(&bench.stream, &mut Buffer::zeros(&bench.stream, &[bytes - 1])?);
     let is_right = matches!(result, Err(Error::WorkspaceTooSmall { needed, .. }) if needed == bytes);
     ensure!(is_right, "one byte short of {bytes} gave {result:?}");

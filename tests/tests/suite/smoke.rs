@@ -2,7 +2,7 @@
 
 use ferrofuse::DType;
 use ferrofuse_tests::attention::{AttentionCase, Keys};
-use ferrofuse_tests::dual_gemm::{GemmCase, KINDS};
+use ferrofuse_tests::dual_gemm::{Epilogue, GemmCase, KINDS};
 use ferrofuse_tests::merge::MergeCase;
 use ferrofuse_tests::quantize::QuantizeCase;
 use ferrofuse_tests::{Case, Layout, Outcome, Suite, Target, check_cases, register};
@@ -18,6 +18,10 @@ fn dual_gemm(target: &Target) -> Outcome {
         .collect::<Vec<_>>();
     cases.extend(KINDS.map(|types| GemmCase::grouped(types, &[70, 0, 3], 40, 128)));
     cases.push(GemmCase { layout: Layout::Unaligned, ..GemmCase::new(KINDS[0], [20, 21, 99]) });
+    for (types, sizes) in iproduct!(KINDS, [[70, 40, 144], [3, 24, 1024]]) {
+        let epilogues = [Epilogue::Gated, Epilogue::LinearF32, Epilogue::Normalised];
+        cases.extend(epilogues.map(|epilogue| GemmCase::new(types, sizes).with_epilogue(epilogue)));
+    }
     check_cases(target, cases)
 }
 

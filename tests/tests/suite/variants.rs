@@ -1,44 +1,51 @@
 //! Every shipped kernel is reached, and checked against the reference.
 //!
 //! Nothing here knows the kernels or the planners. The plan query is put to many random cases, and for each
-//! kernel that turns up, the best of its cases are run.
+//! kernel that turns up, the best of its cases are run. A GEMM kernel gets cases with every kind of epilogue.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use anyhow::{Result, ensure};
 use ferrofuse::{Arch, Kernel};
 use ferrofuse_tests::attention::{AttentionCase, Keys};
-use ferrofuse_tests::dual_gemm::GemmCase;
 use ferrofuse_tests::layer::{AdvanceCase, EmbeddingCase, NormCase, RopeCase, SampleCase};
+use ferrofuse_tests::dual_gemm::{Epilogue, GemmCase};
 use ferrofuse_tests::merge::MergeCase;
 use ferrofuse_tests::quantize::QuantizeCase;
 use ferrofuse_tests::{Case, Outcome, SIMULATED_PATHS, Suite, Target, check_all, name, register, skip};
+use itertools::iproduct;
 
 const DRAWS: u64 = 4000;
 /// The kernels are shared among this many tests, which run in parallel.
-const PARTS: usize = 8;
+const SHARDS: usize = 8;
 
 pub fn register(suite: &mut Suite) {
-    register!(suite.once: all_are_reached_on_the_simulator);
+    register!(suite.once: all_are_reached_on_the_simulator, gemm_kernels_meet_every_epilogue);
     register!(suite.gpu_only: all_are_reached_on_this_gpu);
-    for part in 0..PARTS {
-        suite.each_path(&format!("{}::{part}", name!(check)), move |target| {
+    for shard in 0..SHARDS {
+        suite.each_path(&format!("{}::{shard}", name!(check)), move |target| {
             let found = search(target)?;
-            check_all(found.values().skip(part).step_by(PARTS).flatten(), |case| (case.check)(target))
+            check_all(found.values().skip(shard).step_by(SHARDS).flatten(), |case| (case.check)(target))
         });
     }
 }
 
+/// Whether a case may miss the kernel, its work beyond what is affordable, and its work. Lower is better.
+type Rank = (bool, usize, Reverse<usize>);
+
 struct Candidate {
-    /// Lower is better.
-    rank: (bool, usize, Reverse<usize>),
+    rank: Rank,
     check: Box<dyn Fn(&Target) -> Outcome + Send + Sync>,
 }
 
-/// The best cases for each kernel, by its name and architecture.
-type Found = BTreeMap<String, Vec<Candidate>>;
+/// The best cases for each kernel, by its name and architecture, and for a GEMM by the epilogue.
+type Found = BTreeMap<(String, Option<Epilogue>), Vec<Candidate>>;
+
+fn is_reached(found: &Found, kernel: &str) -> bool {
+    found.keys().any(|(label, _)| label == kernel)
+}
 
 fn label(kernel: &Kernel) -> String {
     format!("{} ({:?})", kernel.name(), kernel.arch())
@@ -56,11 +63,13 @@ fn search(target: &Target) -> Result<Arc<Found>> {
 
 fn draw_all(target: &Target) -> Result<Found> {
     let mut found = Found::new();
-    // On a large chip some tiles suit few shapes.
+    // On a large GPU some tiles suit few shapes.
     for seed in 0..target.scaled(8 * DRAWS, DRAWS) {
         let most = target.scaled(4_000_000_000, 16_000_000) << (seed % 3 * 2);
         let gemm = GemmCase::draw(seed, most);
-        offer(&mut found, target, gemm.work(), true, gemm)?;
+        for epilogue in Epilogue::ALL {
+            offer_gemm(&mut found, target, epilogue, gemm.clone().with_epilogue(epilogue))?;
+        }
         // Lengths on the device may send every sequence to another kernel, and a window may leave little to
         // do.
         let attention = AttentionCase::draw(seed, most / 2);
@@ -85,11 +94,27 @@ fn draw_all(target: &Target) -> Result<Found> {
 /// kernel, and is as large as the target can afford.
 fn offer<C: Case>(found: &mut Found, target: &Target, work: usize, is_sure: bool, case: C) -> Outcome {
     let (affordable, kept) = target.scaled((1_000_000_000, 3), (20_000_000, 2));
-    let rank = (!is_sure, work.saturating_sub(affordable), Reverse(work));
+    keep(found, target, None, (!is_sure, work.saturating_sub(affordable), Reverse(work)), kept, case)
+}
+
+/// As [`offer`], but with fewer and smaller cases, since each kernel gets them for every epilogue.
+fn offer_gemm(found: &mut Found, target: &Target, epilogue: Epilogue, case: GemmCase) -> Outcome {
+    let (work, (affordable, kept)) = (case.work(), target.scaled((1_000_000_000, 2), (8_000_000, 1)));
+    keep(found, target, Some(epilogue), (false, work.saturating_sub(affordable), Reverse(work)), kept, case)
+}
+
+fn keep<C: Case>(
+    found: &mut Found,
+    target: &Target,
+    epilogue: Option<Epilogue>,
+    rank: Rank,
+    kept: usize,
+    case: C,
+) -> Outcome {
     for kernel in
         case.plan(&target.device).map_err(|error| error.context(format!("planning {case:?}")))?.kernels()
     {
-        let (best, case) = (found.entry(label(kernel)).or_default(), case.clone());
+        let (best, case) = (found.entry((label(kernel), epilogue)).or_default(), case.clone());
         best.push(Candidate { rank, check: Box::new(move |target| case.check(target).map(drop)) });
         best.sort_by_key(|candidate| candidate.rank);
         best.truncate(kept);
@@ -100,19 +125,35 @@ fn offer<C: Case>(found: &mut Found, target: &Target, work: usize, is_sure: bool
 fn all_are_reached_on_the_simulator() -> Outcome {
     let mut missing: Vec<String> = ferrofuse::kernels().map(label).collect();
     ensure!(!missing.is_empty(), "the library has no kernels");
-    for (_, card, arch) in SIMULATED_PATHS {
-        let found = search(&Target::simulated(card, arch)?)?;
-        missing.retain(|kernel| !found.contains_key(kernel));
+    for (_, gpu, arch) in SIMULATED_PATHS {
+        let found = search(&Target::simulated(gpu, arch)?)?;
+        missing.retain(|kernel| !is_reached(&found, kernel));
     }
     ensure!(missing.is_empty(), "no case reaches {missing:?}");
     Ok(())
 }
 
-/// A card may have no use for a kernel that is meant for less shared memory, or for more. That is worth
+/// Each kernel that some plain dual GEMM chooses is also checked with each of the other epilogues.
+fn gemm_kernels_meet_every_epilogue() -> Outcome {
+    let mut met = BTreeSet::new();
+    for (_, gpu, arch) in SIMULATED_PATHS {
+        met.extend(search(&Target::simulated(gpu, arch)?)?.keys().cloned());
+    }
+    let kernels = met.iter().filter(|(_, epilogue)| *epilogue == Some(Epilogue::Silu));
+    let wanted = iproduct!(kernels, [Epilogue::Gated, Epilogue::Linear, Epilogue::LinearF32]);
+    let missing: Vec<_> = wanted
+        .map(|((kernel, _), epilogue)| (kernel.clone(), Some(epilogue)))
+        .filter(|it| !met.contains(it))
+        .collect();
+    ensure!(!met.is_empty() && missing.is_empty(), "no case reaches {missing:?}");
+    Ok(())
+}
+
+/// A GPU may have no use for a kernel that is meant for less shared memory, or for more. That is worth
 /// knowing, but is no failure.
 fn all_are_reached_on_this_gpu(target: &Target) -> Outcome {
     let (found, arch): (_, Arch) = (search(target)?, target.arch);
     let kernels = ferrofuse::kernels().filter(|kernel| kernel.arch() == arch);
-    let missing: Vec<String> = kernels.map(label).filter(|kernel| !found.contains_key(kernel)).collect();
-    if missing.is_empty() { Ok(()) } else { Err(skip(format!("no case on this card reaches {missing:?}"))) }
+    let missing: Vec<String> = kernels.map(label).filter(|kernel| !is_reached(&found, kernel)).collect();
+    if missing.is_empty() { Ok(()) } else { Err(skip(format!("no case on this GPU reaches {missing:?}"))) }
 }

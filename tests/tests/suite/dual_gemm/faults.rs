@@ -45,9 +45,9 @@ fn two_streams_at_once(target: &Target) -> Outcome {
         let mut both = [load(0)?, load(1)?];
         for _ in 0..target.scaled(20, 1) {
             // With no workspace of the caller's, so that any state that the streams share is the library's.
-            (0..target.scaled(20, 2)).try_for_each(|turn| both[turn % 2].1.launch_bare())?;
+            (0..target.scaled(20, 2)).try_for_each(|call| both[call % 2].1.launch_bare())?;
             both.iter_mut().try_for_each(|(alone, loaded)| {
-                same("c, as when run alone", &loaded.finish()?.bits, &alone.bits)
+                same("c, as when run alone", &loaded.finish()?.bits(), &alone.bits())
             })?;
         }
         Ok(())

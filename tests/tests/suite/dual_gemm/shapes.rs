@@ -3,14 +3,16 @@
 use anyhow::ensure;
 use ferrofuse::Arch;
 use ferrofuse::DType::{Bf16, F16, Nvfp4};
-use ferrofuse_tests::dual_gemm::{ALL_TYPES, Factor, Form, GemmCase, KINDS};
+use ferrofuse_tests::dual_gemm::{
+    ACTIVATIONS, ALL_TYPES, Epilogue, Factor, Form, GemmCase, KINDS, Packing, Residual,
+};
 use ferrofuse_tests::{Case, Layout, Outcome, Suite, Target, check_all, check_cases, name, register, skip};
 use itertools::iproduct;
 
 pub fn register(suite: &mut Suite) {
-    suite.seeded(&name!(random), 480, 200, random);
+    suite.seeded(&name!(random), 1200, 240, random);
     register!(suite.each_path:
-        every_type, every_form, token_counts, tall_tiles, tiles_in_turns, long_sums, any_k_and_n,
+        every_type, every_form, token_counts, tall_tiles, ping_pong_tiles, split_k, any_k_and_n,
         unaligned_pointers, extreme_gates, empty_tensors);
     register!(suite.gpu_only: model_sizes);
     register!(suite.alone: far_strides);
@@ -25,14 +27,15 @@ fn every_type(target: &Target) -> Outcome {
 }
 
 fn every_form(target: &Target) -> Outcome {
-    let options = [(Factor::Host, Layout::Dense, true), (Factor::Device, Layout::Strided, false)];
+    let options =
+        [(Factor::Host, Layout::Dense, Packing::Sliced), (Factor::Device, Layout::Strided, Packing::Apart)];
     let cases = iproduct!(KINDS, [Form::Plain, Form::Folded(3), Form::Batched(3)], options).map(
-        |(types, form, (factor, layout, fused))| GemmCase {
+        |(types, form, (factor, layout, packing))| GemmCase {
             form,
             alphas: factor,
             globals: factor,
             layout,
-            fused,
+            packing,
             ..GemmCase::new(types, [21, 72, 80])
         },
     );
@@ -72,14 +75,14 @@ fn tall_tiles(target: &Target) -> Outcome {
     with_kernel(target, "320x48", iproduct!([257, 270, 311, 320, 601], widths).map(|(m, n)| [m, n, 520]))
 }
 
-/// With odd and even numbers of tiles for each block, and fewer steps than stages or more.
-fn tiles_in_turns(target: &Target) -> Outcome {
+/// With odd and even numbers of tiles for each CTA, and fewer K tiles than stages or more.
+fn ping_pong_tiles(target: &Target) -> Outcome {
     let widths = target.scaled([12_672, 19_001], [384, 571]);
     with_kernel(target, "turns", iproduct!([256, 371], widths, [72, 456]).map(|(m, n, k)| [m, n, k]))
 }
 
-/// Few tiles and a long K, where the sum is split; SiLU must come after all of it.
-fn long_sums(target: &Target) -> Outcome {
+/// Few tiles and a long K, where K is split. The activation must come after the partial results are added.
+fn split_k(target: &Target) -> Outcome {
     let sizes = target.scaled(
         [[1, 128, 8192], [16, 264, 28_672], [200, 72, 7184]],
         [[1, 16, 8192], [9, 24, 2064], [70, 8, 1040]],
@@ -107,10 +110,13 @@ fn unaligned_pointers(target: &Target) -> Outcome {
     check_cases(target, cases)
 }
 
-/// Gates far to both sides, where a careless SiLU loses its relative accuracy or overflows.
+/// Gates far to both sides, where a careless activation loses its relative accuracy or overflows.
 fn extreme_gates(target: &Target) -> Outcome {
     check_all(
-        iproduct!([1, 70], [F16, Bf16]).map(|(m, dtype)| GemmCase::new((dtype, dtype, Bf16), [m, 256, 8])),
+        iproduct!([1, 70], [F16, Bf16], ACTIVATIONS).map(|(m, dtype, activation)| GemmCase {
+            activation,
+            ..GemmCase::new((dtype, dtype, Bf16), [m, 256, 8])
+        }),
         |case| {
             let mut inputs = super::first_elements(&case, [super::ONE; 3]);
             for (column, gate) in inputs.operands[1].values.iter_mut().step_by(8).enumerate() {
@@ -134,7 +140,12 @@ fn empty_tensors(target: &Target) -> Outcome {
         iproduct!(KINDS, [(&[][..], 16), (&[0, 0], 16), (&[3, 4], 0)])
             .map(|(types, (groups, k))| GemmCase::grouped(types, groups, 8, k)),
     );
-    check_cases(target, cases)
+    // With K = 0 the biases and the residual are the whole result.
+    let cases = iproduct!(cases, Epilogue::ALL).zip(0..);
+    check_cases(
+        target,
+        cases.map(|((case, epilogue), seed)| GemmCase { seed, ..case }.with_epilogue(epilogue)),
+    )
 }
 
 fn model_sizes(target: &Target) -> Outcome {
@@ -145,19 +156,23 @@ fn model_sizes(target: &Target) -> Outcome {
         GemmCase::new((Bf16, Bf16, Bf16), [16, 14_336, 2048]),
         GemmCase::new((Bf16, Nvfp4, Bf16), [1, 14_336, 4096]),
         GemmCase::new((Nvfp4, Nvfp4, F16), [512, 4096, 7168]),
+        GemmCase::new((Bf16, Bf16, Bf16), [1, 8192, 2048]).with_epilogue(Epilogue::Normalised),
+        GemmCase::new((Bf16, Bf16, Bf16), [1, 4096, 14_336]).with_epilogue(Epilogue::Linear),
+        GemmCase::new((Bf16, Bf16, Bf16), [32, 6144, 4096]).with_epilogue(Epilogue::Linear),
+        GemmCase::new((Bf16, Bf16, Bf16), [2048, 4096, 4096]).with_epilogue(Epilogue::Linear),
+        GemmCase::new((Bf16, Bf16, Bf16), [3, 50_257, 768]).with_epilogue(Epilogue::LinearF32),
+        GemmCase::grouped((Bf16, Nvfp4, Bf16), &[40, 0, 300, 7], 2880, 2880).with_epilogue(Epilogue::Gated),
     ];
     check_cases(target, cases)
 }
 
-/// Each outer dimension in turn spans 2^32 elements, in A, the weights and C.
+/// Each outer dimension in turn spans 2^32 elements, in A, the weights, the residual and C.
 fn far_strides(target: &Target) -> Outcome {
     target.require_memory(33)?;
-    let cases =
-        iproduct!(KINDS, [(0, Form::Batched(5)), (0, Form::Grouped(vec![0, 3, 3, 9])), (1, Form::Plain)])
-            .map(|(types, (dim, form))| GemmCase {
-                layout: Layout::Far(dim),
-                form,
-                ..GemmCase::new(types, [9, 24, 64])
-            });
+    let forms = [(0, Form::Batched(5)), (0, Form::Grouped(vec![0, 3, 3, 9])), (1, Form::Plain)];
+    let cases = iproduct!(KINDS, forms).flat_map(|(types, (dim, form))| {
+        let case = GemmCase { layout: Layout::Far(dim), form, ..GemmCase::new(types, [9, 24, 64]) };
+        [GemmCase { residual: Residual::Of(Bf16), ..case.clone().linear() }, case]
+    });
     check_cases(target, cases)
 }
