@@ -64,10 +64,7 @@ impl Timed for Attention {
         if let [lengths, table] = indices {
             call = call.kv_lens(lengths).page_table(table).max_kv_len(self.keys);
         }
-        if let Action::Run(workspace) = action {
-            call.run_with(stream, workspace)?;
-        }
-        Ok(call.plan(stream.device())?)
+        action.apply(stream, call)
     }
 
     fn probe(&self, inputs: &Inputs, place: f64) -> Result<Probe> {

@@ -1,6 +1,6 @@
 //! The benchmark's sets: the fixed ones, and those that a seed draws.
 
-use super::problem::{Attention, Gemm, Problem, Quantised};
+use super::problem::{Attention, Gemm, GemmOp, Problem, Quantised};
 use crate::random::Random;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -27,6 +27,8 @@ impl Case {
 const CONTEST: [[usize; 3]; 4] = [[256, 4096, 7168], [512, 4096, 7168], [256, 3072, 4096], [512, 3072, 7168]];
 const DECODE: [[usize; 3]; 3] = [[1, 14336, 4096], [16, 14336, 4096], [64, 14336, 4096]];
 const PREFILL: [[usize; 3]; 3] = [[512, 14336, 4096], [4096, 14336, 4096], [8192, 3072, 1024]];
+/// N and K of Llama-8B's QKV, output and down projections.
+const LINEAR: [[usize; 2]; 3] = [[6144, 4096], [4096, 4096], [4096, 14336]];
 /// Experts, N and K.
 const EXPERTS: [[usize; 3]; 2] = [[8, 14336, 4096], [128, 768, 2048]];
 
@@ -57,6 +59,7 @@ pub fn fixed() -> Vec<Case> {
         let routed = |m| Some(Random::new(0).routing(m, experts));
         cases.extend([256, 8192].map(|m| gemm("grouped", [m, n, k], Quantised::None, routed(m))));
     }
+    cases.extend([1, 32, 2048].into_iter().flat_map(|m| LINEAR.map(|[n, k]| linear([m, n, k]))));
 
     for (set, shapes) in [("attention-short", &SHORT[..]), ("attention-prefill", &LONG)] {
         cases.extend(
@@ -159,8 +162,13 @@ pub fn sweep(seed: u64) -> Vec<Case> {
 
 fn gemm(set: &'static str, [m, n, k]: [usize; 3], quantised: Quantised, offsets: Option<Vec<i32>>) -> Case {
     let groups = offsets.as_ref().map_or(String::new(), |offsets| format!("G{} ", offsets.len() - 1));
-    let problem = Problem::DualGemm(Gemm { m, n, k, quantised, offsets });
+    let problem = Problem::Gemm(Gemm { op: GemmOp::DualGemm, m, n, k, quantised, offsets });
     Case { set, shape: format!("{groups}M{m} N{n} K{k}"), problem, baseline: None }
+}
+
+fn linear([m, n, k]: [usize; 3]) -> Case {
+    let problem = Gemm { op: GemmOp::Linear, m, n, k, quantised: Quantised::None, offsets: None };
+    Case { problem: Problem::Gemm(problem), ..gemm("linear", [m, n, k], Quantised::None, None) }
 }
 
 fn attention(set: &'static str, it: Attention) -> Case {
@@ -199,6 +207,14 @@ mod tests {
         assert_eq!(fixed().iter().filter(|case| case.matches("gemm-, Short")).count(), 14);
     }
 
+    /// The peers script reads these, from other builds too.
+    #[test]
+    fn a_problem_names_its_operation() {
+        for (filter, op) in [("decode M1 N", "dual-gemm"), ("M1 N6144", "linear"), ("uneven", "attention")] {
+            assert_eq!(serde_json::json!(only(filter).problem)["op"], op);
+        }
+    }
+
     #[test]
     fn work_is_counted_by_what_is_visible() {
         let pairs = |filter| only(filter).problem.flops() / (4.0 * 8.0 * 64.0);
@@ -212,16 +228,14 @@ mod tests {
 
     #[test]
     fn every_row_is_routed_and_unevenly() {
-        let Problem::DualGemm(Gemm { offsets: Some(offsets), .. }) = only("G8 M8192").problem else {
-            panic!()
-        };
+        let Problem::Gemm(Gemm { offsets: Some(offsets), .. }) = only("G8 M8192").problem else { panic!() };
         let sizes: Vec<i32> = offsets.windows(2).map(|pair| pair[1] - pair[0]).collect();
         assert_eq!((offsets[0], sizes.len(), offsets[8]), (0, 8, 8192));
         assert!(2 * sizes.iter().min().unwrap() < *sizes.iter().max().unwrap());
     }
 
     #[test]
-    fn a_seed_names_a_sweep_that_fits_a_small_card() {
+    fn a_seed_names_a_sweep_that_fits_a_small_gpu() {
         assert_eq!(sweep(7), sweep(7));
         assert_ne!(sweep(7), sweep(8));
         assert!((0..20).flat_map(sweep).all(|case| (1.0..2.2e9).contains(&case.problem.bytes())));

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use ferrofuse::reference::Expected;
-use ferrofuse::{Buffer, Element, Plan, Stream, View, ViewMut, bf16};
+use ferrofuse::{Buffer, Element, Operation, Plan, Stream, View, ViewMut, bf16};
 
 use super::problem::Problem;
 use crate::failure::{Failure, Result};
@@ -89,6 +89,16 @@ pub enum Action<'a> {
     Run(ViewMut<'a, u8>),
 }
 
+impl Action<'_> {
+    /// Does this with `call`, and gives its plan.
+    pub fn apply(self, stream: &Stream, mut call: impl Operation) -> Result<Plan> {
+        if let Self::Run(workspace) = self {
+            call.run_with(stream, workspace)?;
+        }
+        Ok(call.plan(stream.device())?)
+    }
+}
+
 pub trait Timed: Sync {
     fn needs(&self) -> Needs;
 
@@ -110,7 +120,7 @@ pub trait Timed: Sync {
 impl Problem {
     pub fn timed(&self) -> &dyn Timed {
         match self {
-            Self::DualGemm(problem) => problem,
+            Self::Gemm(problem) => problem,
             Self::Attention(problem) => problem,
         }
     }
@@ -176,13 +186,14 @@ pub fn shaped<'a>(output: &'a mut Buffer<bf16>, shape: &[usize]) -> Result<ViewM
 
 #[cfg(test)]
 mod tests {
-    use super::super::problem::{Attention, Gemm, Quantised};
+    use super::super::problem::{Attention, Gemm, GemmOp, Quantised};
     use super::*;
 
     /// The benchmark's own calls and samples, at sizes that the simulator can take.
     #[test]
     fn samples_pass_a_true_result_and_fail_a_missing_one() -> Result<()> {
-        let gemm = |quantised, offsets| Problem::DualGemm(Gemm { m: 20, n: 72, k: 128, quantised, offsets });
+        let gemm =
+            |op, quantised, offsets| Problem::Gemm(Gemm { op, m: 20, n: 72, k: 128, quantised, offsets });
         let attention = |queries, window: Option<usize>, paged| {
             let (q_heads, kv_heads, causal) = (4, 2, window.is_some());
             Problem::Attention(Attention {
@@ -198,9 +209,10 @@ mod tests {
             })
         };
         let problems = [
-            gemm(Quantised::None, Some(vec![0, 0, 7, 7, 20])),
-            gemm(Quantised::Weights, None),
-            gemm(Quantised::All, None),
+            gemm(GemmOp::DualGemm, Quantised::None, Some(vec![0, 0, 7, 7, 20])),
+            gemm(GemmOp::DualGemm, Quantised::Weights, None),
+            gemm(GemmOp::DualGemm, Quantised::All, None),
+            gemm(GemmOp::Linear, Quantised::None, None),
             attention(70, Some(9), None),
             attention(1, None, Some(vec![70, 19])),
         ];

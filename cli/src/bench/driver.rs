@@ -9,13 +9,13 @@ use serde_json::json;
 use super::cases::Case;
 use super::protocol::{Entrant, Reply, Request};
 use super::timer::METHOD;
-use super::{Programme, Variant};
+use super::{Lineup, Variant};
 use crate::failure::{Failure, Result};
 use crate::text::{print_row, say};
 
 const WIDTHS: [usize; 5] = [19, 34, 8, 8, 6];
 
-/// This program with the same arguments, and `--serve`.
+/// This executable with the same arguments, and `--serve`.
 struct Server {
     process: Child,
     replies: io::Lines<BufReader<ChildStdout>>,
@@ -28,7 +28,7 @@ impl Server {
         let mut command = Command::new(std::env::current_exe()?);
         let mut process = command.args(arguments).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
         let mut replies = BufReader::new(process.stdout.take().expect("it is piped")).lines();
-        // The programme, which this side knows already.
+        // The list of cases, which this side knows already.
         replies.next();
         Ok(Self { process, replies })
     }
@@ -65,7 +65,7 @@ impl Tally {
     }
 }
 
-pub fn run(programme: &Programme, as_json: bool) -> Result<()> {
+pub fn run(lineup: &Lineup, as_json: bool) -> Result<()> {
     let mut server = Server::start()?;
     match server.ask(&Request::Precompile) {
         Reply::Failed { message, .. } => return Err(Failure::Other(message)),
@@ -76,19 +76,19 @@ pub fn run(programme: &Programme, as_json: bool) -> Result<()> {
         print_row(&["set", "shape", "us", "TFLOP/s", "TB/s", "kernel"], &WIDTHS)?;
     }
     let mut failures = 0;
-    for (index, case) in programme.cases.iter().enumerate() {
+    for (index, case) in lineup.cases.iter().enumerate() {
         let mut tallies: Vec<(Entrant, Tally)> =
-            programme.entrants(index).map(|it| (it, Tally::default())).collect();
+            lineup.entrants(index).map(|it| (it, Tally::default())).collect();
         for round in 0..METHOD.rounds {
             let mut order: Vec<_> = tallies.iter_mut().filter(|(_, tally)| tally.error.is_none()).collect();
             if round % 2 == 1 {
                 order.reverse();
             }
-            order.into_iter().try_for_each(|(entrant, tally)| take_turn(&mut server, *entrant, tally))?;
+            order.into_iter().try_for_each(|(entrant, tally)| run_burst(&mut server, *entrant, tally))?;
         }
         failures += tallies.iter().filter(|(_, tally)| tally.error.is_some()).count();
         for (variant, tallies) in
-            programme.variants.iter().zip(tallies.chunk_by(|a, b| a.0.variant == b.0.variant))
+            lineup.variants.iter().zip(tallies.chunk_by(|a, b| a.0.variant == b.0.variant))
         {
             let print = if as_json { print_json } else { print_text };
             print(case, variant, &tallies[0].1, tallies.get(1).map(|(_, baseline)| baseline))?;
@@ -97,7 +97,7 @@ pub fn run(programme: &Programme, as_json: bool) -> Result<()> {
     if failures > 0 { Err(Failure::Other(format!("{failures} of the measurements failed"))) } else { Ok(()) }
 }
 
-fn take_turn(server: &mut Server, entrant: Entrant, tally: &mut Tally) -> Result<()> {
+fn run_burst(server: &mut Server, entrant: Entrant, tally: &mut Tally) -> Result<()> {
     match server.ask(&Request::Burst(entrant)) {
         Reply::Timed { kernel, micros } => {
             tally.kernel = kernel;

@@ -4,7 +4,7 @@ mod attention;
 mod cases;
 mod data;
 mod driver;
-mod dual_gemm;
+mod gemm;
 mod problem;
 mod protocol;
 mod server;
@@ -54,12 +54,12 @@ impl Variant {
 }
 
 /// All that a run times.
-struct Programme {
+struct Lineup {
     cases: Vec<Case>,
     variants: Vec<Variant>,
 }
 
-impl Programme {
+impl Lineup {
     fn new(arguments: &Arguments) -> Result<Self> {
         let mut cases = arguments.sweep.map_or_else(cases::fixed, cases::sweep);
         let mut sets: Vec<&str> = cases.iter().map(|case| case.set).collect();
@@ -91,6 +91,6 @@ fn or_default<T: Clone>(choices: &[T]) -> Vec<Option<T>> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let programme = Programme::new(arguments)?;
-    if arguments.serve { server::serve(&programme) } else { driver::run(&programme, arguments.json) }
+    let lineup = Lineup::new(arguments)?;
+    if arguments.serve { server::serve(&lineup) } else { driver::run(&lineup, arguments.json) }
 }

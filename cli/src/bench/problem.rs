@@ -5,8 +5,17 @@ use serde::Serialize;
 #[derive(Clone, Debug, PartialEq, Serialize)]
 #[serde(tag = "op", rename_all = "kebab-case")]
 pub enum Problem {
-    DualGemm(Gemm),
     Attention(Attention),
+    /// It names its own operation.
+    #[serde(untagged)]
+    Gemm(Gemm),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum GemmOp {
+    DualGemm,
+    Linear,
 }
 
 /// Which operands are NVFP4. The others are bf16.
@@ -20,6 +29,7 @@ pub enum Quantised {
 
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct Gemm {
+    pub op: GemmOp,
     pub m: usize,
     pub n: usize,
     pub k: usize,
@@ -52,7 +62,7 @@ impl Problem {
     /// The floating-point operations that the result needs.
     pub fn flops(&self) -> f64 {
         match self {
-            Self::DualGemm(it) => 4.0 * (it.m * it.n * it.k) as f64,
+            Self::Gemm(it) => 2.0 * (it.projections() * it.m * it.n * it.k) as f64,
             Self::Attention(it) => {
                 let pairs = |sequence| (0..it.queries).map(move |query| it.visible(sequence, query).len());
                 4.0 * ((0..it.batch).flat_map(pairs).sum::<usize>() * it.q_heads * it.head_size) as f64
@@ -63,10 +73,10 @@ impl Problem {
     /// The bytes moved if each input that matters is read once, and the output is written once.
     pub fn bytes(&self) -> f64 {
         match self {
-            Self::DualGemm(it) => {
+            Self::Gemm(it) => {
                 let size = |nvfp4: bool| if nvfp4 { 0.5 + 1.0 / 16.0 } else { 2.0 };
                 let used = |offsets: &Vec<i32>| offsets.windows(2).filter(|pair| pair[0] < pair[1]).count();
-                let weights = 2 * it.offsets.as_ref().map_or(1, used) * it.n * it.k;
+                let weights = it.projections() * it.offsets.as_ref().map_or(1, used) * it.n * it.k;
                 (it.m * it.k) as f64 * size(it.quantised == Quantised::All)
                     + weights as f64 * size(it.quantised != Quantised::None)
                     + 2.0 * (it.m * it.n) as f64
@@ -81,6 +91,14 @@ impl Problem {
 }
 
 impl Gemm {
+    /// How many weight tensors A is multiplied by.
+    pub fn projections(&self) -> usize {
+        match self.op {
+            GemmOp::DualGemm => 2,
+            GemmOp::Linear => 1,
+        }
+    }
+
     pub fn groups(&self) -> usize {
         self.offsets.as_ref().map_or(1, |offsets| offsets.len() - 1)
     }

@@ -1,6 +1,6 @@
 //! The JSON lines between a driver (`bench` itself, or the peers script) and `bench --serve`.
 //!
-//! The server first prints its programme, then answers each request with one line. Timing in a process of
+//! The server first prints its list of cases, then answers each request with one line. Timing in a process of
 //! its own lets the driver go on after a kernel that faults or hangs.
 
 use serde::{Deserialize, Serialize};

@@ -14,16 +14,16 @@ use super::data::{Action, Data, Probe};
 use super::problem::Problem;
 use super::protocol::{Entrant, Reply, Request};
 use super::timer::{self, METHOD, Timer};
-use super::{Programme, Variant};
+use super::{Lineup, Variant};
 use crate::failure::{Failure, Result, refuse};
 use crate::{backend, precompile};
 
-pub fn serve(programme: &Programme) -> Result<()> {
-    let labels: Vec<String> = programme.variants.iter().map(|variant| variant.label()).collect();
-    let cases: Vec<Value> = programme.cases.iter().map(describe).collect();
+pub fn serve(lineup: &Lineup) -> Result<()> {
+    let labels: Vec<String> = lineup.variants.iter().map(|variant| variant.label()).collect();
+    let cases: Vec<Value> = lineup.cases.iter().map(describe).collect();
     writeln!(io::stdout(), "{}", json!({"method": METHOD, "variants": labels, "cases": cases}))?;
 
-    let mut server = Server::new(programme);
+    let mut server = Server::new(lineup);
     for line in io::stdin().lines() {
         let request =
             serde_json::from_str(&line?).map_err(|why| Failure::BadInput(format!("bad request: {why}")))?;
@@ -81,7 +81,7 @@ fn summary(plan: &Plan) -> String {
 }
 
 struct Server<'a> {
-    programme: &'a Programme,
+    lineup: &'a Lineup,
     /// One for each variant.
     streams: Vec<Stream>,
     data: Data,
@@ -92,7 +92,7 @@ struct Server<'a> {
     probes: HashMap<bool, Vec<Probe>>,
 }
 
-impl Programme {
+impl Lineup {
     fn problem(&self, entrant: Entrant) -> Result<&Problem> {
         let case = self.cases.get(entrant.case).filter(|_| entrant.variant < self.variants.len());
         match case.map(|case| (&case.problem, &case.baseline, entrant.baseline)) {
@@ -103,15 +103,15 @@ impl Programme {
 }
 
 impl<'a> Server<'a> {
-    fn new(programme: &'a Programme) -> Result<Self> {
+    fn new(lineup: &'a Lineup) -> Result<Self> {
         let device = Device::cuda(0)?;
         let stream_for = |variant: &Variant| Ok(backend::with_arch(&device, variant.arch)?.stream()?);
-        let streams = programme.variants.iter().map(stream_for).collect::<Result<Vec<Stream>>>()?;
-        let problems = programme.cases.iter().flat_map(|case| {
+        let streams = lineup.variants.iter().map(stream_for).collect::<Result<Vec<Stream>>>()?;
+        let problems = lineup.cases.iter().flat_map(|case| {
             std::iter::once(&case.problem).chain(case.baseline.iter().map(|(_, problem)| problem))
         });
         let (data, timer) = (Data::new(&streams[0], problems)?, Timer::new(&streams[0])?);
-        Ok(Self { programme, streams, data, timer, graphs: HashMap::new(), probes: HashMap::new() })
+        Ok(Self { lineup, streams, data, timer, graphs: HashMap::new(), probes: HashMap::new() })
     }
 
     fn answer(&mut self, request: Request) -> Reply {
@@ -127,9 +127,9 @@ impl<'a> Server<'a> {
     }
 
     fn precompile(&mut self) -> Result<Reply> {
-        let programme = self.programme;
-        let entrants = (0..programme.cases.len()).flat_map(|case| programme.entrants(case));
-        // An entrant that cannot be planned or loaded says so in its turn.
+        let lineup = self.lineup;
+        let entrants = (0..lineup.cases.len()).flat_map(|case| lineup.entrants(case));
+        // An entrant that cannot be planned or loaded says so at its first burst.
         let plans: Vec<Plan> = entrants.filter_map(|entrant| Some(self.plan(entrant).ok()?.0)).collect();
         let device = self.streams[0].device();
         precompile::fill_cache(device, plans.iter().flat_map(Plan::kernels))?;
@@ -138,8 +138,8 @@ impl<'a> Server<'a> {
 
     /// Also leaves the entrant's tuning in force.
     fn plan(&mut self, entrant: Entrant) -> Result<(Plan, Vec<Buffer<i32>>)> {
-        let problem = self.programme.problem(entrant)?.timed();
-        if let Some(tune) = &self.programme.variants[entrant.variant].tune {
+        let problem = self.lineup.problem(entrant)?.timed();
+        if let Some(tune) = &self.lineup.variants[entrant.variant].tune {
             // SAFETY: Rust's own readers take a lock, and the driver reads its settings when it starts or
             // compiles, which it does only on this thread.
             unsafe { std::env::set_var("FERROFUSE_TUNE", tune) };
@@ -151,7 +151,7 @@ impl<'a> Server<'a> {
 
     fn prepare(&mut self, entrant: Entrant) -> Result<(Graph, String)> {
         let (plan, indices) = self.plan(entrant)?;
-        let (problem, stream) = (self.programme.problem(entrant)?.timed(), &self.streams[entrant.variant]);
+        let (problem, stream) = (self.lineup.problem(entrant)?.timed(), &self.streams[entrant.variant]);
         plan.kernels().try_for_each(|kernel| ferrofuse::testing::load(stream.device(), kernel))?;
         let mut workspace = Buffer::uninit(stream.device(), &[plan.workspace_bytes()])?;
         let run =
@@ -162,7 +162,7 @@ impl<'a> Server<'a> {
     }
 
     fn burst(&mut self, entrant: Entrant) -> Result<Reply> {
-        let problem = self.programme.problem(entrant)?;
+        let problem = self.lineup.problem(entrant)?;
         if !self.graphs.keys().any(|earlier| earlier.case == entrant.case) {
             self.graphs.clear();
             self.probes.clear();
@@ -176,7 +176,7 @@ impl<'a> Server<'a> {
         }
         let ((graph, kernel), stream) = (&self.graphs[&entrant], &self.streams[entrant.variant]);
         // A baseline is launched as often as the problem that it stands beside.
-        let launches = timer::launches(&self.programme.cases[entrant.case].problem);
+        let launches = timer::launches(&self.lineup.cases[entrant.case].problem);
         let checked_burst = || -> Result<Vec<f64>> {
             self.data.poison(stream, problem)?;
             let micros = self.timer.burst(stream, graph, launches)?;

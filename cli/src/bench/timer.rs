@@ -11,13 +11,13 @@ use crate::failure::Result;
 /// The peers script reads this from the server, and follows it.
 #[derive(Serialize)]
 pub struct Method {
-    /// Bursts for each entrant. Entrants take turns, in an order that reverses each round.
+    /// Bursts for each entrant. Entrants alternate, in an order that reverses each round.
     pub rounds: usize,
-    /// The idle time before a burst, in which a card that was slowed by heat or power recovers.
+    /// The idle time before a burst, in which a GPU that was slowed by heat or power recovers.
     rest_ms: u64,
     /// What a flush reads. Writing would leave dirty lines, whose eviction the timed kernel would pay for.
     flush_bytes: usize,
-    /// Flushes that open a burst. They let the host get ahead, so that the card never waits for a launch.
+    /// Flushes that open a burst. They let the host get ahead, so that the GPU never waits for a launch.
     lead_in: usize,
     /// The first launches of a burst, whose times are dropped.
     warm_ups: usize,
@@ -27,7 +27,7 @@ pub const METHOD: Method = Method { rounds: 2, rest_ms: 20, flush_bytes: 256 << 
 
 /// The timed launches in a burst. It follows from the problem alone, so that every entrant gets as many.
 pub fn launches(problem: &Problem) -> usize {
-    // About 8 ms of a Hopper card's time, flushes included.
+    // About 8 ms of a Hopper GPU's time, flushes included.
     let micros = (problem.flops() / 700e6).max(problem.bytes() / 3e6) + 80.0;
     ((8000.0 / micros) as usize).clamp(5, 25)
 }

@@ -1,18 +1,19 @@
-//! A dual GEMM on the benchmark's data.
+//! A dual GEMM or a linear layer on the benchmark's data.
 
 use std::ops::Range;
 
 use ferrofuse::reference::{self, Pick, Values};
-use ferrofuse::{Buffer, DualGemm, Nvfp4, Operand, Plan, Stream};
+use ferrofuse::{Buffer, DualGemm, Linear, Nvfp4, Operand, Plan, Stream};
 
 use super::data::{Action, Data, Inputs, Needs, Probe, Timed, along, lay_out, shaped};
-use super::problem::{Gemm, Quantised};
+use super::problem::{Gemm, GemmOp, Quantised};
 use crate::failure::Result;
 
 const PROBED_COLUMNS: usize = 40;
 
 impl Gemm {
-    /// Where A, gate and up lie, counted in elements, and whether that is in the NVFP4 pools.
+    /// Where A, gate and up lie, counted in elements, and whether that is in the NVFP4 pools. A linear
+    /// layer has the gate's weights alone.
     fn operands(&self) -> [(Range<usize>, bool); 3] {
         let weights = self.groups() * self.n * self.k;
         let [a, gate, up] = lay_out([self.m * self.k, weights, weights]);
@@ -20,7 +21,7 @@ impl Gemm {
         [(a, self.quantised == Quantised::All), (gate, nvfp4_weights), (up, nvfp4_weights)]
     }
 
-    /// Brings the sums to about unit variance, as trained weights do.
+    /// Brings the products to about unit variance, as trained weights do.
     fn alpha(&self) -> f32 {
         (self.k as f32).sqrt().recip()
     }
@@ -28,7 +29,8 @@ impl Gemm {
 
 impl Timed for Gemm {
     fn needs(&self) -> Needs {
-        let end = |nvfp4| self.operands().into_iter().rfind(|it| it.1 == nvfp4).map_or(0, |it| it.0.end);
+        let operands = &self.operands()[..=self.projections()];
+        let end = |nvfp4| operands.iter().rfind(|it| it.1 == nvfp4).map_or(0, |it| it.0.end);
         Needs { values: end(false), nvfp4: end(true), output: self.m * self.n }
     }
 
@@ -61,16 +63,18 @@ impl Timed for Gemm {
         let [a, gate, up] = self.operands();
         let weights = &[self.groups(), self.n][usize::from(self.offsets.is_none())..];
         let c = shaped(&mut data.output, &[self.m, self.n])?;
-        let mut call =
-            DualGemm::new(operand(a, &[self.m])?, operand(gate, weights)?, operand(up, weights)?, c)
-                .alphas(self.alpha(), self.alpha());
-        if let [offsets] = indices {
-            call = call.group_offsets(offsets);
+        let (a, gate) = (operand(a, &[self.m])?, operand(gate, weights)?);
+        match self.op {
+            GemmOp::DualGemm => {
+                let call =
+                    DualGemm::new(a, gate, operand(up, weights)?, c).alphas(self.alpha(), self.alpha());
+                action.apply(stream, indices.iter().fold(call, DualGemm::group_offsets))
+            }
+            GemmOp::Linear => {
+                let call = Linear::new(a, gate, c).alpha(self.alpha());
+                action.apply(stream, indices.iter().fold(call, Linear::group_offsets))
+            }
         }
-        if let Action::Run(workspace) = action {
-            call.run_with(stream, workspace)?;
-        }
-        Ok(call.plan(stream.device())?)
     }
 
     fn probe(&self, inputs: &Inputs, place: f64) -> Result<Probe> {
@@ -101,10 +105,18 @@ impl Timed for Gemm {
             true => Values::Bf16(values),
             false => Values::Nvfp4 { codes, scales },
         });
-        let alpha = [self.alpha()];
-        let problem =
-            reference::DualGemm::new(a, gate, up, [1, columns.len(), self.k]).alphas(&alpha, &alpha);
-        let places = columns.iter().map(|column| row * self.n + column).collect();
-        Ok(Probe { places, expected: problem.evaluate(Pick::All, Pick::All)? })
+        let (alpha, sizes) = ([self.alpha()], [1, columns.len(), self.k]);
+        let expected = match self.op {
+            GemmOp::DualGemm => reference::DualGemm::new(a, gate, up, sizes)
+                .alphas(&alpha, &alpha)
+                .evaluate(Pick::All, Pick::All),
+            GemmOp::Linear => {
+                reference::Linear::new(a, gate, sizes).alpha(&alpha).evaluate(Pick::All, Pick::All)
+            }
+        };
+        Ok(Probe {
+            places: columns.iter().map(|column| row * self.n + column).collect(),
+            expected: expected?,
+        })
     }
 }
