@@ -13,6 +13,19 @@ pub fn base(mut address: u64) -> u64 {
     address
 }
 
+/// `mad.wide.u32`: `address + index * stride`. In a loop that moves `address`, only the index then takes a register.
+/// LLVM would compute the 64-bit product ahead of the loop, and keep that.
+#[inline(always)]
+pub fn indexed(address: u64, index: u32, stride: u32) -> u64 {
+    let sum: u64;
+    // SAFETY: the instruction touches only these registers.
+    unsafe {
+        asm!("mad.wide.u32 {}, {}, {}, {};",
+            out(reg64) sum, in(reg32) index, in(reg32) stride, in(reg64) address, options(pure, nomem, nostack))
+    };
+    sum
+}
+
 /// Defines a load and a store of one register's worth or less.
 macro_rules! scalar {
     ($($load:ident, $store:ident: $type:ty = $suffix:literal;)+) => {$(

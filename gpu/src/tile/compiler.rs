@@ -2,12 +2,19 @@
 
 use core::ops::Range;
 
-use crate::ptx::math::opaque;
+use crate::ptx::math::{blend, opaque};
 
 /// `range`, for a loop that must stay a loop. The build unrolls every loop whose bounds are constants.
 #[inline(always)]
 pub fn rolled(range: Range<u32>) -> Range<u32> {
     range.start..opaque(range.end)
+}
+
+/// `if condition { chosen } else { other }`, with both computed. LLVM turns a choice between the results of `asm!` into a
+/// branch, and loads on either side of a branch wait for each other.
+#[inline(always)]
+pub fn select(condition: bool, chosen: u32, other: u32) -> u32 {
+    blend(if condition { u32::MAX } else { 0 }, chosen, other)
 }
 
 /// `value`, computed as a unit. LLVM would otherwise regroup a sum that it is part of, and so move terms that are
@@ -29,6 +36,23 @@ pub fn zero_varying_with(counter: u32) -> u32 {
 #[inline(always)]
 pub fn zero_after(value: f32) -> u32 {
     (value < 0.0) as u32
+}
+
+/// `array(index)`, for an index below `COUNT` that is known only at run time. Indexing registers that way would move them
+/// to local memory, so this selects among them all.
+#[inline(always)]
+pub fn pick<const COUNT: usize, E: Copy, const LEN: usize>(
+    index: u32,
+    array: impl Fn(usize) -> [E; LEN],
+) -> [E; LEN] {
+    let mut picked = array(0);
+    for other in 1..COUNT {
+        let candidate = array(other);
+        for i in 0..LEN {
+            picked[i] = if index == other as u32 { candidate[i] } else { picked[i] };
+        }
+    }
+    picked
 }
 
 /// Marks the consumers' branch, so that the producer's code is laid out right after the entry point. It is then

@@ -1,6 +1,7 @@
 //! Single floats in global memory, of a type that is chosen at run time. Nothing here branches, so a run of loads
 //! is in flight together.
 
+use super::compiler::select;
 use super::{pack, unpack};
 use crate::abi::{Dtype, FloatType};
 use crate::ptx::global;
@@ -15,8 +16,8 @@ pub unsafe fn load(float: FloatType, address: u64, exists: bool) -> f32 {
     // SAFETY: the caller's promise, for the one load that is made.
     let bits =
         unsafe { global::ld_u32_or(address, exists & wide, global::ld_u16_or(address, exists & !wide, 0)) };
-    let narrow = if float == FloatType::F16 { unpack(Dtype::F16, bits) } else { unpack(Dtype::Bf16, bits) };
-    if wide { f32::from_bits(bits) } else { narrow[0] }
+    let (f16, bf16) = (unpack(Dtype::F16, bits)[0].to_bits(), unpack(Dtype::Bf16, bits)[0].to_bits());
+    f32::from_bits(select(wide, bits, select(float == FloatType::F16, f16, bf16)))
 }
 
 /// Rounds `value` and stores it, if its place `exists`.
@@ -30,6 +31,6 @@ pub unsafe fn store(float: FloatType, address: u64, value: f32, exists: bool) {
     // SAFETY: the caller's promise, for the one store that is made.
     unsafe {
         global::st_u32_if(address, value.to_bits(), exists & wide);
-        global::st_u16_if(address, if float == FloatType::F16 { f16 } else { bf16 }, exists & !wide);
+        global::st_u16_if(address, select(float == FloatType::F16, f16, bf16), exists & !wide);
     }
 }

@@ -131,11 +131,14 @@ impl<const W: usize> Accumulator<W> {
     pub fn for_each(&mut self, mut visit: impl FnMut(usize, u32, &mut f32)) {
         for group in 0..Self::GROUPS {
             for row in 0..2 {
-                let mut pair = self.pair(row, group);
+                // Not through `pair` and `set_pair`: LLVM would then carry each pair round a loop as one 64-bit value.
                 for i in 0..2 {
-                    visit(row, (8 * group + i) as u32, &mut pair[i]);
+                    visit(
+                        row,
+                        (8 * group + i) as u32,
+                        &mut self.0[group / 2][2 * pair_index(row, group) + i],
+                    );
                 }
-                self.set_pair(row, group, pair);
             }
         }
     }

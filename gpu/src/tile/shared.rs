@@ -113,18 +113,18 @@ impl<T: Element, const R: usize, const C: usize> SharedTile<T, R, C> {
         at
     }
 
-    /// Zeroes `rows`, whose end is a multiple of 4. A proxy fence must follow before wgmma reads them.
+    /// Zeroes `rows`, four at a time. A proxy fence must follow before wgmma reads them.
     ///
     /// # Safety
     /// The rows lie within the tile, and are this warp's to write.
     #[inline(always)]
     pub unsafe fn clear_rows(self, _: Warp, rows: Range<u32>) {
-        for four in rolled(rows.start / 4..rows.end / 4) {
+        for four in rolled(rows.start / 4..rows.end.div_ceil(4)) {
             let row = 4 * four + lane_id() / 8;
             for panel in 0..Self::PANELS {
                 let address = self.row_address(panel, row) + lane_id() % 8 * 16;
                 // SAFETY: the caller's promise.
-                unsafe { shared::st_v4_if(address, [0; 4], row >= rows.start) };
+                unsafe { shared::st_v4_if(address, [0; 4], rows.contains(&row)) };
             }
         }
     }

@@ -39,7 +39,10 @@ impl<T: Float16, const K: usize> Left<T, K> for Operand<T, K> {
 
     #[inline(always)]
     fn fragment(&self, _: usize, k: usize) -> A {
-        A::Registers(self.0[k].0)
+        // Word by word. Copied whole, two of them overlay the other variant's descriptor, and LLVM then keeps that
+        // pair as one 64-bit value, which it unpacks after the wgmma's fence.
+        let [a, b, c, d] = self.0[k].0;
+        A::Registers([a, b, c, d])
     }
 }
 

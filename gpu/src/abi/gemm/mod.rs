@@ -125,7 +125,7 @@ params! {
         pub unused: u32,
     }
 
-    /// Rows of A and of the weights are 16-byte aligned, and K is a positive multiple of 8.
+    /// Rows of A and of the weights are 16-byte aligned and under 4 GiB apart. K is a positive multiple of 8.
     pub struct StreamingParams {
         pub a: Matrix,
         pub weights: [DenseSlot; 2],

@@ -1,7 +1,7 @@
 //! The GEMM kernels' tiles, and the resources that follow from them. A tile's columns count once for both slots.
 
 use crate::abi::swizzle::PANEL_ROW_BYTES;
-use crate::abi::{Bounds, HOPPER_SHARED_BYTES, inbox_bytes, ring_bytes};
+use crate::abi::{Bounds, Dtype, HOPPER_SHARED_BYTES, inbox_bytes, ring_bytes};
 
 /// How the consumer warpgroups of the wgmma kernel share its tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -49,6 +49,11 @@ impl WgmmaTile {
             "a consumer holds a whole tile's accumulators"
         );
         Bounds { threads: 128 * (self.warpgroups() + 1), blocks: 1 }
+    }
+
+    /// Whether it has the registers for a linear layer's epilogue.
+    pub const fn takes_linear(self) -> bool {
+        self.slabs() == 1
     }
 
     /// The TMA boxes in which A's rows are loaded. One has at most 256 rows.
@@ -188,9 +193,15 @@ impl StreamingTile {
         Self::STAGE_BYTES / (4 * self.columns)
     }
 
-    /// Whether there are registers to load the tokens a K tile ahead.
-    pub const fn loads_tokens_ahead(self) -> bool {
+    /// Whether there are registers to load the tokens a K tile ahead, and what the epilogue needs before the main loop.
+    pub const fn loads_ahead(self) -> bool {
         self.tokens <= 16
+    }
+
+    /// Whether the kernel can apply an RMSNorm to A. In f16, an element times its weight could overflow before its row
+    /// is divided by the RMS. The tile with the most tokens in a K tile has no registers for the weights.
+    pub const fn folds_norm(self, dtype: Dtype) -> bool {
+        matches!(dtype, Dtype::Bf16) && self.tokens * self.k_tile() <= 2048
     }
 
     /// A token's partial results from one warp: a pair of f32 for each column, and then its sum of squares. The

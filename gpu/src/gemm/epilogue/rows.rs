@@ -1,13 +1,18 @@
 //! The epilogue for a warp whose accumulators' rows are rows of C.
+//!
+//! The accumulators are only ever read here, a pair at a time. If a branch or a loop changed them, ptxas would copy
+//! them out of the registers that wgmma needs, and the larger tiles would spill.
 
-use super::{Epilogue, gated, results, store_elements};
+use super::{Epilogue, gated, store_elements};
 use crate::abi::gemm::EpilogueKind;
-use crate::abi::{Dtype, Matrix};
+use crate::abi::{Dtype, FloatType, Matrix};
 use crate::ptx::global;
 use crate::ptx::math::fma;
 use crate::ptx::warp::lane_id_here;
-use crate::tile::compiler::rolled;
-use crate::tile::{Accumulator, Warp, chunk_column, chunk_row, float, lane_column, lane_row, unpack};
+use crate::tile::compiler::{pick, rolled, zero_varying_with};
+use crate::tile::{
+    Accumulator, Float16, Warp, chunk_column, chunk_row, float, lane_column, lane_row, unpack,
+};
 
 /// A warp's 16 rows and `16 * W` columns of a tile.
 #[derive(Clone, Copy)]
@@ -24,6 +29,30 @@ struct LaneRow {
     address: u64,
     /// How many columns exist from there. There are none in a row that the tile does not own.
     columns: u32,
+}
+
+/// The biases of a warp's columns. Lane `l` holds those of columns `l`, `l + 32` and so on.
+struct Biases<const W: usize> {
+    warp: Warp,
+    loaded: [f32; W],
+}
+
+/// Adding this changes nothing, not even the sign of a zero, so the compiler drops it.
+const NO_BIAS: f32 = -0.0;
+
+impl<const W: usize> Biases<W> {
+    /// Those of this lane's pair in column group `group`.
+    #[inline(always)]
+    fn pair(&self, group: usize) -> [f32; 2] {
+        let (bits, lane) = (self.loaded[group / 4].to_bits(), group as u32 % 4 * 8 + lane_column());
+        [f32::from_bits(self.warp.shuffle(bits, lane)), f32::from_bits(self.warp.shuffle(bits, lane + 1))]
+    }
+}
+
+/// A pair of a linear layer's results.
+#[inline(always)]
+fn linear(product: [f32; 2], factor: f32, bias: [f32; 2], residual: [f32; 2]) -> [f32; 2] {
+    [fma(product[0], factor, bias[0] + residual[0]), fma(product[1], factor, bias[1] + residual[1])]
 }
 
 impl<'a, const W: usize> WarpRows<'a, W> {
@@ -61,85 +90,229 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         }
     }
 
-    /// Stores both slots' accumulators, as C or as the partial results of a split K.
+    /// Stores both slots' accumulators, as C or as the partial results of a split K. `T` is the operands' type.
     #[inline(always)]
-    pub fn store(&self, accumulators: [Accumulator<W>; 2]) {
-        self.store_with(accumulators, |_, _| false);
+    pub fn store<T: Float16>(&self, accumulators: &[Accumulator<W>; 2]) {
+        self.store_with::<T>(true, accumulators, |_, _| false);
     }
 
     /// [`Self::store`], but packed 16-bit results are first offered to `try_store`, with their corner in C as column,
-    /// row and batch. It says whether it has stored them.
+    /// row and batch. It says whether it has stored them. A kernel that is only ever given gated GEMMs says so, and
+    /// leaves the rest out.
     #[inline(always)]
-    pub fn store_with(
+    pub fn store_with<T: Float16>(
         &self,
-        accumulators: [Accumulator<W>; 2],
+        may_be_linear: bool,
+        accumulators: &[Accumulator<W>; 2],
         try_store: impl Fn([u32; 3], [[u32; 4]; W]) -> bool,
     ) {
-        let output = self.epilogue.output;
-        if self.epilogue.schedule.splits.get() > 1 {
-            return self.store_partial(&accumulators);
-        }
-        let [mut values, second] = self.apply(accumulators);
-        let (mut column, mut left) = (self.column, results(output));
-        loop {
-            if output.residual.address != 0 {
-                self.add_residual(column, &mut values);
+        let Epilogue { output, schedule, tile, .. } = self.epilogue;
+        let store = #[inline(always)]
+        |column: u32, fragments: [[u32; 4]; W]| {
+            if !try_store([column, self.row, tile.batch], fragments) {
+                self.store_packed(column, fragments);
             }
-            if let Some(dtype) = output.c_type.get().narrow() {
-                let fragments = values.packed(dtype);
-                if !try_store([column, self.row, self.epilogue.tile.batch], fragments) {
-                    self.store_packed(column, fragments);
-                }
-            } else {
-                self.store_f32(column, &values);
+        };
+        if schedule.splits.get() > 1 {
+            self.store_partial(accumulators);
+        } else if !(may_be_linear && output.kind.is(EpilogueKind::Linear)) {
+            store(self.column, self.apply_gate(accumulators));
+        } else if self.is_linear_in_pairs::<T>() {
+            for slot in 0..2 {
+                let column = self.column + slot as u32 * output.slot_distance;
+                store(column, self.linear_in_pairs::<T>(column, &accumulators[slot]));
             }
-            // A count that the compiler cannot see through keeps this loop rolled, and its code half as long.
-            left = crate::tile::compiler::as_written(left - 1);
-            if left == 0 {
-                break;
+        } else if self.is_plain_f32() {
+            for slot in 0..2 {
+                self.store_plain_f32(self.column + slot as u32 * output.slot_distance, &accumulators[slot]);
             }
-            (values, column) = (second, column + output.slot_distance);
+        } else {
+            self.store_linear_by_element(accumulators);
         }
     }
 
-    /// The results, before their residual. A gated GEMM has only the first.
+    /// A gated GEMM's results, rounded to C's type.
     #[inline(always)]
-    fn apply(&self, [mut first, mut second]: [Accumulator<W>; 2]) -> [Accumulator<W>; 2] {
+    fn apply_gate(&self, [gate, up]: &[Accumulator<W>; 2]) -> [[u32; 4]; W] {
         let Epilogue { output, factors, .. } = self.epilogue;
+        let dtype = if output.c_type.is(FloatType::F16) { Dtype::F16 } else { Dtype::Bf16 };
         if output.kind.is(EpilogueKind::Silu) {
-            return [first.zip(&second, |gate, up| factors.silu(gate, up)), second];
+            return gate.zip(up, |gate, up| factors.silu(gate, up)).packed(dtype);
         }
-        self.scale_and_add_bias(0, &mut first);
-        self.scale_and_add_bias(1, &mut second);
-        if output.kind.is(EpilogueKind::Gated) {
-            first = first.zip(&second, |gate, up| gated(&output.activation, gate, up));
+        let (biases, mut fragments) =
+            ([self.biases(0, self.column), self.biases(1, self.column)], [[0; 4]; W]);
+        for fragment in 0..W {
+            let mut results = Accumulator::<1>::ZERO;
+            for group in 2 * fragment..2 * fragment + 2 {
+                let (gate_bias, up_bias) = (biases[0].pair(group), biases[1].pair(group));
+                for row in 0..2 {
+                    let (gate, up) = (gate.pair(row, group), up.pair(row, group));
+                    let result = #[inline(always)]
+                    |i: usize| {
+                        let products =
+                            [fma(gate[i], factors.0[0], gate_bias[i]), fma(up[i], factors.0[1], up_bias[i])];
+                        gated(&output.activation, products[0], products[1])
+                    };
+                    results.set_pair(row, group % 2, [result(0), result(1)]);
+                }
+            }
+            [fragments[fragment]] = results.packed(dtype);
         }
-        [first, second]
+        fragments
     }
 
-    /// The lanes load the biases of 32 columns at a time, and each then fetches its own by shuffles.
+    /// Whether C and any residual have the operands' type, and the residual can be read a pair at a time.
     #[inline(always)]
-    fn scale_and_add_bias(&self, slot: usize, values: &mut Accumulator<W>) {
-        let Epilogue { output, tile, factors, .. } = self.epilogue;
-        let (bias, factor) = (&output.biases[slot], factors.0[slot]);
-        if bias.address == 0 {
-            return values.for_each(|_, _, value| *value *= factor);
+    fn is_linear_in_pairs<T: Float16>(&self) -> bool {
+        let output = self.epilogue.output;
+        let residual_in_pairs = (output.residual_type.get().narrow() == Some(T::DTYPE))
+            & (output.residual.alignment() >= 4)
+            & output.n.is_multiple_of(2);
+        (output.c_type.get().narrow() == Some(T::DTYPE))
+            & ((output.residual.address == 0) | residual_in_pairs)
+    }
+
+    /// A linear layer's results for the slot that starts at `column`, rounded to `T`.
+    #[inline(always)]
+    fn linear_in_pairs<T: Float16>(&self, column: u32, products: &Accumulator<W>) -> [[u32; 4]; W] {
+        if self.epilogue.output.biases[0].address == 0 {
+            self.linear_with_bias::<T>(column, products, |_| [NO_BIAS; 2])
+        } else {
+            let biases = self.biases(0, column);
+            self.linear_with_bias::<T>(
+                column,
+                products,
+                #[inline(always)]
+                |group| biases.pair(group),
+            )
         }
-        let (first, mut loaded) = (self.column + slot as u32 * output.slot_distance + lane_id_here(), 0.0);
+    }
+
+    #[inline(always)]
+    fn linear_with_bias<T: Float16>(
+        &self,
+        column: u32,
+        products: &Accumulator<W>,
+        bias: impl Fn(usize) -> [f32; 2],
+    ) -> [[u32; 4]; W] {
+        let residuals = [self.residual_row(0, column), self.residual_row(1, column)];
+        let (factor, mut results) = (self.epilogue.factors.0[0], Accumulator::<W>::ZERO);
         for group in 0..Accumulator::<W>::GROUPS {
-            if group.is_multiple_of(4) {
-                let column = first + 8 * group as u32;
-                // SAFETY: the bias has a value for each column of C.
-                loaded =
-                    unsafe { float::load(bias.float.get(), bias.at(tile.group, column), column < output.n) };
-            }
-            let lane = group as u32 % 4 * 8 + lane_column();
-            let biases = [0, 1].map(|i| f32::from_bits(self.warp.shuffle(loaded.to_bits(), lane + i)));
+            let bias = bias(group);
             for row in 0..2 {
-                let [a, b] = values.pair(row, group);
-                values.set_pair(row, group, [fma(a, factor, biases[0]), fma(b, factor, biases[1])]);
+                let (address, exists) =
+                    (residuals[row].address + 16 * group as u64, 8 * (group as u32) < residuals[row].columns);
+                // SAFETY: the pair is aligned and in the residual, and only this warp may write it.
+                let residual = unpack(T::DTYPE, unsafe { global::ld_u32_or(address, exists, 0) });
+                results.set_pair(row, group, linear(products.pair(row, group), factor, bias, residual));
             }
         }
+        results.packed(T::DTYPE)
+    }
+
+    /// Whether C is f32 that can be written a pair at a time, with nothing to add, as logits are.
+    #[inline(always)]
+    fn is_plain_f32(&self) -> bool {
+        let output = self.epilogue.output;
+        let in_pairs = (output.c.alignment() >= 8) & output.n.is_multiple_of(2);
+        output.c_type.is(FloatType::F32)
+            & in_pairs
+            & (output.residual.address == 0)
+            & (output.biases[0].address == 0)
+    }
+
+    #[inline(always)]
+    fn store_plain_f32(&self, column: u32, products: &Accumulator<W>) {
+        let Epilogue { output, factors, .. } = self.epilogue;
+        for row in 0..2 {
+            let LaneRow { address, columns } = self.lane_row(&output.c, 4, row, column);
+            for group in 0..Accumulator::<W>::GROUPS {
+                let [a, b] = linear(products.pair(row, group), factors.0[0], [NO_BIAS; 2], [0.0; 2]);
+                // SAFETY: the pair is aligned and in C, and is this lane's alone.
+                unsafe {
+                    global::st_v2_if(
+                        address + 32 * group as u64,
+                        [a.to_bits(), b.to_bits()],
+                        8 * (group as u32) < columns,
+                    )
+                };
+            }
+        }
+    }
+
+    /// Stores a linear layer's results with any types and at any alignment. This is rare, so it is a loop, which picks
+    /// out one fragment of the accumulators at a time.
+    #[inline(always)]
+    fn store_linear_by_element(&self, accumulators: &[Accumulator<W>; 2]) {
+        let Epilogue { output, tile, factors, .. } = self.epilogue;
+        let (bias, c_type, residual_type) =
+            (&output.biases[0], output.c_type.get(), output.residual_type.get());
+        for index in rolled(0..2 * W as u32) {
+            let (slot, fragment) = if index < W as u32 { (0, index) } else { (1, index - W as u32) };
+            let of_slot = #[inline(always)]
+            |slot: usize| pick::<W, _, _>(fragment, |fragment| accumulators[slot].0[fragment]);
+            let mut products = Accumulator([pick::<2, _, _>(slot, of_slot)]);
+            let [batch, group] = [tile.batch, tile.group].map(|it| it + zero_varying_with(index));
+            let first = self.column + slot * output.slot_distance + 16 * fragment + lane_column();
+            products.for_each(
+                #[inline(always)]
+                |lower, offset, product| {
+                    let (row, column) = (self.row + lane_row() + 8 * lower as u32, first + offset);
+                    let exists = tile.owns_row(row) & (column < output.n);
+                    let at = |matrix: &Matrix, float: FloatType| {
+                        matrix.row(batch, row) + column as u64 * float.bytes() as u64
+                    };
+                    // SAFETY: an element that exists has its bias and its residual, if the call does, and is this lane's alone.
+                    unsafe {
+                        let loaded = float::load(
+                            bias.float.get(),
+                            bias.at(group, column),
+                            exists & (bias.address != 0),
+                        );
+                        let residual = float::load(
+                            residual_type,
+                            at(&output.residual, residual_type),
+                            exists & (output.residual.address != 0),
+                        );
+                        let addend = residual + if bias.address != 0 { loaded } else { NO_BIAS };
+                        float::store(
+                            c_type,
+                            at(&output.c, c_type),
+                            fma(*product, factors.0[0], addend),
+                            exists,
+                        );
+                    }
+                },
+            );
+        }
+    }
+
+    /// Starts loading a slot's biases from `column` on.
+    #[inline(always)]
+    fn biases(&self, slot: usize, column: u32) -> Biases<W> {
+        let Epilogue { output, tile, .. } = self.epilogue;
+        let (bias, mut loaded) = (&output.biases[slot], [0.0; W]);
+        for i in 0..W.div_ceil(2) {
+            let column = column + 32 * i as u32 + lane_id_here();
+            // SAFETY: a bias that is present has a value for each column of C.
+            let value = unsafe {
+                float::load(
+                    bias.float.get(),
+                    bias.at(tile.group, column),
+                    (bias.address != 0) & (column < output.n),
+                )
+            };
+            loaded[i] = if bias.address != 0 { value } else { NO_BIAS };
+        }
+        Biases { warp: self.warp, loaded }
+    }
+
+    /// [`Self::lane_row`] of a 16-bit residual, which has no columns if there is none.
+    #[inline(always)]
+    fn residual_row(&self, lower: usize, column: u32) -> LaneRow {
+        let residual = &self.epilogue.output.residual;
+        let row = self.lane_row(residual, 2, lower, column);
+        LaneRow { columns: if residual.address != 0 { row.columns } else { 0 }, ..row }
     }
 
     #[inline(always)]
@@ -152,71 +325,30 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         }
     }
 
-    #[inline(always)]
-    fn add_residual(&self, column: u32, values: &mut Accumulator<W>) {
-        let output = self.epilogue.output;
-        let float = output.residual_type.get();
-        let rows = [0, 1].map(|row| self.lane_row(&output.residual, float.bytes(), row, column));
-        if float.narrow().is_some() & (output.residual.alignment() >= 4) & output.n.is_multiple_of(2) {
-            for group in 0..Accumulator::<W>::GROUPS {
-                for row in 0..2 {
-                    let (address, exists) =
-                        (rows[row].address + 16 * group as u64, 8 * (group as u32) < rows[row].columns);
-                    // SAFETY: the pair is aligned and in the residual, and only this warp may write it.
-                    let pair = unsafe { global::ld_u32_or(address, exists, 0) };
-                    let (f16, bf16) = (unpack(Dtype::F16, pair), unpack(Dtype::Bf16, pair));
-                    let ([a, b], [c, d]) = (
-                        values.pair(row, group),
-                        if float.narrow() == Some(Dtype::F16) { f16 } else { bf16 },
-                    );
-                    values.set_pair(row, group, [a + c, b + d]);
-                }
-            }
-        } else {
-            values.for_each(|row, offset, value| {
-                let address = rows[row].address + (offset * float.bytes()) as u64;
-                // SAFETY: the element is in the residual, and only this warp may write it.
-                *value += unsafe { float::load(float, address, offset < rows[row].columns) };
-            });
-        }
-    }
-
     /// Stores 16-bit results at any alignment.
     #[inline(always)]
-    fn store_packed(&self, column: u32, fragments: [[u32; 4]; W]) {
+    fn store_packed(&self, first_column: u32, fragments: [[u32; 4]; W]) {
         let Epilogue { output, tile, .. } = self.epilogue;
-        let (row, column) = (self.row + chunk_row(), column + chunk_column());
+        let (row, column) = (self.row + chunk_row(), first_column + chunk_column());
         let address = global::base(output.c.row(tile.batch, row) + 2 * column as u64);
         let columns = if tile.owns_row(row) { output.n.saturating_sub(column) } else { 0 };
-        for fragment in 0..W {
-            let (address, columns) =
-                (address + 32 * fragment as u64, columns.saturating_sub(16 * fragment as u32));
-            let chunk = self.warp.row_chunk(fragments[fragment]);
-            // SAFETY: those columns of the row are in C, and are this lane's after the transposition.
+        if (output.c.alignment() == 16) & output.n.is_multiple_of(8) {
+            for fragment in 0..W {
+                let (address, exists) = (address + 32 * fragment as u64, 16 * (fragment as u32) < columns);
+                // SAFETY: those columns of the row are aligned and in C, and are this lane's after the transposition.
+                unsafe { global::st_v4_if(address, self.warp.row_chunk(fragments[fragment]), exists) };
+            }
+            return;
+        }
+        for index in rolled(0..W as u32) {
+            let chunk = self.warp.row_chunk(pick::<W, _, _>(index, |fragment| fragments[fragment]));
+            let (address, columns) = (address + 32 * index as u64, columns.saturating_sub(16 * index));
+            // SAFETY: as above, at the alignment that each store needs.
             unsafe {
                 if columns >= 8 && output.c.alignment() == 16 {
                     global::st_v4(address, chunk);
                 } else {
                     store_elements(address, columns, chunk);
-                }
-            }
-        }
-    }
-
-    #[inline(always)]
-    fn store_f32(&self, column: u32, values: &Accumulator<W>) {
-        let output = self.epilogue.output;
-        let in_pairs = (output.c.alignment() >= 8) & output.n.is_multiple_of(2);
-        for row in 0..2 {
-            let LaneRow { address, columns } = self.lane_row(&output.c, 4, row, column);
-            for group in 0..Accumulator::<W>::GROUPS {
-                let (address, first, bits) =
-                    (address + 32 * group as u64, 8 * group as u32, values.pair_bits(row, group));
-                // SAFETY: each element that is stored is in C, and is this lane's.
-                unsafe {
-                    global::st_v2_if(address, bits, in_pairs & (first < columns));
-                    global::st_u32_if(address, bits[0], !in_pairs & (first < columns));
-                    global::st_u32_if(address + 4, bits[1], !in_pairs & (first + 1 < columns));
                 }
             }
         }

@@ -92,7 +92,7 @@ pub unsafe fn run<
         let epilogue = Epilogue::new(&p.output, &p.schedule, &tile);
         for m in 0..WM {
             WarpRows::new(epilogue, warp, tile.row + corner[0] + 16 * m as u32, corner[1])
-                .store(accumulators[m]);
+                .store::<T>(&accumulators[m]);
         }
     }
 }

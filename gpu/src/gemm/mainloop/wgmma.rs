@@ -205,7 +205,9 @@ where
                     )
                 }
             };
-            (0..SLABS).for_each(|slab| rows(slab).prefetch_residual());
+            if self.shape.takes_linear() {
+                rows(0).prefetch_residual();
+            }
             let accumulators =
                 Self::multiply::<SLABS>(warpgroup, &mut ring, ping_pong, own_rows, tile.k_tiles);
             for slab in 0..SLABS {
@@ -248,20 +250,25 @@ where
     #[inline(always)]
     fn store(&self, warp: Warp, rows: WarpRows<N>, accumulator: &Accumulator<BOTH>) {
         let by_tma = self.shape.stores_by_tma() && self.p.store_by_tma != 0 && rows.owns_all();
-        rows.store_with([accumulator.columns(0), accumulator.columns(N)], |corner, fragments| {
-            if by_tma {
-                // SAFETY: the buffer and all 16 rows are this warp's, and `consume` waits for the store at its end.
-                unsafe {
-                    self.store_buffers.get(warp.index()).store(
-                        warp,
-                        fragments,
-                        self.maps.generic(C_MAP),
-                        corner,
-                    )
-                };
-            }
-            by_tma
-        });
+        rows.store_with::<T>(
+            self.shape.takes_linear(),
+            &[accumulator.columns(0), accumulator.columns(N)],
+            #[inline(always)]
+            |corner, fragments| {
+                if by_tma {
+                    // SAFETY: the buffer and all 16 rows are this warp's, and `consume` waits for the store at its end.
+                    unsafe {
+                        self.store_buffers.get(warp.index()).store(
+                            warp,
+                            fragments,
+                            self.maps.generic(C_MAP),
+                            corner,
+                        )
+                    };
+                }
+                by_tma
+            },
+        );
         warp.sync();
     }
 

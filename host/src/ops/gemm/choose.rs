@@ -4,7 +4,7 @@ use std::cell::RefCell;
 
 use ferrofuse_gpu::abi::gemm::{
     self as abi, Consumers, DequantizingParams, DequantizingTile, MmaParams, MmaTile, StreamingParams,
-    StreamingTile, WgmmaParams, WgmmaTile, kernels,
+    WgmmaParams, WgmmaTile, kernels,
 };
 use ferrofuse_gpu::abi::{Dtype, MOST_CLUSTER_BLOCKS, nvfp4};
 
@@ -50,32 +50,31 @@ impl WeightFormat {
 pub(super) enum MainLoop {
     Wgmma(TypedKernel<WgmmaParams>, WgmmaTile),
     Mma(TypedKernel<MmaParams>, MmaTile),
-    Streaming(TypedKernel<StreamingParams>, StreamingTile),
+    Streaming(TypedKernel<StreamingParams>),
     Dequantizing(TypedKernel<DequantizingParams>, DequantizingTile),
 }
 
 impl MainLoop {
     /// Those of `arch` that multiply by weights of `format`, in `dtype`.
     pub fn all(arch: Arch, dtype: Dtype, format: WeightFormat) -> impl Iterator<Item = Self> {
-        macro_rules! rows {
-            ($group:ident, $variant:ident, $format:ident) => {
-                TypedKernel::tiled(kernels::$group, arch, dtype)
-                    .filter(move |_| format == WeightFormat::$format)
-                    .map(|(kernel, tile)| Self::$variant(kernel, tile))
-            };
-        }
-        rows!(WGMMA, Wgmma, Dense)
-            .chain(rows!(MMA, Mma, Dense))
-            .chain(rows!(STREAMING, Streaming, Dense))
-            .chain(rows!(NVFP4_WGMMA, Dequantizing, Nvfp4))
-            .chain(rows!(NVFP4_MMA, Dequantizing, Nvfp4))
+        let wgmma =
+            TypedKernel::tiled(kernels::WGMMA, arch, dtype).map(|(kernel, tile)| Self::Wgmma(kernel, tile));
+        let mma = TypedKernel::tiled(kernels::MMA, arch, dtype).map(|(kernel, tile)| Self::Mma(kernel, tile));
+        let streaming =
+            TypedKernel::tiled(kernels::STREAMING, arch, dtype).map(|(kernel, _)| Self::Streaming(kernel));
+        let nvfp4 = [kernels::NVFP4_WGMMA, kernels::NVFP4_MMA]
+            .into_iter()
+            .flat_map(move |tiled| TypedKernel::tiled(tiled, arch, dtype))
+            .map(|(kernel, tile)| Self::Dequantizing(kernel, tile));
+        let dense = wgmma.chain(mma).chain(streaming).filter(move |_| format == WeightFormat::Dense);
+        dense.chain(nvfp4.filter(move |_| format == WeightFormat::Nvfp4))
     }
 
     pub fn kernel(self) -> &'static Kernel {
         match self {
             Self::Wgmma(kernel, _) => kernel.untyped(),
             Self::Mma(kernel, _) => kernel.untyped(),
-            Self::Streaming(kernel, _) => kernel.untyped(),
+            Self::Streaming(kernel) => kernel.untyped(),
             Self::Dequantizing(kernel, _) => kernel.untyped(),
         }
     }
@@ -111,6 +110,7 @@ struct Shape {
     groups: Option<u32>,
     dtype: Dtype,
     format: WeightFormat,
+    is_gated: bool,
     batch_invariant: bool,
     /// The newest kernels that can take the operands.
     arch: Arch,
@@ -133,6 +133,7 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)>
         groups: p.groups.map(|groups| groups.count),
         dtype: p.a.dtype().computed_as(),
         format,
+        is_gated: p.is_gated(),
         batch_invariant: p.batch_invariant,
         arch,
         device: *device,
@@ -157,6 +158,7 @@ fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
         of(p.arch).chain(without_tma).filter(|main_loop| tuning::allows_kernel(main_loop.kernel()))
     {
         match main_loop {
+            MainLoop::Wgmma(_, tile) if !(p.is_gated || tile.takes_linear()) => {}
             MainLoop::Wgmma(kernel, tile) => search.wgmma(kernel, tile),
             MainLoop::Mma(kernel, tile) => search.mma(kernel, tile),
             MainLoop::Dequantizing(kernel, tile) => search.dequantizing(kernel, tile),

@@ -194,7 +194,7 @@ impl Problem {
                         MmaParams { a: self.a.matrix(), weights: self.dense_slots(plan), output, schedule };
                     launcher.launch(kernel, config, &params)
                 }
-                MainLoop::Streaming(kernel, _) => {
+                MainLoop::Streaming(kernel) => {
                     launcher.launch(kernel, config, &self.streaming_params(plan, output, launcher))
                 }
                 MainLoop::Dequantizing(kernel, tile) => {

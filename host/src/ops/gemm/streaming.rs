@@ -7,8 +7,7 @@ use ferrofuse_gpu::abi::{Divisor, Matrix};
 use super::choose::{Choice, MainLoop};
 use super::plan::Plan;
 use super::problem::{Epilogue, Format, Problem};
-use crate::DType;
-use crate::ops::{norm, tuning};
+use crate::ops::tuning;
 use crate::runtime::backend::{DeviceFacts, Launcher};
 use crate::runtime::kernel::TypedKernel;
 
@@ -20,15 +19,6 @@ impl Problem {
     #[allow(dead_code)]
     pub fn streams(&self, device: &DeviceFacts) -> bool {
         choose(self, device).is_some()
-    }
-
-    /// Whether the streaming kernel can apply this norm. In f16, an element times its weight could overflow before its
-    /// row is divided by the RMS.
-    fn can_fold(&self, norm: &norm::Weights) -> bool {
-        self.a.dtype() == DType::Bf16
-            && norm.dtype == DType::Bf16
-            && norm.address.is_multiple_of(16)
-            && [0.0, 1.0].contains(&norm.offset)
     }
 
     pub(super) fn streaming_params(
@@ -75,11 +65,12 @@ impl Problem {
 pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Option<Choice> {
     let Format::Dense(dtype) = p.slots[0].tensor.format else { return None };
     let is_plain = p.batch == 1 && p.groups.is_none() && !p.batch_invariant;
-    let is_aligned = p.k.is_multiple_of(8)
-        && p.a.matrix().alignment() == 16
-        && p.slots.iter().all(|slot| slot.values(0).alignment() == 16);
-    if !(is_plain && is_aligned && (1..=MOST_K).contains(&p.k) && p.norm.is_none_or(|norm| p.can_fold(&norm)))
-    {
+    let suits = |matrix: Matrix| matrix.alignment() == 16 && matrix.row_stride <= u32::MAX.into();
+    let operands_suit = suits(p.a.matrix()) && p.slots.iter().all(|slot| suits(slot.values(0)));
+    let norm_suits = p.norm.is_none_or(|norm| {
+        norm.dtype == dtype && norm.address.is_multiple_of(16) && [0.0, 1.0].contains(&norm.offset)
+    });
+    if !(is_plain && operands_suit && norm_suits && p.k.is_multiple_of(8) && (1..=MOST_K).contains(&p.k)) {
         return None;
     }
     let ctas = |tile: StreamingTile| p.least_columns().div_ceil(tile.columns);
@@ -90,12 +81,13 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Option<Choice> {
     let idle_sms = |tile: StreamingTile| (device.sm_count * 5 / 7).saturating_sub(ctas(tile));
     let (kernel, tile) = TypedKernel::tiled(kernels::STREAMING, device.arch, dtype.computed_as())
         .filter(|(kernel, tile)| tile.tokens >= p.m && tuning::allows_kernel(kernel))
+        .filter(|(_, tile)| p.norm.is_none() || tile.folds_norm(dtype.computed_as()))
         .min_by_key(|&(_, tile)| (idle_sms(tile), tile.tokens, u32::MAX - tile.columns))?;
     let many = tuning::number("many_warps").unwrap_or(4);
     let warps = if ctas(tile) <= device.sm_count { StreamingTile::MAX_WARPS } else { many };
     let warps = tuning::number("warps").unwrap_or(warps).min(p.k.div_ceil(tile.k_tile()));
     Some(Choice {
-        main_loop: MainLoop::Streaming(kernel, tile),
+        main_loop: MainLoop::Streaming(kernel),
         tile: [tile.tokens, tile.columns],
         threads: 32 * warps,
         shared_bytes: tile.shared_bytes_for(warps),

@@ -43,8 +43,8 @@ pub unsafe fn run<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
     // SAFETY: the caller's promise.
     let mut tiles = unsafe { Tiles::new(&p.schedule, warp) };
     let Some(tile) = tiles.next() else {
-        tiles.report_bad_offsets();
-        return thread::griddep_wait();
+        thread::griddep_wait();
+        return tiles.report_bad_offsets();
     };
 
     // SAFETY: launched as planned. Each warpgroup takes one branch, and the producer's gives up the registers that the

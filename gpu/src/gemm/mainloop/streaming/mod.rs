@@ -67,7 +67,7 @@ pub unsafe fn run<
     }
     thread::griddep_wait();
     // SAFETY: launched as planned, and earlier launches have ended.
-    let mut token_loader = unsafe { TokenLoader::<G, S>::new::<T>(p, k, k_stride) };
+    let mut token_loader = unsafe { TokenLoader::<G, S>::new::<T>(shape, p, k, k_stride) };
     let mut next: Tokens<G, S> = token_loader.load_next();
     // The last stage is filled only now, so that memory has work while the first tokens are on their way.
     ring.fill(
@@ -75,7 +75,9 @@ pub unsafe fn run<
         |stage| weights.load_next(stage),
     );
     // SAFETY: as above, and the columns are this CTA's.
-    let finisher = unsafe { Finisher::new(shape, p, first_column) };
+    let start_epilogue = #[inline(always)]
+    || unsafe { Finisher::new(shape, p, first_column) };
+    let early_finisher = if shape.loads_ahead() { Some(start_epilogue()) } else { None };
 
     let mut accumulators = [Accumulator::<W>::ZERO; F];
     let mut sums_of_squares = [0.0; G];
@@ -84,7 +86,7 @@ pub unsafe fn run<
             thread::griddep_launch_dependents();
         }
         let mut tokens = next;
-        if shape.loads_tokens_ahead() {
+        if shape.loads_ahead() {
             next = token_loader.load_next();
         }
         if token_loader.normalizes() {
@@ -93,7 +95,7 @@ pub unsafe fn run<
         }
         let stage = ring.wait::<PENDING>();
         tokens.multiply_into::<T, F, W>(warp, stage, &mut accumulators);
-        if !shape.loads_tokens_ahead() {
+        if !shape.loads_ahead() {
             next = token_loader.load_next();
         }
         ring.fill(
@@ -104,6 +106,7 @@ pub unsafe fn run<
     }
     ring.drain();
 
+    let finisher = if let Some(finisher) = early_finisher { finisher } else { start_epilogue() };
     let partials = Partials::new(shape, rings);
     // SAFETY: each warp writes only its own ring, whose copies have ended, and the barrier orders that before the reads.
     unsafe {

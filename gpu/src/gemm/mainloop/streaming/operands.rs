@@ -4,7 +4,7 @@
 //! row of each slot for every fragment of weights, and one token of every group of 8.
 
 use crate::abi::Dtype;
-use crate::abi::gemm::StreamingParams;
+use crate::abi::gemm::{StreamingParams, StreamingTile};
 use crate::ptx::math::{fma, fma_bf16x2};
 use crate::ptx::warp::lane_id;
 use crate::ptx::{cp_async, global};
@@ -49,7 +49,10 @@ impl Walk {
 
 /// Loads a lane's weights, a K tile at a time. Rows past the last repeat it, and their results are not stored.
 pub struct WeightLoader<const F: usize, const S: usize> {
-    rows: [[u64; 2]; F],
+    /// For each slot: this lane's place in its first row, and the bytes between rows.
+    addresses: [u64; 2],
+    row_strides: [u32; 2],
+    rows: [[u32; 2]; F],
     walk: Walk,
 }
 
@@ -62,29 +65,30 @@ impl<const F: usize, const S: usize> WeightLoader<F, S> {
         for fragment in 0..F {
             let row = p.row_of(first_column + 8 * fragment as u32 + lane_id() / 4);
             for slot in 0..2 {
-                rows[fragment][slot] =
-                    p.weights[slot].matrix.row(0, row.min(p.weights[slot].rows - 1)) + byte;
+                rows[fragment][slot] = row.min(p.weights[slot].rows - 1);
             }
         }
-        Self { rows, walk }
+        let [first, second] = [p.weights[0].matrix, p.weights[1].matrix];
+        let row_strides = [first.row_stride as u32, second.row_stride as u32];
+        Self { addresses: [first.address + byte, second.address + byte], row_strides, rows, walk }
     }
 
     #[inline(always)]
     pub fn load_next(&mut self, stage: Stage) {
         for fragment in 0..F {
             for slot in 0..2 {
+                let row =
+                    global::indexed(self.addresses[slot], self.rows[fragment][slot], self.row_strides[slot]);
                 for step in 0..S {
                     let to = stage.vector_address(vector_index::<F>(step, fragment, slot));
-                    let from = self.rows[fragment][slot] + 64 * step as u64;
+                    let from = row + 64 * step as u64;
                     // SAFETY: a step that exists is 16 aligned bytes of the row, and the place is this lane's and free.
                     unsafe { cp_async::copy_or_zero(to, from, self.walk.has_step(step)) };
                 }
             }
         }
         let bytes = self.walk.advance();
-        for fragment in 0..F {
-            self.rows[fragment] = self.rows[fragment].map(|address| global::base(address + bytes));
-        }
+        self.addresses = [self.addresses[0] + bytes, self.addresses[1] + bytes];
     }
 }
 
@@ -98,8 +102,7 @@ pub struct Tokens<const G: usize, const S: usize> {
 /// Loads a lane's tokens, a K tile at a time. Those that do not exist are zero.
 pub struct TokenLoader<const G: usize, const S: usize> {
     first_row: u64,
-    /// Bytes from a group of 8 tokens to the next.
-    group_stride: u64,
+    row_stride: u32,
     /// Tokens that exist from this lane's first on.
     tokens_left: i32,
     norm_weights: u64,
@@ -111,15 +114,14 @@ impl<const G: usize, const S: usize> TokenLoader<G, S> {
     /// # Safety
     /// Launched as planned, and earlier launches have ended.
     #[inline(always)]
-    pub unsafe fn new<T: Float16>(p: &StreamingParams, k: u32, k_stride: u32) -> Self {
+    pub unsafe fn new<T: Float16>(shape: StreamingTile, p: &StreamingParams, k: u32, k_stride: u32) -> Self {
         let ((walk, byte), token) = (Walk::new(p, k, k_stride), lane_id() / 4);
         Self {
             first_row: p.a.row(0, token) + byte,
-            group_stride: 8 * p.a.row_stride,
+            row_stride: p.a.row_stride as u32,
             tokens_left: p.m as i32 - token as i32,
             norm_weights: p.norm.weights + byte,
-            // Until its row is divided by the RMS, an element times its weight could overflow f16.
-            normalizes: T::DTYPE == Dtype::Bf16 && p.norm.weights != 0,
+            normalizes: shape.folds_norm(T::DTYPE) && p.norm.weights != 0,
             walk,
         }
     }
@@ -138,7 +140,7 @@ impl<const G: usize, const S: usize> TokenLoader<G, S> {
             // SAFETY: a step that exists is 16 aligned bytes of the norm's weights, and of each token that exists.
             unsafe {
                 for group in 0..G {
-                    let row = global::base(self.first_row + group as u64 * self.group_stride);
+                    let row = global::indexed(self.first_row, 8 * group as u32, self.row_stride);
                     tokens.values[step][group] =
                         global::ld_v4_or_zero(row + byte, exists & (self.tokens_left > 8 * group as i32));
                 }
