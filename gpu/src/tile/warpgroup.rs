@@ -110,6 +110,22 @@ impl Warpgroup {
         InFlight(MaybeUninit::uninit()).issue::<false, T, K, _>(a, |k| b.descriptor(0, k), false)
     }
 
+    /// Starts `a bᵀ` in the registers of `spent`, an earlier result that is no longer needed. In a loop that carries
+    /// its result from one iteration to the next, this tells ptxas to keep that in the MMA's own registers. With
+    /// [`Self::mma_abt`] it can add moves.
+    #[inline(always)]
+    pub fn mma_abt_over<T: Float16, D: Accumulators<N>, const N: usize, const K: usize>(
+        self,
+        spent: D,
+        a: &impl Left<T, K>,
+        b: SharedTile<T, N, K>,
+    ) -> InFlight<D, N>
+    where
+        [[f32; 8]; N]: Width,
+    {
+        InFlight(MaybeUninit::new(spent)).issue::<false, T, K, _>(a, |k| b.descriptor(0, k), false)
+    }
+
     /// Starts `accumulator + a bᵀ`.
     #[inline(always)]
     pub fn mma_abt_add<T: Float16, D: Accumulators<N>, const N: usize, const K: usize>(
