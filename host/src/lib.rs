@@ -60,7 +60,7 @@ pub use error::{ArgumentKind, Error, Result, SimulatorReport};
 #[doc(no_inline)]
 pub use half::{bf16, f16};
 pub use ops::advance::Advance;
-pub use ops::attention::{Attention, Merge};
+pub use ops::attention::{Attention, Merge, WorkList};
 pub use ops::embedding::Embedding;
 pub use ops::gemm::{DualGemm, GateUpLayout, Linear, Operand};
 pub use ops::norm::{NormWeights, RmsNorm};

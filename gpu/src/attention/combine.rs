@@ -1,67 +1,71 @@
-//! Combines the parts of split sequences, in a fixed order.
+//! Combines the partial results of split sequences, in a fixed order.
 
-use super::part::{Part, Place};
+use super::partial::{Partial, Place};
 use super::sequence;
-use crate::abi::Dtype;
-use crate::abi::attention::{CombineParams, HELPER_THREADS, Item};
-use crate::ptx::warp::shuffle_xor;
+use crate::abi::attention::{CombineParams, HELPER_THREADS, Item, Split};
 use crate::ptx::{global, thread};
+use crate::tile::Warp;
 
-/// Parts that a thread loads at once.
+/// The partial results that a thread loads at once.
 const IN_FLIGHT: u32 = 4;
 
-/// The part that lane `lane_id() ^ lanes` holds.
-///
-/// # Safety
-/// Collective over the warp.
+/// The partial result of the lane whose number differs from this one's in the bits of `mask`.
 #[inline(always)]
-unsafe fn of_lane(part: Part, lanes: u32) -> Part {
-    let (([reference, sum], [a, b, c, d]), get) = (part.to_bits(), |bits: u32| shuffle_xor(bits, lanes));
-    Part::from_bits([get(reference), get(sum)], [get(a), get(b), get(c), get(d)])
+fn shuffle_xor(warp: Warp, partial: Partial, mask: u32) -> Partial {
+    let (([max, sum], [a, b, c, d]), get) = (partial.to_bits(), |bits: u32| warp.shuffle_xor(bits, mask));
+    Partial::from_bits([get(max), get(sum)], [get(a), get(b), get(c), get(d)])
 }
 
-/// The kernel. A few adjacent lanes share each four columns of a row, and divide its parts among them.
+/// The kernel. A few adjacent lanes share each chunk of four columns, and divide its splits among them.
 ///
 /// # Safety
-/// Launched as planned, after the kernels that wrote every part of every split sequence, empty ones too.
+/// Launched as planned, after the kernels that wrote every split of every split sequence, empty ones too.
 #[inline(always)]
 pub unsafe fn run(p: &CombineParams) {
-    let (output, scale, lanes) = (&p.output, p.scoring.scale_log2, 1 << p.lane_bits);
-    let (batch, block) = p.blocks.split(thread::block_idx_x());
-    let (lane, per_block) = (thread::thread_idx_x() & (lanes - 1), HELPER_THREADS >> p.lane_bits);
-    let (split_of_splits, first_partial) = (p.splits << 16, batch * p.splits * p.q_len);
-    let even = Item { batch, q_len: p.q_len, split_of_splits, first_partial, ..Item::END };
+    // SAFETY: the loops below have the same bounds in all threads of the CTA.
+    let warp = unsafe { Warp::current() };
+    let (scale, lanes) = (p.scoring.scale_log2, 1 << p.lane_bits);
+    let (batch, cta) = p.ctas_per_sequence.split(thread::block_idx_x());
+    let (lane, chunks_per_cta) = (thread::thread_idx_x() & (lanes - 1), HELPER_THREADS >> p.lane_bits);
+    let (split, first_partial) = (Split::new(0, p.splits), batch * p.splits * p.q_len);
+    let uniform = Item { batch, q_len: p.q_len, split, first_partial, ..Item::END };
     thread::griddep_wait();
-    let item = if p.sequences == 0 { even } else { sequence::load_item(p.sequences, batch) };
-    let splits = item.split_of_splits >> 16;
-    let chunks = if splits > 1 { item.q_len * output.heads * p.chunks.get() } else { 0 };
+    thread::griddep_launch_dependents();
+    // SAFETY: `attention_prepare` wrote an item for each sequence.
+    let item = if p.sequences == 0 { uniform } else { unsafe { sequence::load_item(p.sequences, batch) } };
+    let splits = item.split.count();
+    let chunks = if splits > 1 { item.q_len * p.output.heads * p.chunks.get() } else { 0 };
 
-    let mut first_chunk = block * per_block;
+    let mut first_chunk = cta * chunks_per_cta;
     while first_chunk < chunks {
+        // Threads past the last chunk or split load that one again, so that no load stands under a branch.
         let number = first_chunk + (thread::thread_idx_x() >> p.lane_bits);
         let (row, chunk) = p.chunks.split(number.min(chunks - 1));
         let (token, head) = p.heads.split(row);
-        let (place, mut all) = (Place { token, head, chunk }, Part::EMPTY);
-        let mut first_split = 0;
+        let place = Place { token, head, chunk };
+        let load = |split: u32| {
+            let from = place.in_split(&p.output, &item, split.min(splits - 1));
+            // SAFETY: the place and the split exist, so an earlier kernel wrote them.
+            let partial =
+                unsafe { Partial::from_bits(global::ld_v2(from.statistics), global::ld_v4(from.output)) };
+            if split < splits { partial } else { Partial::EMPTY }
+        };
+
+        let (mut all, mut first_split) = (Partial::EMPTY, 0);
         while first_split < splits {
-            all = Part::sum::<{ 1 + IN_FLIGHT as usize }>(1 + IN_FLIGHT, scale, |i| {
-                if i == 0 {
-                    return all;
-                }
-                let split = first_split + (i - 1) * lanes + lane;
-                let [statistics, sums] = place.partial(output, &item, split.min(splits - 1));
-                let part = Part::from_bits(global::ld_v2(statistics), global::ld_v4(sums));
-                if split < splits { part } else { Part::EMPTY }
+            all = Partial::sum::<{ 1 + IN_FLIGHT as usize }>(1 + IN_FLIGHT, scale, |i| {
+                if i == 0 { all } else { load(first_split + (i - 1) * lanes + lane) }
             });
             first_split += IN_FLIGHT * lanes;
         }
         for bit in 0..p.lane_bits {
-            let other = of_lane(all, 1 << bit);
-            all = Part::sum::<2>(2, scale, |i| if i == 0 { all } else { other });
+            let other = shuffle_xor(warp, all, 1 << bit);
+            all = Partial::sum::<2>(2, scale, |i| if i == 0 { all } else { other });
         }
         if lane == 0 && number < chunks {
-            all.finish(output, &p.scoring, Dtype::from_code(p.dtype), &item, place);
+            // SAFETY: the chunk exists, and only this lane of this CTA stores it.
+            unsafe { all.finish(&p.output, &p.scoring, p.dtype.get(), &item, place) };
         }
-        first_chunk += p.blocks.get() * per_block;
+        first_chunk += p.ctas_per_sequence.get() * chunks_per_cta;
     }
 }

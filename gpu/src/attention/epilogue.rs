@@ -1,93 +1,135 @@
-//! Stores a warp's rows: finished, or as a partial result.
+//! Stores a warp's rows: normalised, or as the partial result of a split.
 
 use super::softmax::{Row, Softmax};
-use super::work::Work;
+use super::task::Task;
+use crate::abi::Dtype;
 use crate::abi::attention::{Common, Item, Output, Scoring};
-use crate::old_tile::warp::{self, chunk_column, chunk_row, transpose_quad};
-use crate::old_tile::{Element, Sums, quad_column, quad_row};
 use crate::ptx::global;
+use crate::tile::{Accumulator, Float16, Warp, chunk_column, chunk_row, lane_column, lane_row};
 
-/// The number of a row among the partial results.
-#[inline(always)]
-pub fn partial_row(output: &Output, item: &Item, split: u32, token: u32, head: u32) -> u64 {
-    (item.first_partial + split * item.q_len + token) as u64 * output.heads as u64 + head as u64
+/// The addresses of one row of a partial result.
+#[derive(Clone, Copy)]
+pub struct PartialRow {
+    pub statistics: u64,
+    pub output: u64,
 }
 
-/// Finishes a row: adds its sink, stores its LSE if `stores`, and returns what its output is multiplied by.
+impl PartialRow {
+    /// The row of a token and a head in split `split` of the item's sequence, from `column` on.
+    #[inline(always)]
+    pub fn new(to: &Output, item: &Item, split: u32, (token, head): (u32, u32), column: u32) -> Self {
+        let row = (item.first_partial + split * item.q_len + token) as u64 * to.heads as u64 + head as u64;
+        Self {
+            statistics: to.partial_statistics + 8 * row,
+            output: to.partial_outputs + 4 * (row * to.head_dim as u64 + column as u64),
+        }
+    }
+}
+
+/// Adds a row's sink, stores its LSE if `stores_lse`, and returns the factor that normalises its output.
 ///
 /// # Safety
-/// Launched as planned. The head exists, and if `stores`, the token does and is this thread's to write.
+/// Launched as planned. The head exists, and if `stores_lse`, the token does and its LSE is this thread's to write.
 #[inline(always)]
 pub unsafe fn finish_row(
-    output: &Output,
-    scoring: &Scoring,
+    (to, scoring, dtype): (&Output, &Scoring, Dtype),
     item: &Item,
     (token, head): (u32, u32),
     row: Row,
-    stores: bool,
+    stores_lse: bool,
 ) -> f32 {
+    // SAFETY: if there are sinks, each head has one.
     let sink =
-        global::ld_u32_or(output.sinks + 4 * head as u64, output.sinks != 0, f32::NEG_INFINITY.to_bits());
-    let (factor, lse) = row.finish(scoring, f32::from_bits(sink));
-    if stores & (output.lse.address != 0) {
-        global::st_f32(output.lse.at(item.batch, item.q_start + token, head), lse);
+        unsafe { global::ld_u32_or(to.sinks + 4 * head as u64, to.sinks != 0, f32::NEG_INFINITY.to_bits()) };
+    let (factor, lse) = row.finish(scoring, dtype, f32::from_bits(sink));
+    if stores_lse & (to.lse.address != 0) {
+        // SAFETY: the caller's promise.
+        unsafe { global::st_f32(to.lse.at(item.batch, item.q_start + token, head), lse) };
     }
     factor
 }
 
-/// Stores the rows of `sums` from `first_row` on, as far as they exist.
+/// Stores the 16 rows of the sequence from `first_row` on, as far as they exist. `output` is normalised in place,
+/// since there are no registers for a copy.
 ///
 /// # Safety
-/// Launched as planned. Collective over the warp, whose rows these are.
+/// Launched as planned, and those rows of the task are this warp's to write.
 #[inline(always)]
-pub unsafe fn store<T: Element, const D: usize>(
+pub unsafe fn store<T: Float16, const D: usize>(
     p: &Common,
-    work: &Work,
-    first_row: u32,
-    softmax: Softmax,
-    sums: &Sums<D>,
+    warp: Warp,
+    (task, first_row): (Task, u32),
+    softmax: &Softmax<T>,
+    output: &mut Accumulator<D>,
 ) {
-    let (output, item) = (&p.output, &work.item);
-    let whole = |row: Row| Row { sum: warp::sum::<4>(row.sum), ..row };
-    let rows = [whole(softmax.0[0]), whole(softmax.0[1])];
-    let (row, column) = (first_row + quad_row(), quad_column());
-    let place = |r: usize| work.row(p, row + 8 * r as u32);
-    let leads = column == 0;
-    if work.splits() > 1 {
-        for r in 0..2 {
-            let (token, head) = place(r);
-            let number = partial_row(output, item, work.split(), token, head);
-            let address =
-                global::base(output.partial_sums + 4 * (number * output.head_dim as u64 + column as u64));
-            let columns = if token < item.q_len { output.head_dim } else { 0 };
-            for eight in 0..2 * D {
-                let (block, i) = (&sums.0[eight / 2], eight % 2 * 4 + 2 * r);
-                if (8 * eight as u32) < columns {
-                    global::st_v2(address + 32 * eight as u64, [block[i].to_bits(), block[i + 1].to_bits()]);
-                }
-            }
-            if leads & (token < item.q_len) {
-                global::st_v2(
-                    output.partial_stats + 8 * number,
-                    [rows[r].reference.to_bits(), rows[r].sum.to_bits()],
-                );
+    let rows = softmax.whole_rows(warp);
+    // SAFETY: the caller's promise.
+    unsafe {
+        if task.item.split.count() > 1 {
+            store_partial(p, &task, first_row, rows, output);
+        } else {
+            store_normalised::<T, D>(p, warp, &task, first_row, rows, output);
+        }
+    }
+}
+
+/// # Safety
+/// As [`store`].
+#[inline(always)]
+unsafe fn store_partial<const D: usize>(
+    p: &Common,
+    task: &Task,
+    first_row: u32,
+    rows: [Row; 2],
+    output: &Accumulator<D>,
+) {
+    let (item, row, column) = (&task.item, first_row + lane_row(), lane_column());
+    for r in 0..2 {
+        let (token, head) = task.token_and_head(p, row + 8 * r as u32);
+        let to = PartialRow::new(&p.output, item, item.split.index(), (token, head), column);
+        let (address, columns) =
+            (global::base(to.output), if token < item.q_len { p.output.head_dim } else { 0 });
+        for group in 0..Accumulator::<D>::GROUPS {
+            if (8 * group as u32) < columns {
+                // SAFETY: the row and these columns exist, and the workspace has room for every split's rows.
+                unsafe { global::st_v2(address + 32 * group as u64, output.pair_bits(r, group)) };
             }
         }
-        return;
+        if (column == 0) & (token < item.q_len) {
+            // SAFETY: as above, and only the first of the row's four lanes comes here.
+            unsafe { global::st_v2(to.statistics, rows[r].to_bits()) };
+        }
     }
-    let finish =
-        |r: usize| finish_row(output, &p.scoring, item, place(r), rows[r], leads & (place(r).0 < item.q_len));
-    let mut normalised = *sums;
-    normalised.scale_rows([finish(0), finish(1)]);
-    let pairs = normalised.packed(T::DTYPE);
-    let ((token, head), column) = (work.row(p, first_row + chunk_row()), chunk_column());
-    let address = global::base(output.out.at(item.batch, item.q_start + token, head) + 2 * column as u64);
-    let columns = if token < item.q_len { output.head_dim.saturating_sub(column) } else { 0 };
-    for block in 0..D {
-        global::st_v4_if(
-            address + 32 * block as u64,
-            transpose_quad(pairs[block]),
-            (16 * block as u32) < columns,
-        );
+}
+
+/// # Safety
+/// As [`store`].
+#[inline(always)]
+unsafe fn store_normalised<T: Float16, const D: usize>(
+    p: &Common,
+    warp: Warp,
+    task: &Task,
+    first_row: u32,
+    rows: [Row; 2],
+    output: &mut Accumulator<D>,
+) {
+    let (item, row, is_first_lane) = (&task.item, first_row + lane_row(), lane_column() == 0);
+    let finish = |r: usize| {
+        let (token, head) = task.token_and_head(p, row + 8 * r as u32);
+        let stores_lse = is_first_lane & (token < item.q_len);
+        // SAFETY: every row's head exists, and one lane stores the LSE of a token that does.
+        unsafe { finish_row((&p.output, &p.scoring, T::DTYPE), item, (token, head), rows[r], stores_lse) }
+    };
+    output.scale_rows([finish(0), finish(1)]);
+    let fragments = output.packed(T::DTYPE);
+
+    // Shuffles give each lane 16 contiguous bytes of one row, for each fragment.
+    let ((token, head), column) = (task.token_and_head(p, first_row + chunk_row()), chunk_column());
+    let address = global::base(p.output.out.at(item.batch, item.q_start + token, head) + 2 * column as u64);
+    let columns = if token < item.q_len { p.output.head_dim.saturating_sub(column) } else { 0 };
+    for fragment in 0..D {
+        let (chunk, exists) = (warp.row_chunk(fragments[fragment]), (16 * fragment as u32) < columns);
+        // SAFETY: the head size is a multiple of 8, so a chunk that starts within a row ends there too.
+        unsafe { global::st_v4_if(address + 32 * fragment as u64, chunk, exists) };
     }
 }

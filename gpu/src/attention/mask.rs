@@ -1,72 +1,82 @@
 //! Turns dot products into scores, and hides the keys that a row may not see.
 
-use super::work::Work;
-use crate::abi::attention::{CAPPED, Common, PLAIN};
-use crate::old_tile::{Sums, quad_column, quad_row};
+use super::task::Task;
+use crate::abi::attention::{Common, KeyRange, Scoring, Transform};
 use crate::ptx::math;
+use crate::tile::compiler::as_written;
+use crate::tile::{Accumulator, lane_column, lane_row};
 
-/// The keys that all of a warp's rows see. A block within them needs no mask.
+/// The mask of some of a warp's rows, over a whole task.
 #[derive(Clone, Copy)]
 pub struct Mask {
-    clear: [u32; 2],
+    /// The keys that all those rows see. Most key tiles lie within them, and need no masking.
+    seen_by_all: KeyRange,
 }
 
 impl Mask {
-    /// For the rows from `first` to `last`, in a part that ends at key `end`.
+    /// For `rows` rows of the sequence, from `first_row` on.
     #[inline(always)]
-    pub fn new(p: &Common, work: &Work, [first, last]: [u32; 2], end: u32) -> Self {
-        Self { clear: [work.visible(p, last)[0], work.visible(p, first)[1].min(end)] }
+    pub fn new(p: &Common, task: &Task, first_row: u32, rows: u32) -> Self {
+        let (first, last) = (task.visible(p, first_row), task.visible(p, first_row + rows - 1));
+        Self { seen_by_all: KeyRange { start: last.start, end: first.end.min(task.keys.end) } }
     }
 
-    /// Which of this lane's columns its two rows see, in the block of `16 * W` keys from `first_key` on. `rows`
-    /// gives the work, the first of the 16 rows and the end of the part; most blocks do not need them.
+    /// The mask of 16 of the rows, for the `16 * N` keys from `first_key` on. `locate` gives the task and the first of
+    /// those rows, and is called only if some key is hidden.
     #[inline(always)]
-    pub fn seen<const W: usize>(
+    pub fn of_tile<const N: usize>(
         &self,
         p: &Common,
         first_key: u32,
-        rows: impl FnOnce() -> (Work, u32, u32),
-    ) -> Seen {
-        const { assert!(W <= 8, "a lane's columns of a row are the bits of a word") };
-        if (first_key >= self.clear[0]) & (first_key + 16 * W as u32 <= self.clear[1]) {
-            return Seen { cut: false, bits: [0; 2] };
+        locate: impl FnOnce() -> (Task, u32),
+    ) -> TileMask<N> {
+        const { assert!(N <= 8, "a lane's columns of a row are the bits of a word") };
+        if (first_key >= self.seen_by_all.start) & (first_key + 16 * N as u32 <= self.seen_by_all.end) {
+            return TileMask { hides_any: false, visible: [0; 2] };
         }
-        let (work, first_row, end) = rows();
-        let (row, key) = (first_row + quad_row(), first_key + quad_column());
-        // The columns before one side of a row's keys. A lane has two of every eight.
-        let before = |row: u32, side: usize| {
-            let columns = work.visible(p, row)[side].min(end).saturating_sub(key);
-            !u32::MAX.unbounded_shl(columns / 8 * 2 + (columns % 8).min(2))
+        let (task, first_row) = locate();
+        let (row, lane_key) = (first_row + lane_row(), first_key + lane_column());
+        // A bit for each of this lane's columns that lies before `key`. The lane has two columns in every eight.
+        let columns_before = |key: u32| {
+            let distance = key.min(task.keys.end).saturating_sub(lane_key);
+            !u32::MAX.unbounded_shl(distance / 8 * 2 + (distance % 8).min(2))
         };
-        let bits = |row: u32| math::opaque(before(row, 1) & !before(row, 0));
-        Seen { cut: true, bits: [bits(row), bits(row + 8)] }
+        let visible = |row: u32| {
+            let keys = task.visible(p, row);
+            as_written(columns_before(keys.end) & !columns_before(keys.start))
+        };
+        TileMask { hides_any: true, visible: [visible(row), visible(row + 8)] }
     }
 }
 
-/// What a lane sees of one block of keys: all, unless it is `cut`.
+/// What a lane's two rows see of one key tile.
 #[derive(Clone, Copy)]
-pub struct Seen {
-    cut: bool,
-    bits: [u32; 2],
+pub struct TileMask<const N: usize> {
+    hides_any: bool,
+    /// For each row, a bit for each of the lane's columns. They count only if `hides_any`.
+    visible: [u32; 2],
 }
 
-impl Seen {
-    /// Applies the transform and the mask. Hidden scores become -inf whatever they were, NaN included.
+impl<const N: usize> TileMask<N> {
+    /// Applies any softcap or extreme scale, and then the mask. A hidden score becomes -inf whatever it was, so NaN in a
+    /// hidden key does no harm.
     #[inline(always)]
-    pub fn apply<const W: usize>(self, p: &Common, scores: &mut Sums<W>) {
-        if !(self.cut | (p.scoring.transform != PLAIN)) {
+    pub fn apply(self, scoring: &Scoring, scores: &mut Accumulator<N>) {
+        let transforms = !scoring.transform.is(Transform::None);
+        // The usual key tile needs neither, and gets past both with one branch.
+        if !(self.hides_any | transforms) {
             return;
         }
-        if p.scoring.transform != PLAIN {
-            scores.for_each(|_, _, score| *score *= p.scoring.input_scale);
-            if p.scoring.transform == CAPPED {
+        if transforms {
+            scores.for_each(|_, _, score| *score *= scoring.input_scale);
+            if scoring.transform.is(Transform::Softcap) {
                 scores.for_each(|_, _, score| *score = math::tanh(*score));
             }
         }
-        if self.cut {
-            scores.for_each(|r, column, score| {
-                let seen = self.bits[r] >> (column / 8 * 2 + column % 2) & 1 != 0;
-                *score = if seen { *score } else { f32::NEG_INFINITY }
+        if self.hides_any {
+            scores.for_each(|row, column, score| {
+                let is_visible = self.visible[row] >> (column / 8 * 2 + column % 2) & 1 != 0;
+                *score = if is_visible { *score } else { f32::NEG_INFINITY }
             });
         }
     }

@@ -1,18 +1,23 @@
-//! `O = softmax(Q Kᵀ) V`, by tiles with an online softmax.
+//! `O = softmax(Q Kᵀ) V`, tile by tile with an online softmax, as in FlashAttention.
 //!
-//! Causal masks, windows and splits all come down to a range of keys for each row, so a split is the same
-//! kernel on a narrower range, followed by [`combine`]. The two attention kernels differ in how they load
-//! and multiply; they share the work order, the masks, the softmax and the epilogue.
+//! A *task* is one tile of queries against a range of keys, which a CTA goes through one *key tile* at a time. Causal
+//! masks, windows and splits only narrow that range. So split-K is the same kernel, whose partial results [`combine`]
+//! then adds up.
+//!
+//! There are two main loops: [`wgmma`] for long queries on Hopper, and [`mma`] for all else. They differ in how they
+//! load and multiply, and share the tasks, the mask, the softmax and the epilogue.
+
+#![deny(unsafe_op_in_unsafe_fn)]
 
 pub mod combine;
 mod epilogue;
 mod mask;
 pub mod merge;
 pub mod mma;
-mod part;
+mod partial;
 mod prefetch;
 pub mod prepare;
 mod sequence;
 mod softmax;
+mod task;
 pub mod wgmma;
-mod work;

@@ -100,17 +100,8 @@ impl Case for AttentionCase {
     }
 
     fn call(&self, tensors: &mut Tensors, action: Action<'_>) -> Result<Plan> {
-        let Tensors { q, k, v, out, lse, sinks, q_offsets, kv_offsets, kv_lens, page_table } = tensors;
-        let mut call =
-            typed!((q, k, v, out) => Attention::new(q.view()?, k.view()?, v.view()?, out.view_mut()?));
-        call = call.causal(self.causal).window(self.window.0, self.window.1).batch_invariant(self.invariant);
-        set!(call.scale(self.scale).softcap(self.softcap).splits(self.splits).status(action.status()));
-        set!(
-            call.max_q_len(self.bounds.map(|bounds| bounds.0)).max_kv_len(self.bounds.map(|bounds| bounds.1))
-        );
-        set!(call.lse(lse.as_mut().map(Tensor::view_mut).transpose()?).sinks(view(sinks)?));
-        set!(call.q_offsets(view(q_offsets)?).kv_offsets(view(kv_offsets)?));
-        set!(call.kv_lens(view(kv_lens)?).page_table(view(page_table)?));
+        let mut call = self.builder(tensors)?;
+        set!(call.status(action.status()));
         act!(call, action)
     }
 
@@ -150,6 +141,22 @@ impl Case for AttentionCase {
 }
 
 impl AttentionCase {
+    /// The call on `tensors`, with all of the case's options.
+    pub fn builder<'a>(&self, tensors: &'a mut Tensors) -> Result<Attention<'a>> {
+        let Tensors { q, k, v, out, lse, sinks, q_offsets, kv_offsets, kv_lens, page_table } = tensors;
+        let mut call =
+            typed!((q, k, v, out) => Attention::new(q.view()?, k.view()?, v.view()?, out.view_mut()?));
+        call = call.causal(self.causal).window(self.window.0, self.window.1).batch_invariant(self.invariant);
+        set!(call.scale(self.scale).softcap(self.softcap).splits(self.splits));
+        set!(
+            call.max_q_len(self.bounds.map(|bounds| bounds.0)).max_kv_len(self.bounds.map(|bounds| bounds.1))
+        );
+        set!(call.lse(lse.as_mut().map(Tensor::view_mut).transpose()?).sinks(view(sinks)?));
+        set!(call.q_offsets(view(q_offsets)?).kv_offsets(view(kv_offsets)?));
+        set!(call.kv_lens(view(kv_lens)?).page_table(view(page_table)?));
+        Ok(call)
+    }
+
     /// Compares the rows of the query `tokens` with the reference.
     pub fn verify_tokens(&self, inputs: &Inputs, outputs: &Outputs, tokens: &[usize]) -> Outcome {
         let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|data| Halves::new(self.dtype, data));

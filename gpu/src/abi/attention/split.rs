@@ -1,25 +1,27 @@
-//! How many parts each sequence of an uneven batch is cut into.
+//! How many splits each sequence of a work list is cut into.
 
 params! {
-    /// The rule for one kernel's sequences. Work is counted in keys times tiles, for one head.
+    /// The rule for one kernel's sequences. Work is counted in keys times query tiles, for one head.
     pub struct Splitting {
-        /// Parts that fill the chip once, for each head. Zero makes a sequence's parts depend on its own
-        /// length alone.
+        /// The items that fill the GPU once, given that each serves every head. Zero makes a sequence's splits
+        /// depend on its own length alone.
         pub slots: u32,
-        /// How many times over the chip may be filled, while parts keep `ample_keys`.
+        /// How many times over the GPU may be filled, as long as each split still has `ample_keys`.
         pub waves: u32,
         pub ample_keys: u32,
-        /// Tiles that keep the chip busy enough. From there to `slots`, an even batch is not split.
+        /// The query tiles that keep the GPU busy enough. A batch of similar lengths with from this many tiles
+        /// to `slots` is not split.
         pub enough_tiles: u32,
+        /// The fewest keys that a split should have.
         pub least_keys: u32,
         pub least_splits: u32,
         pub most_splits: u32,
-        /// The most that a sequence's parts times its queries may come to.
+        /// The most that a sequence's splits times its queries may come to.
         pub most_partials: u32,
     }
 }
 
-/// `a / b` rounded up, by a division of 32 bits. It may be too large by a part in 2^15.
+/// `a / b` rounded up, by a division of 32 bits. It may be too large by a relative 2^-15.
 #[inline(always)]
 fn share(a: u64, b: u32) -> u32 {
     let shift = 32u32.saturating_sub(a.leading_zeros());
@@ -28,7 +30,7 @@ fn share(a: u64, b: u32) -> u32 {
 }
 
 impl Splitting {
-    /// Exactly `splits` parts for every sequence.
+    /// Exactly `splits` splits for every sequence.
     pub const fn fixed(splits: u32) -> Self {
         Self {
             slots: 0,
@@ -42,10 +44,10 @@ impl Splitting {
         }
     }
 
-    /// The keys that a part should have, in a batch with `work` and `tiles` in all, of which the
-    /// `longest` sees that many keys.
+    /// The keys that a split should have, in a batch with `work` and `tiles` in all, where no tile sees more than
+    /// `longest` keys.
     #[inline(always)]
-    pub fn part_keys(&self, work: u64, tiles: u32, longest: u32) -> u32 {
+    pub fn split_keys(&self, work: u64, tiles: u32, longest: u32) -> u32 {
         if self.slots == 0 {
             return self.least_keys;
         }
@@ -60,20 +62,20 @@ impl Splitting {
             .max(self.least_keys)
     }
 
-    /// The parts of a sequence whose tiles see `keys` keys.
+    /// The splits of a sequence whose tiles see `keys` keys.
     #[inline(always)]
-    pub fn splits(&self, keys: u32, part_keys: u32) -> u32 {
-        ((keys + part_keys / 2) / part_keys.max(1)).min(self.most_splits).max(self.least_splits)
+    pub fn splits(&self, keys: u32, split_keys: u32) -> u32 {
+        ((keys + split_keys / 2) / split_keys.max(1)).min(self.most_splits).max(self.least_splits)
     }
 
-    /// The rule for a sequence with `q_len` queries. More queries may mean fewer parts.
+    /// The rule for a sequence with `q_len` queries. More queries may mean fewer splits.
     #[inline(always)]
     pub fn for_queries(self, q_len: u32) -> Self {
         Self { most_splits: self.most_splits.min(self.most_partials / q_len.max(1)), ..self }
     }
 
     /// The most items that split sequences can have between them, if `slots` is set. A split sequence has
-    /// at least 1.5 parts' worth of keys, so rounding adds at most a third.
+    /// at least 1.5 splits' worth of keys, so rounding adds at most a third.
     pub const fn most_split_items(&self) -> u32 {
         (self.slots * self.waves * 3).div_ceil(2)
     }
@@ -107,9 +109,9 @@ mod tests {
             let (work, tiles, longest) = batch[..count]
                 .iter()
                 .fold((0, 0, 0), |(w, t, l), &(tiles, keys)| (w + tiles * keys, t + tiles, keys.max(l)));
-            let part_keys = rule.part_keys(work, tiles as u32, longest as u32);
+            let split_keys = rule.split_keys(work, tiles as u32, longest as u32);
             let splits =
-                batch[..count].iter().map(|&(tiles, keys)| (tiles, rule.splits(keys as u32, part_keys)));
+                batch[..count].iter().map(|&(tiles, keys)| (tiles, rule.splits(keys as u32, split_keys)));
             let items: u64 = splits
                 .filter(|&(_, splits)| splits > 1)
                 .map(|(tiles, splits)| tiles * u64::from(splits))

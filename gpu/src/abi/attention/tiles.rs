@@ -1,116 +1,97 @@
-//! Tiles and shared-memory layouts of the attention kernels.
+//! The tiles of the attention kernels, and the shared memory that each needs.
 
 use crate::abi::swizzle::tile_bytes;
 use crate::abi::{Bounds, HOPPER_SHARED_BYTES, inbox_bytes, ring_bytes};
 
-/// A piece of work in shared memory.
-pub const WORK_BYTES: u32 = 48;
+/// The size of a task's description in shared memory.
+pub const TASK_BYTES: u32 = 48;
 
-/// What a block of the Hopper kernel works on at a time.
+/// What a CTA of the Hopper kernel works on at a time: `rows` queries against `keys` keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WgmmaTile {
     /// The largest head size; smaller ones are padded with zeros.
     pub head_dim: u32,
     pub rows: u32,
     pub keys: u32,
-    /// Whether Q is kept in registers, which spares shared memory a third of the first product's reads.
+    /// Whether Q is kept in registers, which saves a third of the reads of shared memory in `Q Kᵀ`.
     pub q_in_registers: bool,
 }
 
-/// Consumers take turns at the longer half of their work, so that one's falls under another's other half.
+/// The two phases of a consumer's work on a key tile.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Turns {
-    None,
-    Products,
+pub enum Phase {
+    Mma,
     Softmax,
 }
 
 impl WgmmaTile {
-    /// Consumers hold two tasks at the seam between tiles, and the producer runs ahead.
-    pub const TASK_SLOTS: u32 = 4;
-    /// The tasks, then the barriers.
+    /// Consumers hold two tasks while one ends and the next begins, and the producer runs ahead of them.
+    pub const TASK_STAGES: u32 = 4;
+    /// Room for the tasks and for all the mbarriers.
     const CONTROL_BYTES: u32 = 512;
-
-    pub const fn new(head_dim: u32, rows: u32, keys: u32, q_in_registers: bool) -> Self {
-        assert!(matches!(rows, 64 | 128 | 192), "one to three warpgroups have 64 rows each");
-        assert!(keys <= 256, "each lane of the producer finds one piece of at least 8 keys");
-        let tile = Self { head_dim, rows, keys, q_in_registers };
-        assert!(tile.stages() >= 2, "one K and one V are read while the next ones load");
-        let barriers = ring_bytes(1 + Self::TASK_SLOTS + tile.q_stages() + 2 * tile.stages());
-        assert!(tile.barrier_offset() + barriers <= tile.shared_bytes());
-        tile
-    }
 
     pub const fn consumers(self) -> u32 {
         self.rows / 64
     }
 
-    /// A block with one consumer shares its SM with another.
+    /// A CTA with one consumer warpgroup shares its SM with another.
     pub const fn bounds(self) -> Bounds {
         Bounds { threads: 128 * (self.consumers() + 1), blocks: if self.consumers() == 1 { 2 } else { 1 } }
     }
 
-    /// Whether two blocks may share their loads. Not if they share an SM with others.
-    pub const fn may_pair(self) -> bool {
+    /// Whether two CTAs may form a cluster with multicast. Those that share their SM with another do not.
+    pub const fn may_multicast(self) -> bool {
         self.bounds().blocks == 1
     }
 
-    /// What the consumers take turns at.
-    pub const fn turns(self) -> Turns {
-        match self.consumers() {
-            1 => Turns::None,
-            2 if self.head_dim <= 64 => Turns::Softmax,
-            _ => Turns::Products,
-        }
+    /// The phase that the consumers go through in ping-pong order. It is the one that takes longer, so that one
+    /// consumer's other phase is hidden under it.
+    pub const fn ping_pong(self) -> Phase {
+        if self.consumers() == 2 && self.head_dim <= 64 { Phase::Softmax } else { Phase::Mma }
     }
 
-    /// Shared memory for tiles. The driver keeps 1 KiB for each further block.
+    /// Shared memory that is left for Q, K and V. The driver keeps 1 KiB for each further CTA on an SM.
     const fn room(self) -> u32 {
         (HOPPER_SHARED_BYTES + 1024) / self.bounds().blocks - 1024 - Self::CONTROL_BYTES
     }
 
-    pub const fn q_bytes(self) -> u32 {
+    const fn q_bytes(self) -> u32 {
         tile_bytes(self.rows, self.head_dim)
     }
 
-    /// A stage holds a block of K or a block of V.
-    pub const fn stage_bytes(self) -> u32 {
+    /// The size of a tile of K, or of V.
+    const fn key_tile_bytes(self) -> u32 {
         tile_bytes(self.keys, self.head_dim)
     }
 
-    /// The next tile's Q loads early if this one's has left for registers, or if there is room for two.
+    /// A second stage lets the next task's Q load early. If Q moves on to registers, one stage does that.
     pub const fn q_stages(self) -> u32 {
-        let room = 2 * self.q_bytes() + 4 * self.stage_bytes() <= self.room();
-        if room && !self.q_in_registers { 2 } else { 1 }
-    }
-
-    pub const fn stage_offset(self) -> u32 {
-        self.q_stages() * self.q_bytes()
+        let two_fit = 2 * self.q_bytes() + 4 * self.key_tile_bytes() <= self.room();
+        if two_fit && !self.q_in_registers { 2 } else { 1 }
     }
 
     /// Stages of K, and as many of V.
     pub const fn stages(self) -> u32 {
-        let fit = (self.room() - self.stage_offset()) / self.stage_bytes();
+        let fit = (self.room() - self.q_stages() * self.q_bytes()) / self.key_tile_bytes();
         if fit < 8 { fit / 2 } else { 4 }
     }
 
-    pub const fn task_offset(self) -> u32 {
-        self.stage_offset() + 2 * self.stages() * self.stage_bytes()
-    }
-
-    pub const fn barrier_offset(self) -> u32 {
-        self.task_offset() + Self::TASK_SLOTS * WORK_BYTES
-    }
-
+    /// The kernel table evaluates this for each tile, so a tile that the kernel cannot run fails the build.
     pub const fn shared_bytes(self) -> u32 {
-        self.task_offset() + Self::CONTROL_BYTES
+        assert!(matches!(self.rows, 64 | 128 | 192), "one to three warpgroups have 64 rows each");
+        assert!(self.keys <= 256, "each lane of the producer looks up one box of at least 8 keys");
+        assert!(self.stages() >= 2, "one K and one V are read while the next ones load");
+        let barriers = ring_bytes(1 + Self::TASK_STAGES + self.q_stages() + 2 * self.stages());
+        assert!(Self::TASK_STAGES * TASK_BYTES + barriers <= Self::CONTROL_BYTES);
+        self.q_stages() * self.q_bytes() + 2 * self.stages() * self.key_tile_bytes() + Self::CONTROL_BYTES
     }
 }
 
-/// What a block of the `mma.sync` kernel works on at a time, and each warp's part of it. Warps that have
-/// the same rows divide the keys, and combine their results at the end.
+/// What a CTA of the `mma.sync` kernel works on at a time, and each warp's share of it. Warps that have the same rows
+/// divide the keys, and combine their partial results at the end.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MmaTile {
+    /// The largest head size; smaller ones are padded with zeros.
     pub head_dim: u32,
     pub rows: u32,
     pub keys: u32,
@@ -120,20 +101,7 @@ pub struct MmaTile {
 }
 
 impl MmaTile {
-    pub const fn new(head_dim: u32, block: [u32; 2], warp: [u32; 2], stages: u32) -> Self {
-        let tile =
-            Self { head_dim, rows: block[0], keys: block[1], warp_rows: warp[0], warp_keys: warp[1], stages };
-        let rows_at_once = tile.bounds().threads / 8;
-        assert!(rows_at_once.is_multiple_of(8), "a thread's rows must share their swizzle");
-        assert!(
-            (tile.rows < rows_at_once || tile.rows.is_multiple_of(rows_at_once))
-                && tile.keys.is_multiple_of(rows_at_once)
-        );
-        assert!(tile.key_warps() == 1 || tile.warp_rows == 16, "warps combine one block of rows");
-        assert!(tile.key_warps() == 1 || tile.inbox_offset() <= tile.work_offset());
-        tile
-    }
-
+    /// The warps that divide a key tile among them.
     pub const fn key_warps(self) -> u32 {
         self.keys / self.warp_keys
     }
@@ -146,49 +114,61 @@ impl MmaTile {
         Bounds { threads: 32 * self.warps(), blocks: 1 }
     }
 
-    /// A stage holds a block of K, then one of V.
+    /// The rows that the CTA copies at once, with eight threads for each.
+    pub const fn rows_per_pass(self) -> u32 {
+        self.bounds().threads / 8
+    }
+
+    /// A stage holds a tile of K and a tile of V.
     pub const fn stage_bytes(self) -> u32 {
         2 * tile_bytes(self.keys, self.head_dim)
     }
 
-    /// Whether a warp has room for its rows of Q beside its sums.
+    /// Whether a warp has registers for its rows of Q beside its accumulators. Q then needs no shared memory of its
+    /// own: it passes through the stage that is filled last.
     pub const fn q_in_registers(self) -> bool {
         self.warp_rows * (3 * self.head_dim / 2 + self.warp_keys) / 32 <= 176
     }
 
-    /// Whether pages are looked up a block early. Tall tiles have no registers for it, and no need.
+    /// Whether page ids are looked up one key tile early. Tall tiles have no registers for that, and no need of it.
     pub const fn looks_ahead(self) -> bool {
         self.rows <= 32
     }
 
-    /// On its way to registers, Q borrows the stage that is filled last.
-    pub const fn q_offset(self) -> u32 {
-        (self.stages - self.q_in_registers() as u32) * self.stage_bytes()
+    /// Shared memory for Q, K and V. Partial results reuse it after the main loop.
+    pub const fn operand_bytes(self) -> u32 {
+        let q_bytes = if self.q_in_registers() { 0 } else { tile_bytes(self.rows, self.head_dim) };
+        self.stages * self.stage_bytes() + q_bytes
     }
 
-    /// A row's sums and each of its four lanes' copy of its statistics, when a warp hands them on.
-    pub const fn result_row_bytes(self) -> u32 {
-        4 * self.head_dim + 32
+    /// One row of a warp's partial result: the f32 output, then each of four lanes' copy of the softmax's statistics.
+    pub const fn partial_row_bytes(head_dim: u32) -> u32 {
+        4 * head_dim + 32
     }
 
-    /// Other blocks' results arrive behind the warps'.
-    pub const fn inbox_offset(self) -> u32 {
-        self.key_warps() * self.rows * self.result_row_bytes()
+    const fn warp_partial_bytes(self) -> u32 {
+        self.key_warps() * self.rows * Self::partial_row_bytes(self.head_dim)
     }
 
-    /// Whether the blocks of a Hopper cluster can divide the keys too.
-    pub const fn clusters(self) -> bool {
-        let inbox = inbox_bytes(self.rows * self.head_dim / 128, 1024);
-        self.key_warps() > 1 && self.inbox_offset() + inbox <= self.work_offset()
+    /// The pieces in which a whole tile's output is exchanged: four columns for each lane of a warp.
+    pub const fn pieces(self) -> u32 {
+        self.rows * self.head_dim / 128
     }
 
+    /// Whether the CTAs of a Hopper cluster can divide the keys too, which takes room for each other's partial results.
+    pub const fn may_split_in_cluster(self) -> bool {
+        self.key_warps() > 1
+            && self.warp_partial_bytes() + inbox_bytes(self.pieces(), 1024) <= self.operand_bytes()
+    }
+
+    /// The kernel table evaluates this for each tile, so a tile that the kernel cannot run fails the build.
     pub const fn shared_bytes(self) -> u32 {
-        self.work_offset() + WORK_BYTES
-    }
-
-    pub const fn work_offset(self) -> u32 {
-        let (ring, q) =
-            (self.stages * self.stage_bytes(), self.q_offset() + tile_bytes(self.rows, self.head_dim));
-        if q > ring { q } else { ring }
+        let pass = self.rows_per_pass();
+        assert!(pass.is_multiple_of(8), "a thread's rows must share their swizzle");
+        assert!((self.rows < pass || self.rows.is_multiple_of(pass)) && self.keys.is_multiple_of(pass));
+        assert!(!self.q_in_registers() || self.rows <= 2 * self.keys, "Q must fit a stage");
+        assert!(self.key_warps() == 1 || self.warp_rows == 16, "warps combine one fragment of rows");
+        assert!(self.key_warps() == 1 || self.warp_partial_bytes() <= self.operand_bytes());
+        self.operand_bytes() + TASK_BYTES
     }
 }

@@ -1,154 +1,233 @@
-//! Gathers rows of Q, K and V by `cp.async`. Eight threads take a row, wherever it is, so packed heads and
-//! pages of any size cost nothing extra. What does not exist loads as zero.
+//! Gathers rows of Q, K and V by `cp.async`.
+//!
+//! A tile is copied in passes of a few rows. Eight threads take each row, wherever it is, so packed heads and pages of
+//! any size cost nothing extra. What does not exist, or is outside the task's keys, loads as zero.
 
-use crate::abi::attention::{MmaParams, MmaTile};
+use super::Stage;
+use crate::abi::attention::{Heads, MmaParams, MmaTile};
 use crate::abi::status;
-use crate::abi::swizzle::{self, PANEL_COLUMNS, PANEL_ROW_BYTES};
-use crate::attention::sequence;
-use crate::attention::work::Work;
-use crate::ptx::{cp_async, global, shared, thread};
+use crate::abi::swizzle::{PANEL_COLUMNS, PANEL_ROW_BYTES};
+use crate::attention::sequence::{self, Faults};
+use crate::attention::task::Task;
+use crate::ptx::{cp_async, global, thread};
+use crate::tile::compiler::rolled;
+use crate::tile::{Float16, SharedTile};
 
-/// Starts the copies of thread `thread` for one row of a tile of `rows` rows: its row of pass `pass`.
-///
-/// # Safety
-/// If the row `exists`, it is at `from`. The tile is free.
-#[inline(always)]
-unsafe fn copy_row(
-    shape: MmaTile,
-    p: &MmaParams,
-    [tile, rows, pass, thread]: [u32; 4],
-    from: u64,
-    exists: bool,
-) {
-    let (row, chunk) = (thread / 8, thread % 8);
-    let to =
-        tile + swizzle::offset(PANEL_ROW_BYTES, row, chunk) + pass * rows_at_once(shape) * PANEL_ROW_BYTES;
-    for panel in 0..shape.head_dim.div_ceil(PANEL_COLUMNS) {
-        let wanted = exists & (panel * PANEL_COLUMNS + 8 * chunk < p.common.output.head_dim);
-        cp_async::copy_or_zero(
-            to + panel * rows * PANEL_ROW_BYTES,
-            global::base(from + (16 * chunk) as u64) + (panel * PANEL_ROW_BYTES) as u64,
-            wanted,
-        );
-    }
-}
-
-#[inline(always)]
-fn rows_at_once(shape: MmaTile) -> u32 {
-    shape.bounds().threads / 8
-}
-
-/// Asks for the start of a sequence's page table, which would otherwise wait for its length.
-///
-/// # Safety
-/// Launched as planned with pages, and the sequence exists.
-#[inline(always)]
-pub unsafe fn prefetch_table(p: &MmaParams, batch: u32) {
-    let (pages, column) = (&p.common.pages, 32 * thread::thread_idx_x());
-    if column < pages.size.quotient_up(p.common.lengths.max_k) {
-        global::prefetch(pages.table + batch as u64 * pages.table_stride + 4 * column as u64);
-    }
-}
-
-/// Starts loading the tile of Q.
-///
-/// # Safety
-/// Launched as planned; every thread of the block calls it.
-#[inline(always)]
-pub unsafe fn queries(shape: MmaTile, p: &MmaParams, work: &Work) {
-    let item = &work.item;
-    if thread::thread_idx_x() / 8 >= shape.rows {
-        return;
-    }
-    for pass in 0..shape.rows.div_ceil(rows_at_once(shape)) {
-        let row = item.tile * shape.rows + pass * rows_at_once(shape) + thread::thread_idx_x() / 8;
-        let (token, head) = work.row(&p.common, row);
-        let tile = [shared::base() + shape.q_offset(), shape.rows, pass, thread::thread_idx_x()];
-        copy_row(shape, p, tile, p.q.at(item.batch, item.q_start + token, head), token < item.q_len);
-    }
-}
-
-/// The most rows of a block of keys that a thread has.
+/// The most passes that a key tile takes.
 const MOST_PASSES: usize = 8;
 
-/// Loads a part's keys, block by block.
-pub struct Keys {
-    /// The next block's first key.
-    next: u32,
-    end: u32,
-    /// The table's entries for this thread's rows of that block.
+/// One thread's share of one row: a chunk of 16 bytes in each panel.
+#[derive(Clone, Copy)]
+struct RowShare {
+    /// The row's place in its tile.
+    row: u32,
+    chunk: u32,
+    /// The real head size, which may be less than the tile's.
+    head_dim: u32,
+    exists: bool,
+}
+
+impl RowShare {
+    #[inline(always)]
+    fn new(shape: MmaTile, p: &MmaParams, pass: u32, thread: u32, exists: bool) -> Self {
+        Self {
+            row: row_of(shape, pass, thread),
+            chunk: thread % 8,
+            head_dim: p.common.output.head_dim,
+            exists,
+        }
+    }
+
+    #[inline(always)]
+    fn exists_in(self, panel: u32) -> bool {
+        self.exists & (panel * PANEL_COLUMNS + 8 * self.chunk < self.head_dim)
+    }
+
+    /// # Safety
+    /// If the row exists, this thread's first chunk of it is at `from`. The row lies within the tile, which is free.
+    #[inline(always)]
+    unsafe fn copy<T: Float16, const R: usize, const D: usize>(self, from: u64, to: SharedTile<T, R, D>) {
+        for panel in 0..SharedTile::<T, R, D>::PANELS {
+            let (from, to) = (in_panel(from, panel), to.chunk_address(panel, self.row, self.chunk));
+            // SAFETY: the caller's promise, and rows are made of whole, aligned chunks.
+            unsafe { cp_async::copy_or_zero(to, from, self.exists_in(panel)) };
+        }
+    }
+
+    /// # Safety
+    /// If the row exists, this thread's first chunk of it is at `from`.
+    #[inline(always)]
+    unsafe fn prefetch(self, shape: MmaTile, from: u64) {
+        for panel in 0..shape.head_dim.div_ceil(PANEL_COLUMNS) {
+            if self.exists_in(panel) {
+                // SAFETY: the caller's promise.
+                unsafe { global::prefetch(in_panel(from, panel)) };
+            }
+        }
+    }
+}
+
+/// The address of a chunk in `panel`, given that in the first panel.
+#[inline(always)]
+fn in_panel(first_chunk: u64, panel: u32) -> u64 {
+    global::base(first_chunk) + (panel * PANEL_ROW_BYTES) as u64
+}
+
+/// `tensor`, moved to this thread's first chunk of `head`. Its rows are then indexed with head 0.
+#[inline(always)]
+fn own_chunks(tensor: &Heads, head: u32, thread: u32) -> Heads {
+    Heads { address: global::base(tensor.at(0, 0, head) + (thread % 8 * 16) as u64), ..*tensor }
+}
+
+/// The row of a tile that a thread copies in a pass.
+#[inline(always)]
+fn row_of(shape: MmaTile, pass: u32, thread: u32) -> u32 {
+    pass * shape.rows_per_pass() + thread / 8
+}
+
+/// Starts loading the task's query tile.
+///
+/// # Safety
+/// Launched as planned, and the launch ahead has ended. Every thread of the CTA calls it, and `to` is free.
+#[inline(always)]
+pub unsafe fn queries<T: Float16, const ROWS: usize, const D: usize>(
+    shape: MmaTile,
+    p: &MmaParams,
+    task: &Task,
+    to: SharedTile<T, ROWS, D>,
+) {
+    let (item, thread) = (&task.item, thread::thread_idx_x());
+    if row_of(shape, 0, thread) >= shape.rows {
+        return;
+    }
+    for pass in 0..shape.rows.div_ceil(shape.rows_per_pass()) {
+        let (token, head) =
+            task.token_and_head(&p.common, item.tile * shape.rows + row_of(shape, pass, thread));
+        let share = RowShare::new(shape, p, pass, thread, token < item.q_len);
+        // SAFETY: the sequence's queries lie within Q, and the caller's promise.
+        unsafe { share.copy(own_chunks(&p.q, 0, thread).at(item.batch, item.q_start + token, head), to) };
+    }
+}
+
+/// One thread's part in loading a task's keys, tile by tile. Its methods take the task that it was made for.
+#[derive(Clone, Copy)]
+pub struct KeyLoader<'a> {
+    shape: MmaTile,
+    p: &'a MmaParams,
+    /// The first key of the next tile.
+    next_key: u32,
+    /// The pages of this thread's rows of that tile.
     pages: [u32; MOST_PASSES],
 }
 
-impl Keys {
+impl<'a> KeyLoader<'a> {
     /// # Safety
-    /// As [`queries`], and the range is within the sequence.
+    /// Launched as planned. The task's keys are within its sequence, and the page table may be read from now on.
     #[inline(always)]
-    pub unsafe fn new(shape: MmaTile, p: &MmaParams, work: &Work, [start, end]: [u32; 2]) -> Self {
-        let mut keys = Self { next: start, end, pages: [0; MOST_PASSES] };
-        if p.common.pages.table != 0 && shape.looks_ahead() {
-            keys.look_up(shape, p, work, thread::thread_idx_x());
+    pub unsafe fn new(shape: MmaTile, p: &'a MmaParams, task: &Task) -> Self {
+        let mut loader = Self { shape, p, next_key: task.keys.start, pages: [0; MOST_PASSES] };
+        if p.common.pages.are_used() && shape.looks_ahead() {
+            loader.look_up_pages(task, thread::thread_idx_x());
         }
-        keys
+        loader
     }
 
-    #[inline(always)]
-    fn key(&self, shape: MmaTile, pass: u32, thread: u32) -> u32 {
-        self.next + pass * rows_at_once(shape) + thread / 8
-    }
-
-    /// # Safety
-    /// As [`Self::new`], with pages.
-    #[inline(always)]
-    unsafe fn look_up(&mut self, shape: MmaTile, p: &MmaParams, work: &Work, thread: u32) {
-        for pass in 0..shape.keys / rows_at_once(shape) {
-            let key = self.key(shape, pass, thread);
-            self.pages[pass as usize] =
-                sequence::table_entry(&p.common.pages, work.item.batch, key, key < self.end);
-        }
-    }
-
-    /// Starts loading the next block of K and V, if there is one, into the stage at `stage`.
+    /// Starts loading the next tile of K and V, if there is one.
     ///
     /// # Safety
-    /// As [`Self::new`], and the stage is free.
+    /// The launch ahead has ended, and the stage is free.
     #[inline(always)]
-    pub unsafe fn load(&mut self, shape: MmaTile, p: &MmaParams, work: &Work, stage: u32) {
-        if self.next >= self.end {
+    pub unsafe fn load_next<T: Float16, const KEYS: usize, const D: usize>(
+        &mut self,
+        task: &Task,
+        stage: Stage<T, KEYS, D>,
+    ) {
+        let lengths = &self.p.common.lengths;
+        self.visit_next(
+            task,
+            // SAFETY: the rows that exist are at these addresses, and the caller's promise.
+            #[inline(always)]
+            |share, k, v| unsafe {
+                share.copy(k, stage.k);
+                share.copy(v, stage.v);
+            },
+            // SAFETY: the caller's promise.
+            #[inline(always)]
+            |faults| unsafe { faults.report(lengths) },
+        );
+    }
+
+    /// Prefetches the next `tiles` tiles of K and V into L2. A bad page is left for its load to report.
+    #[inline(always)]
+    pub fn prefetch(mut self, task: &Task, tiles: u32) {
+        let shape = self.shape;
+        for _ in rolled(0..tiles) {
+            // SAFETY: the rows that exist are at these addresses.
+            let prefetch = #[inline(always)]
+            |share: RowShare, k, v| unsafe {
+                share.prefetch(shape, k);
+                share.prefetch(shape, v);
+            };
+            self.visit_next(task, prefetch, |_| {});
+        }
+    }
+
+    #[inline(always)]
+    fn passes(&self) -> u32 {
+        self.shape.keys / self.shape.rows_per_pass()
+    }
+
+    #[inline(always)]
+    fn key(&self, pass: u32, thread: u32) -> u32 {
+        self.next_key + row_of(self.shape, pass, thread)
+    }
+
+    #[inline(always)]
+    fn look_up_pages(&mut self, task: &Task, thread: u32) {
+        for pass in 0..self.passes() {
+            let key = self.key(pass, thread);
+            // SAFETY: the contract of `new`; this is called only if there are pages.
+            self.pages[pass as usize] =
+                unsafe { sequence::page_of(&self.p.common.pages, task.item.batch, key, key < task.keys.end) };
+        }
+    }
+
+    /// Gives `visit` this thread's share of each row of the next tile, with that share's addresses in K and in V, and then
+    /// moves on by a tile. Bad page ids go to `report`.
+    #[inline(always)]
+    fn visit_next(&mut self, task: &Task, visit: impl Fn(RowShare, u64, u64), report: impl FnOnce(Faults)) {
+        if self.next_key >= task.keys.end {
             return;
         }
-        let (item, pages, thread) = (&work.item, &p.common.pages, thread::thread_idx_here());
-        let copy = #[inline(always)]
-        |pass: u32, k: u64, v: u64, exists: bool| {
-            copy_row(shape, p, [stage, shape.keys, pass, thread], k, exists);
-            copy_row(shape, p, [stage + shape.stage_bytes() / 2, shape.keys, pass, thread], v, exists);
-        };
-        if pages.table == 0 {
-            let token = item.k_start + self.key(shape, 0, thread);
-            let (mut k, mut v) = (p.k.at(item.batch, token, work.head), p.v.at(item.batch, token, work.head));
-            for pass in 0..shape.keys / rows_at_once(shape) {
-                copy(pass, k, v, self.key(shape, pass, thread) < self.end);
-                let down = rows_at_once(shape) as u64;
+        let (shape, p, thread) = (self.shape, self.p, thread::thread_idx_here());
+        let (item, pages) = (&task.item, &p.common.pages);
+        let (keys, values) = (own_chunks(&p.k, task.head, thread), own_chunks(&p.v, task.head, thread));
+        if !pages.are_used() {
+            let (token, rows) = (item.k_start + self.key(0, thread), shape.rows_per_pass() as u64);
+            let (mut k, mut v) = (keys.at(item.batch, token, 0), values.at(item.batch, token, 0));
+            for pass in 0..self.passes() {
+                visit(RowShare::new(shape, p, pass, thread, self.key(pass, thread) < task.keys.end), k, v);
                 (k, v) =
-                    (global::base(k + down * p.k.token_stride), global::base(v + down * p.v.token_stride));
+                    (global::base(k + rows * p.k.token_stride), global::base(v + rows * p.v.token_stride));
             }
-            self.next += shape.keys;
+            self.next_key += shape.keys;
             return;
         }
         if !shape.looks_ahead() {
-            self.look_up(shape, p, work, thread);
+            self.look_up_pages(task, thread);
         }
-        let mut bad = false;
-        for pass in 0..shape.keys / rows_at_once(shape) {
-            let (key, page) = (self.key(shape, pass, thread), self.pages[pass as usize]);
-            let token = pages.size.split(key).1;
-            copy(pass, p.k.at(page, token, work.head), p.v.at(page, token, work.head), page < pages.count);
-            bad |= (key < self.end) & (page >= pages.count);
+        let mut any_is_bad = false;
+        for pass in 0..self.passes() {
+            let (key, page) = (self.key(pass, thread), self.pages[pass as usize]);
+            let (slot, share) =
+                (pages.size.split(key).1, RowShare::new(shape, p, pass, thread, page < pages.count));
+            visit(share, keys.at(page, slot, 0), values.at(page, slot, 0));
+            any_is_bad |= (key < task.keys.end) & (page >= pages.count);
         }
-        sequence::report(&p.common.lengths, if bad { status::PAGE_ID } else { 0 });
-        self.next += shape.keys;
+        report(Faults::when(any_is_bad, status::PAGE_ID));
+        self.next_key += shape.keys;
         if shape.looks_ahead() {
-            self.look_up(shape, p, work, thread);
+            self.look_up_pages(task, thread);
         }
     }
 }

@@ -1,192 +1,187 @@
-//! Attention on `mma.sync`: all of it on other cards, and short queries on Hopper too, where memory is
-//! the limit. The query heads of a key head are packed into the rows of a tile, so they read its keys once.
+//! Attention with `cp.async` and `mma.sync`: all of it on GPUs other than Hopper, and short queries on Hopper too,
+//! where memory is the limit.
+//!
+//! A CTA has one task. The query heads that share a key head are packed into the rows of its query tile, so that they
+//! read those keys once. If the tile has few rows, warps divide the keys instead, and on Hopper so can the CTAs of a
+//! cluster; [`reduce`] then adds up their partial results.
 
-mod gather;
 mod load;
+mod reduce;
+mod start;
 
+use super::epilogue;
 use super::mask::Mask;
 use super::softmax::Softmax;
-use super::work::{Work, share};
-use super::{epilogue, prefetch};
-use crate::abi::Divisor;
+use super::task::{SharedTask, Task};
 use crate::abi::attention::{MmaParams, MmaTile};
-use crate::old_tile::{Element, Operand, SharedTile, Sums, warp};
 use crate::ptx::param::ParamAddress;
-use crate::ptx::{cp_async, math, shared, thread};
+use crate::ptx::thread;
+use crate::tile::compiler::rolled;
+use crate::tile::{
+    Accumulator, Array, CopyRing, Cta, Float16, InShared, Operand, SharedMemory, SharedTile, Team, Warp,
+    shared_struct,
+};
 
-/// A warp's `16 * M` rows.
-struct Rows<T, const D: usize, const M: usize> {
-    q_tile: SharedTile<T, M, D>,
-    q: [Operand<T, D>; M],
-    mask: Mask,
-    softmax: [Softmax; M],
-    out: [Sums<D>; M],
+shared_struct! {
+    /// One key tile.
+    struct Stage<T: Float16; const KEYS: usize, const D: usize> {
+        k: SharedTile<T, KEYS, D>,
+        v: SharedTile<T, KEYS, D>,
+    }
 }
 
-/// The kernel: a block for each work. `D` is the head size, and `M` and `N` a warp's rows and keys, in
-/// blocks of 16. `AHEAD` stages may still be loading when one is needed.
+/// A CTA's shared memory, until the main loop has ended.
+struct Shared<T: Float16, const D: usize, const ROWS: usize, const KEYS: usize> {
+    stages: Array<Stage<T, KEYS, D>>,
+    q: SharedTile<T, ROWS, D>,
+    task: SharedTask,
+}
+
+impl<T: Float16, const D: usize, const ROWS: usize, const KEYS: usize> Shared<T, D, ROWS, KEYS> {
+    /// # Safety
+    /// Launched as planned. A barrier follows the writes to Q and to the task before either is read. If Q goes to
+    /// registers, it is read before the last stage is first filled.
+    #[inline(always)]
+    unsafe fn new(shape: MmaTile) -> Self {
+        let mut memory = SharedMemory::new(shape.shared_bytes());
+        let stages = memory.array(shape.stages);
+        // SAFETY: the caller's promise, and the tile's own checks say that Q fits a stage.
+        unsafe {
+            let q = if shape.q_in_registers() {
+                SharedTile::at(stages.chunk(shape.stages - 1, 1).address())
+            } else {
+                memory.array(1).get(0)
+            };
+            Self { stages, q, task: memory.array(1).get(0) }
+        }
+    }
+}
+
+/// The first of a warp's rows in the query tile, and the first of its keys in each key tile.
+#[inline(always)]
+fn corner_of_warp(shape: MmaTile, warp: u32) -> (u32, u32) {
+    (warp / shape.key_warps() * shape.warp_rows, warp % shape.key_warps() * shape.warp_keys)
+}
+
+/// The CTA's task, and the row of the sequence where this warp's row fragment `m` starts.
+#[inline(always)]
+fn recall(shape: MmaTile, task: SharedTask, m: usize) -> (Task, u32) {
+    let (task, (row, _)) = (task.read(), corner_of_warp(shape, thread::thread_idx_here() / 32));
+    (task, task.item.tile * shape.rows + row + 16 * m as u32)
+}
+
+/// The kernel. The sizes are in fragments of 16: `D` is the head size, `ROWS` and `KEYS` are the CTA's tile, and `M` and
+/// `N` are a warp's rows and keys of it. `PENDING` stages may still be loading when one is needed.
 ///
 /// # Safety
-/// Launched as planned. Each barrier in the loop follows the wait for the stage about to be read, and the
-/// last reads of the stage about to be refilled.
+/// Launched as planned.
 #[inline(always)]
-pub unsafe fn run<T: Element, const D: usize, const M: usize, const N: usize, const AHEAD: usize>(
+pub unsafe fn run<
+    T: Float16,
+    const D: usize,
+    const ROWS: usize,
+    const KEYS: usize,
+    const M: usize,
+    const N: usize,
+    const PENDING: usize,
+>(
     shape: MmaTile,
     p: &MmaParams,
     _: ParamAddress,
 ) {
-    let warp = warp::index();
-    if warp == shape.warps() - 1 {
-        prefetch::start(&p.common.prefetch);
-    }
-    thread::griddep_wait();
-    thread::griddep_launch_dependents();
-    let schedule = &p.common.schedule;
-    let run = |run: usize| if run == 0 { schedule.order.runs[0] } else { schedule.order.runs[1] };
-    let cluster = if thread::HOPPER && shape.clusters() { p.cluster } else { const { Divisor::new(1) } };
-    let (index, rank) = cluster.split(thread::block_idx_x());
-    let place =
-        if schedule.order.is_plain() { Some((index, 0)) } else { schedule.order.place(0, index, 0, run) };
-    let Some(place) = place else { return };
-    if p.common.pages.table != 0 && schedule.items == 0 {
-        load::prefetch_table(p, schedule.splits.quotient(schedule.heads.quotient(place.0)));
-    }
-    let work = Work::find(&p.common, place);
-    if work.item.q_len == 0 {
+    // SAFETY: all threads of the CTA have the same task, and so take the same branches around barriers. The first wait
+    // on the ring also covers Q and the task, and the last stage is not filled until after Q has been read.
+    let (warp, cta, shared) =
+        unsafe { (Warp::current(), Cta::current(), Shared::<T, D, ROWS, KEYS>::new(shape)) };
+    let common = &p.common;
+    // SAFETY: launched as planned, and nothing has touched global memory yet.
+    let (task, mut loader) = unsafe { start::find_task(shape, p, warp) };
+    if !task.exists() {
         return;
     }
-    let keys = work.keys(&p.common, shape.rows, 16, |key| key);
-    let [start, end] = share(keys, rank, cluster.quotient_up(keys[1] - keys[0]).next_multiple_of(16));
-    let address = |stage: u32| shared::base() + stage * shape.stage_bytes();
-    let mut keys = load::Keys::new(shape, p, &work, [start, end]);
-    let mut refill = #[inline(always)]
-    |stage: u32| {
-        keys.load(shape, p, &work, address(stage));
-        cp_async::commit_group();
-    };
-    load::queries(shape, p, &work);
-    for stage in 0..math::opaque(shape.stages - 1) {
-        refill(stage);
-    }
 
+    // Start loading Q, and key tiles into all stages but one.
+    // SAFETY: each later fill follows a wait, whose barrier frees the stage that was read before it.
+    let mut ring = unsafe { CopyRing::new(shared.stages, cta) };
+    // SAFETY: the launch ahead has ended, and nothing else uses Q's memory yet.
+    unsafe { load::queries(shape, p, &task, shared.q) };
+    let mut load_next_tile = #[inline(always)]
+    |ring: &mut CopyRing<Stage<T, KEYS, D>, Cta>| {
+        // SAFETY: the launch ahead has ended, and the ring gives a free stage.
+        ring.fill(
+            #[inline(always)]
+            |stage| unsafe { loader.load_next(&task, stage) },
+        );
+    };
+    for _ in rolled(0..shape.stages - 1) {
+        load_next_tile(&mut ring);
+    }
     if thread::thread_idx_x() == 0 {
-        work.write(shared::base() + shape.work_offset(), [end, 0, 0]);
+        // SAFETY: one thread writes it, before the first barrier.
+        unsafe { shared.task.write(&task) };
     }
-    let (row, key_warp) = (warp / shape.key_warps() * shape.warp_rows, warp % shape.key_warps());
-    let first_row = work.item.tile * shape.rows + row;
-    let has_rows = work.row(&p.common, first_row).0 < work.item.q_len;
-    let mut rows = Rows::<T, D, M> {
-        q_tile: SharedTile::within(shared::base() + shape.q_offset(), shape.rows, row),
-        q: [Operand::ZERO; M],
-        mask: Mask::new(&p.common, &work, [first_row, first_row + shape.warp_rows - 1], end),
-        softmax: [Softmax::EMPTY; M],
-        out: [Sums::ZERO; M],
-    };
 
-    let (mut reading, mut free, mut first_key) = (0, shape.stages - 1, start);
-    while first_key < end {
-        cp_async::wait_group::<AHEAD>();
-        thread::sync_threads();
-        // In the loop, so that all that is computed ahead of it is done before the first keys arrive.
-        if shape.q_in_registers() && first_key == start {
+    let (warp_row, warp_key) = corner_of_warp(shape, warp.index());
+    let first_row = task.item.tile * shape.rows + warp_row;
+    let has_rows = task.token_and_head(common, first_row).0 < task.item.q_len;
+    let mask = Mask::new(common, &task, first_row, shape.warp_rows);
+    // SAFETY: a warp's rows lie within the query tile.
+    let (q_rows, mut q_registers) = (unsafe { shared.q.rows::<M>(warp_row) }, [Operand::<T, D>::ZERO; M]);
+    let (mut softmax, mut output) = ([Softmax::<T>::EMPTY; M], [Accumulator::<D>::ZERO; M]);
+
+    let mut first_key = task.keys.start;
+    while first_key < task.keys.end {
+        let stage = ring.wait::<PENDING>();
+        // Q arrives with the first key tile. Reading it here, and not before the loop, lets all of the loop's set-up
+        // run while both are on their way.
+        if shape.q_in_registers() && first_key == task.keys.start {
             for m in 0..M {
-                for k in 0..D {
-                    rows.q[m].0[k] = rows.q_tile.left_block(m, k);
-                }
+                q_registers[m] = q_rows.operand(warp, m);
             }
-            thread::sync_threads();
+            cta.sync();
         }
-        refill(free);
+        load_next_tile(&mut ring);
+
         if has_rows {
-            let own = key_warp * shape.warp_keys;
-            let tile =
-                |offset: u32| SharedTile::<T, N, D>::within(address(reading) + offset, shape.keys, own);
-            rows.attend(shape, p, [tile(0), tile(shape.stage_bytes() / 2)], first_key + own);
+            // SAFETY: a warp's keys lie within the key tile.
+            let (k, v) = unsafe { (stage.k.rows::<N>(warp_key), stage.v.rows::<N>(warp_key)) };
+
+            // S = Q Kᵀ
+            let mut scores = [Accumulator::<N>::ZERO; M];
+            let q = |m: usize, d: usize| {
+                if shape.q_in_registers() { q_registers[m].0[d] } else { q_rows.left_fragment(warp, m, d) }
+            };
+            warp.mma_abt_add(&mut scores, q, k);
+
+            // P = exp(S - max), for 16 rows at a time. Where the maximum rises, O is rescaled.
+            let mut probabilities = [Operand::<T, N>::ZERO; M];
+            for m in 0..M {
+                let mask = mask.of_tile(common, first_key + warp_key, || recall(shape, shared.task, m));
+                mask.apply(&common.scoring, &mut scores[m]);
+                let (rescale, offsets) = softmax[m].update_max(warp, &common.scoring, &mut scores[m]);
+                rescale.apply(&mut output[m]);
+                softmax[m].exponentiate(&common.scoring, &mut scores[m], offsets);
+                probabilities[m] = scores[m].rounded();
+            }
+
+            // O += P V
+            warp.mma_ab_add(&mut output, &probabilities, v);
         }
-        (reading, free) = (if reading + 1 == shape.stages { 0 } else { reading + 1 }, reading);
         first_key += shape.keys;
     }
-    cp_async::wait_group::<0>();
-    thread::sync_threads();
-    let (work, first_row, _) = recall(shape);
+    ring.drain();
+    cta.sync();
 
+    let (task, first_row) = recall(shape, shared.task, 0);
     if shape.key_warps() > 1 {
-        gather::store::<T, D>(shape, p, &work, rows.softmax[0], &rows.out[0]);
+        // SAFETY: every CTA of the cluster comes here, and the barrier above ended this one's use of its stages.
+        unsafe { reduce::store(shape, p, (warp, cta), &task, &softmax[0], &output[0]) };
     } else if has_rows {
         for m in 0..M {
-            epilogue::store::<T, D>(
-                &p.common,
-                &work,
-                first_row + 16 * m as u32,
-                rows.softmax[m],
-                &rows.out[m],
-            );
-        }
-    }
-}
-
-/// The block's work, the first of this warp's rows, and the end of the keys. The loop seldom needs them, and
-/// has no registers to keep them in.
-///
-/// # Safety
-/// A barrier follows their write in [`run`].
-#[inline(always)]
-unsafe fn recall(shape: MmaTile) -> (Work, u32, u32) {
-    let (work, [end, ..]) = Work::read(shared::base() + shape.work_offset());
-    (
-        work,
-        work.item.tile * shape.rows + thread::thread_idx_here() / 32 / shape.key_warps() * shape.warp_rows,
-        end,
-    )
-}
-
-impl<T: Element, const D: usize, const M: usize> Rows<T, D, M> {
-    /// Takes in one block of keys.
-    ///
-    /// # Safety
-    /// Collective over the warp, and the tiles are loaded.
-    #[inline(always)]
-    unsafe fn attend<const N: usize>(
-        &mut self,
-        shape: MmaTile,
-        p: &MmaParams,
-        [k, v]: [SharedTile<T, N, D>; 2],
-        first_key: u32,
-    ) {
-        let mut scores = [Sums::<N>::ZERO; M];
-        for d in 0..D {
-            let mut q = [[0; 4]; M];
-            for m in 0..M {
-                q[m] = if shape.q_in_registers() { self.q[m].0[d] } else { self.q_tile.left_block(m, d) };
-            }
-            for n in 0..N {
-                let keys = k.right_block(n, d);
-                for m in 0..M {
-                    warp::mma::<T>(&mut scores[m].0[n], q[m], keys);
-                }
-            }
-        }
-        let mut weights = [Operand::<T, N>::ZERO; M];
-        for m in 0..M {
-            let seen = self.mask.seen::<N>(&p.common, first_key, || {
-                let (work, first_row, end) = recall(shape);
-                (work, first_row + 16 * m as u32, end)
-            });
-            seen.apply(&p.common, &mut scores[m]);
-            let raised = self.softmax[m].raise(&p.common.scoring, &mut scores[m]);
-            if raised.rescale {
-                self.out[m].scale_rows(raised.factors);
-            }
-            self.softmax[m].exponentiate(&p.common.scoring, &mut scores[m], raised.offsets);
-            weights[m] = scores[m].rounded();
-        }
-        for n in 0..N {
-            for d in 0..D {
-                let values = v.right_block_transposed(n, d);
-                for m in 0..M {
-                    warp::mma::<T>(&mut self.out[m].0[d], weights[m].0[n], values);
-                }
-            }
+            // SAFETY: no other warp has these rows.
+            unsafe {
+                epilogue::store(common, warp, (task, first_row + 16 * m as u32), &softmax[m], &mut output[m])
+            };
         }
     }
 }

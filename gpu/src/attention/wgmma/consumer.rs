@@ -1,273 +1,275 @@
-//! The warpgroups that multiply.
+//! The warpgroups that compute: the main loop of attention on Hopper.
 //!
-//! They take turns, mostly at the tensor cores, so that one's softmax runs under another's products. Each also
-//! starts a block's scores together with the previous block's output, and computes the softmax under that.
+//! Two kinds of overlap keep the tensor cores busy, both as in FlashAttention-3. Within a warpgroup, the softmax of one
+//! key tile runs under the `P V` of the tile before it. Between warpgroups, a ping-pong schedule puts one's softmax
+//! under another's MMAs.
+//!
+//! The key tiles of all of a CTA's tasks form one stream. The tile before a task's first is the previous task's last,
+//! so the pipeline does not drain between tasks.
 
-use super::task::Task;
-use super::{Block, STARTED};
-use crate::abi::attention::Turns;
+use super::schedule::last_key_tile;
+use super::{FIRST_TILES_THREADS, Pipeline};
+use crate::abi::attention::{Common, Phase, WgmmaTile};
 use crate::attention::epilogue;
-use crate::attention::mask::{Mask, Seen};
-use crate::attention::softmax::{Raised, Softmax};
-use crate::old_tile::{Element, Operand, Stage, Sums, warpgroup};
-use crate::ptx::warp::sync_warp;
-use crate::ptx::wgmma::Width as Accumulator;
-use crate::ptx::{math, thread};
+use crate::attention::mask::{Mask, TileMask};
+use crate::attention::softmax::{Rescale, Softmax};
+use crate::attention::task::{SharedTask, Task};
+use crate::tile::compiler::zero_varying_with;
+use crate::tile::{
+    Accumulator, Barrier, Consumer, Float16, InFlight, Operand, PingPong, SharedTile, Slot, Team, Warp,
+    Warpgroup, Width,
+};
 
-/// A warp's place in the stream of key blocks.
+/// Computes all of the CTA's tasks, for this warp's 16 rows of each query tile.
+///
+/// # Safety
+/// Launched as planned. Every consumer warp calls it once the rings are published, numbered among the consumers.
+#[inline(always)]
+pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
+    pipeline: Pipeline<T, D, R, N>,
+    warp: Warp,
+) where
+    [[f32; 8]; D]: Width,
+    [[f32; 8]; N]: Width,
+{
+    let (shape, p) = (pipeline.tile, &pipeline.p.common);
+    // SAFETY: all consumer warps go through the same key tiles, so they make the same MMAs and waits, and the
+    // warpgroups stay in rotation. Each stage is released once, after the wait for the last MMA that reads it. A task
+    // is released after its rows are stored, and those are this warp's alone.
+    let (warpgroup, mut tasks, mut queries, mut keys, mut values, mma_ping_pong, softmax_ping_pong) = unsafe {
+        let warpgroup = Warpgroup::of(warp);
+        // Only one phase has a ping-pong. The other gets one of a single member, which does nothing.
+        let ping_pong =
+            |phase| PingPong::new(warpgroup, if shape.ping_pong() == phase { shape.consumers() } else { 1 });
+        (
+            warpgroup,
+            Tasks { ring: pipeline.tasks.consumer(warp), shape, p, warp },
+            Queries::new(pipeline.queries.consumer(warp), shape, warp),
+            pipeline.keys.consumer(warp),
+            pipeline.values.consumer(warp),
+            ping_pong(Phase::Mma),
+            ping_pong(Phase::Softmax),
+        )
+    };
+    // P = exp(S - max), in place, and in ping-pong order if that is on the softmax.
+    let update = #[inline(always)]
+    |softmax: &mut Softmax<T>, scores: &mut Accumulator<N>| {
+        softmax_ping_pong.wait();
+        let rescale = softmax.update(warp, &p.scoring, scores);
+        scores.fence();
+        softmax_ping_pong.pass_after(softmax.lane_sum());
+        rescale
+    };
+
+    let mut tile = tasks.open_next();
+    if !tile.exists {
+        return;
+    }
+    mma_ping_pong.start();
+    softmax_ping_pong.start();
+
+    // The very first key tile has no tile before it: only S = Q Kᵀ, and its softmax.
+    let mask = tasks.mask(&tile);
+    queries.wait_for_next();
+    let k = keys.wait();
+    mma_ping_pong.wait();
+    let first_scores = queries.times_transposed(warpgroup, k, Accumulator::ZERO);
+    if warpgroup.index() == 0 {
+        // SAFETY: there is a task, so the warp that loads V is the barrier's other party.
+        unsafe { Barrier::FirstTiles.arrive(FIRST_TILES_THREADS) };
+    }
+    mma_ping_pong.pass();
+    let mut scores = first_scores.wait();
+    keys.release(k);
+    queries.release_if_done(&tile);
+    mask.apply(&p.scoring, &mut scores);
+    let (mut softmax, mut output) = (Softmax::EMPTY, Accumulator::<D>::ZERO);
+    update(&mut softmax, &mut scores);
+
+    while tile.exists {
+        // The previous tile's probabilities have yet to meet its V.
+        let probabilities = scores.rounded::<T>().fenced();
+        let (previous, previous_softmax) = (tile, softmax);
+        if previous.closes_task() {
+            (tile, softmax) = (tasks.open_next(), Softmax::EMPTY);
+            if tile.exists {
+                queries.wait_for_next();
+            }
+        } else {
+            tile = previous.next_in_task(shape);
+        }
+
+        // O += P V for the previous tile. A task's first tile overwrites O instead.
+        let accumulator = warpgroup.hand_over(output);
+        let start_output = #[inline(always)]
+        || {
+            let v = values.wait();
+            (v, warpgroup.mma_ab_add_if(accumulator, !previous.opens_task, &probabilities, *v))
+        };
+        let (v, next_output, rescale) = if tile.exists {
+            // Start S = Q Kᵀ for this tile, and behind it the previous tile's P V.
+            let k = keys.wait();
+            mma_ping_pong.wait();
+            let next_scores = queries.times_transposed(warpgroup, k, scores);
+            let (v, next_output) = start_output();
+            mma_ping_pong.pass();
+
+            // This tile's softmax runs under that P V.
+            scores = next_scores.wait_ahead_of(&next_output);
+            let mask = tasks.mask(&tile);
+            keys.release(k);
+            queries.release_if_done(&tile);
+            mask.apply(&p.scoring, &mut scores);
+            (v, next_output, update(&mut softmax, &mut scores))
+        } else {
+            let (v, next_output) = start_output();
+            (v, next_output, Rescale::NONE)
+        };
+        // This wait stands after the branch, so that it begins a basic block. In the same block as the softmax, ptxas
+        // would hoist it above the exponentials.
+        output = next_output.wait();
+        values.release(v);
+
+        if tile.opens_task {
+            tasks.close(&previous, &previous_softmax, &mut output);
+        } else {
+            rescale.apply(&mut output);
+        }
+    }
+    mma_ping_pong.finish(0);
+    softmax_ping_pong.finish(0);
+}
+
+/// A place in the stream of key tiles. A task's tiles come from its last keys to its first.
 #[derive(Clone, Copy)]
-struct Cursor {
-    task: Stage,
+struct KeyTile {
+    task: Slot<SharedTask>,
     /// False past the last task.
-    live: bool,
-    /// Whether this is the first block of its task.
-    opening: bool,
+    exists: bool,
+    /// Whether it is the first of its task to be computed. This is also true past the last task.
+    opens_task: bool,
     first_key: u32,
-    /// The first key of the task's final block.
-    final_key: u32,
+    /// Where the task's keys start.
+    lowest_key: u32,
     mask: Mask,
 }
 
-struct Consumer<'a, T, const D: usize, const N: usize> {
-    block: Block<'a, T, D, N>,
-    /// Among the consumer warps.
-    warp: u32,
-    q_stage: Stage,
-    q: Operand<T, D>,
-    scores: Sums<N>,
-    /// The previous block's weights, which have yet to meet their V.
-    weights: Operand<T, N>,
-    out: Sums<D>,
-}
+impl KeyTile {
+    #[inline(always)]
+    fn closes_task(&self) -> bool {
+        self.first_key == self.lowest_key
+    }
 
-/// Works through the block's tasks, a turn for each block of keys and one more.
-///
-/// # Safety
-/// Launched as planned; every consumer warp calls it, with its number among them. All make the same turns.
-/// Each stage is released once, and each register written, only after the products that read it have ended.
-/// If there is a task, the first warpgroup arrives at [`STARTED`] once.
-#[inline(always)]
-pub unsafe fn run<T: Element, const D: usize, const N: usize>(block: Block<T, D, N>, warp: u32)
-where
-    [[f32; 8]; D]: Accumulator,
-    [[f32; 8]; N]: Accumulator,
-{
-    let (shape, q_stage) = (block.shape, block.queries.current());
-    let mut this = Consumer {
-        block,
-        warp,
-        q_stage,
-        q: Operand::ZERO,
-        scores: Sums::ZERO,
-        weights: Operand::ZERO,
-        out: Sums::ZERO,
-    };
-    let mut at = this.open_task();
-    if !at.live {
-        return;
-    }
-    if warp / 4 == shape.consumers() - 1 {
-        this.pass_turn(shape.turns(), 0);
-    }
-    let seen = this.seen(&at);
-    this.take_queries();
-    let k = this.start_scores();
-    if warp < 4 {
-        thread::bar_arrive(STARTED[0], STARTED[1]);
-    }
-    this.pass_turn(Turns::Products, 0);
-    warpgroup::wait::<0>();
-    let mut softmax = Softmax::EMPTY;
-    this.weigh(&at, seen, &mut softmax, k);
-
-    loop {
-        this.weights = this.scores.rounded();
-        warpgroup::settle_operand(&mut this.weights);
-        let (before, finished) = (at, softmax);
-        if at.first_key == at.final_key {
-            (at, softmax) = (this.open_task(), Softmax::EMPTY);
-            if at.live {
-                this.take_queries();
-            }
-        } else {
-            (at.first_key, at.opening) = (at.first_key - shape.keys, false);
-        }
-        warpgroup::settle(&mut this.out);
-        let (v, raised) = if at.live {
-            let k = this.start_scores();
-            let v = this.start_output(&before);
-            this.pass_turn(Turns::Products, 0);
-            warpgroup::wait::<1>();
-            (v, this.weigh(&at, this.seen(&at), &mut softmax, k))
-        } else {
-            (this.start_output(&before), Raised::NOTHING)
-        };
-        // In the same basic block as the exponentials, ptxas would move this wait above them. It must not
-        // go under `rescale`, which differs between the warps of a warpgroup.
-        warpgroup::wait::<0>();
-        warpgroup::settle(&mut this.out);
-        this.block.values.release(v);
-        if at.opening {
-            this.close_task(before.task, finished);
-        } else if raised.rescale {
-            this.out.scale_rows(raised.factors);
-        }
-        if !at.live {
-            break;
-        }
-    }
-    if warp / 4 == 0 {
-        this.await_turn(shape.turns());
+    #[inline(always)]
+    fn next_in_task(self, shape: WgmmaTile) -> Self {
+        Self { first_key: self.first_key - shape.keys, opens_task: false, ..self }
     }
 }
 
-impl<T: Element, const D: usize, const N: usize> Consumer<'_, T, D, N>
-where
-    [[f32; 8]; D]: Accumulator,
-    [[f32; 8]; N]: Accumulator,
-{
-    /// Waits for this warpgroup's turn, if turns are taken `at` this.
-    ///
-    /// # Safety
-    /// Collective over the warpgroup, and alternates with [`Self::pass_turn`].
+/// A consumer warp's view of the CTA's tasks. Only [`run`] makes one, under the contract that it states there.
+struct Tasks<'a> {
+    ring: Consumer<SharedTask>,
+    shape: WgmmaTile,
+    p: &'a Common,
+    warp: Warp,
+}
+
+impl Tasks<'_> {
+    /// A task, and the first of this warp's rows in its sequence.
     #[inline(always)]
-    unsafe fn await_turn(&self, at: Turns) {
-        if at == self.block.shape.turns() && at != Turns::None {
-            thread::bar_sync(1 + self.warp / 4, 256);
+    fn read(&self, slot: Slot<SharedTask>) -> (Task, u32) {
+        let task = slot.read();
+        (task, task.item.tile * self.shape.rows + 16 * self.warp.index())
+    }
+
+    /// Waits for the next task, and gives its first key tile.
+    #[inline(always)]
+    fn open_next(&mut self) -> KeyTile {
+        let slot = self.ring.wait();
+        let (task, first_row) = self.read(slot);
+        KeyTile {
+            task: slot,
+            exists: task.exists(),
+            opens_task: true,
+            first_key: last_key_tile(self.shape, task.keys),
+            lowest_key: task.keys.start,
+            mask: Mask::new(self.p, &task, first_row, 16),
         }
     }
 
-    /// Ends the turn once `zero` is known. Only such a dependence keeps ptxas from ending it early.
-    ///
-    /// # Safety
-    /// As [`Self::await_turn`].
     #[inline(always)]
-    unsafe fn pass_turn(&self, at: Turns, zero: u32) {
-        let next = self.warp / 4 + 1;
-        if at == self.block.shape.turns() && at != Turns::None {
-            thread::bar_arrive(zero + if next == self.block.shape.consumers() { 1 } else { 1 + next }, 256);
+    fn mask<const N: usize>(&self, tile: &KeyTile) -> TileMask<N> {
+        tile.mask.of_tile(self.p, tile.first_key, || self.read(tile.task))
+    }
+
+    /// Stores the output of the task that `last` closed, and gives the task's stage back.
+    #[inline(always)]
+    fn close<T: Float16, const D: usize>(
+        &self,
+        last: &KeyTile,
+        softmax: &Softmax<T>,
+        output: &mut Accumulator<D>,
+    ) {
+        // SAFETY: launched as planned, and each warp has its own 16 rows of the task.
+        unsafe { epilogue::store(self.p, self.warp, self.read(last.task), softmax, output) };
+        self.warp.sync();
+        self.ring.release(last.task);
+    }
+}
+
+/// The current task's Q. Where there are registers to spare it moves into them, and otherwise it stays in its stage.
+struct Queries<T, const R: usize, const D: usize> {
+    ring: Consumer<SharedTile<T, R, D>>,
+    stage: Slot<SharedTile<T, R, D>>,
+    registers: Operand<T, D>,
+    in_registers: bool,
+    warp: Warp,
+}
+
+impl<T: Float16, const R: usize, const D: usize> Queries<T, R, D> {
+    /// # Safety
+    /// `warp` is numbered among the consumers. Each task begins with [`Self::wait_for_next`], once the last MMA with
+    /// the old Q has ended.
+    #[inline(always)]
+    unsafe fn new(ring: Consumer<SharedTile<T, R, D>>, shape: WgmmaTile, warp: Warp) -> Self {
+        // SAFETY: the stage is not read before the first wait.
+        let stage = unsafe { ring.peek() };
+        Self { ring, stage, registers: Operand::ZERO, in_registers: shape.q_in_registers, warp }
+    }
+
+    #[inline(always)]
+    fn wait_for_next(&mut self) {
+        self.stage = self.ring.wait();
+        if self.in_registers {
+            // SAFETY: the tile has 16 rows for each consumer warp.
+            let own_rows = unsafe { self.stage.rows::<1>(16 * self.warp.index()) };
+            self.registers = own_rows.operand(self.warp, 0);
         }
     }
 
-    /// A task, and the first of this warp's rows in it.
-    ///
-    /// # Safety
-    /// This warp holds the stage.
+    /// Starts `Q Kᵀ` for the warpgroup's 64 rows, in the registers of the `spent` scores.
     #[inline(always)]
-    unsafe fn task(&self, stage: Stage) -> (Task, u32) {
-        let task = Task::read(self.block.slot(stage));
-        (task, task.work.item.tile * self.block.shape.rows + 16 * self.warp)
-    }
-
-    /// # Safety
-    /// This warp holds the cursor's task.
-    #[inline(always)]
-    unsafe fn seen(&self, at: &Cursor) -> Seen {
-        at.mask.seen::<N>(&self.block.p.common, at.first_key, || {
-            let (task, first_row) = self.task(at.task);
-            (task.work, first_row, task.keys[1])
-        })
-    }
-
-    /// Waits for the new task's Q.
-    ///
-    /// # Safety
-    /// As [`run`], and the last product with the old Q has ended.
-    #[inline(always)]
-    unsafe fn take_queries(&mut self) {
-        self.q_stage = self.block.queries.next_full();
-        if self.block.shape.q_in_registers {
-            let tile = self.block.q_tile(self.q_stage, 16 * self.warp);
-            for k in 0..D {
-                self.q.0[k] = tile.left_block(0, k);
-            }
+    fn times_transposed<const N: usize>(
+        &self,
+        warpgroup: Warpgroup,
+        k: Slot<SharedTile<T, N, D>>,
+        spent: Accumulator<N>,
+    ) -> InFlight<Accumulator<N>, N>
+    where
+        [[f32; 8]; N]: Width,
+    {
+        if self.in_registers {
+            return warpgroup.mma_abt_over(spent, &self.registers, *k);
         }
+        // SAFETY: the tile has 64 rows for each consumer warpgroup.
+        let own_rows = unsafe { self.stage.rows::<4>(64 * warpgroup.index() + zero_varying_with(k.index)) };
+        warpgroup.mma_abt_over(spent, &own_rows, *k)
     }
 
-    /// Waits for the next task.
-    ///
-    /// # Safety
-    /// As [`run`].
+    /// Gives Q's stage back if it is no longer needed, now that the scores of `tile` are complete.
     #[inline(always)]
-    unsafe fn open_task(&mut self) -> Cursor {
-        let stage = self.block.tasks.next_full();
-        let (task, first_row) = self.task(stage);
-        let mask = Mask::new(&self.block.p.common, &task.work, [first_row, first_row + 15], task.keys[1]);
-        Cursor {
-            task: stage,
-            live: task.exists(),
-            opening: true,
-            first_key: task.last_block,
-            final_key: task.keys[0],
-            mask,
-        }
-    }
-
-    /// Stores the output, and gives the task back.
-    ///
-    /// # Safety
-    /// As [`run`], and the task's last product has ended.
-    #[inline(always)]
-    unsafe fn close_task(&mut self, stage: Stage, softmax: Softmax) {
-        let (task, first_row) = self.task(stage);
-        epilogue::store::<T, D>(&self.block.p.common, &task.work, first_row, softmax, &self.out);
-        sync_warp();
-        self.block.tasks.release(stage);
-    }
-
-    /// Waits for the next K and for this warpgroup's turn, and starts `Q Kᵀ`.
-    ///
-    /// # Safety
-    /// As [`run`].
-    #[inline(always)]
-    unsafe fn start_scores(&mut self) -> Stage {
-        let stage = self.block.keys.next_full();
-        self.await_turn(Turns::Products);
-        let k = self.block.kv_tile(false, stage);
-        if self.block.shape.q_in_registers {
-            warpgroup::mma_abt(&mut self.scores, &self.q, k, false);
-        } else {
-            // A zero that seems to vary keeps Q's many descriptors from being held all through the loop.
-            let row = self.warp / 4 * 64 + (math::opaque(stage.index) & 0x100);
-            warpgroup::mma_abt(&mut self.scores, &self.block.q_tile(self.q_stage, row), k, false);
-        }
-        stage
-    }
-
-    /// Waits for the V of the block at `at`, and starts multiplying the weights by it.
-    ///
-    /// # Safety
-    /// As [`run`].
-    #[inline(always)]
-    unsafe fn start_output(&mut self, at: &Cursor) -> Stage {
-        let stage = self.block.values.next_full();
-        warpgroup::mma_ab(&mut self.out, &self.weights, self.block.kv_tile(true, stage), !at.opening);
-        stage
-    }
-
-    /// Turns finished scores into weights, in place.
-    ///
-    /// # Safety
-    /// As [`run`], and the product that read `k` has ended.
-    #[inline(always)]
-    unsafe fn weigh(&mut self, at: &Cursor, seen: Seen, softmax: &mut Softmax, k: Stage) -> Raised {
-        let (block, p) = (&self.block, &self.block.p.common);
-        warpgroup::settle(&mut self.scores);
-        block.keys.release(k);
-        // Q in registers has been read once a product has used it; else it is needed to the final block.
-        block.queries.release_if(
-            self.q_stage,
-            if block.shape.q_in_registers { at.opening } else { at.first_key == at.final_key },
-        );
-        let mut scores = self.scores;
-        seen.apply(p, &mut scores);
-        self.await_turn(Turns::Softmax);
-        let raised = softmax.raise(&p.scoring, &mut scores);
-        softmax.exponentiate(&p.scoring, &mut scores, raised.offsets);
-        warpgroup::settle(&mut scores);
-        // No weight is negative.
-        self.pass_turn(Turns::Softmax, (softmax.0[0].sum + softmax.0[1].sum < 0.0) as u32);
-        self.scores = scores;
-        raised
+    fn release_if_done(&self, tile: &KeyTile) {
+        self.ring
+            .release_if(self.stage, if self.in_registers { tile.opens_task } else { tile.closes_task() });
     }
 }

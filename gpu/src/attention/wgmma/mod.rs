@@ -1,132 +1,148 @@
-//! Attention on Hopper. Blocks are persistent. Three warps load by TMA, one each for Q, K and V, and each
-//! consumer warpgroup has 64 rows of a tile.
+//! Attention on Hopper, with TMA and wgmma.
 //!
-//! A block's tiles form one stream of key blocks, each tile's from its last to its first. Each turn
-//! multiplies by one block's K and by the V of the block before. That also holds from one tile to the
-//! next, so the tensor cores stay busy there.
+//! CTAs are persistent, and their warps are specialised. The first warpgroup is the [`producer`]: one warp finds the
+//! CTA's tasks and loads their Q, one loads K, and one loads V. Each further warpgroup is a [`consumer`], and computes
+//! 64 rows of the query tile. The two sides meet only in four rings of shared memory: tasks, Q, K and V.
 
 mod consumer;
 mod producer;
-mod task;
-
-use core::marker::PhantomData;
+mod schedule;
 
 use super::prefetch;
-use crate::abi::attention::{UNPAIRED, WORK_BYTES, WgmmaParams, WgmmaTile};
-use crate::abi::ring_bytes;
-use crate::old_tile::{Element, Ring, SharedTile, Stage, producer_first, warp};
+use super::task::SharedTask;
+use crate::abi::attention::{WgmmaParams, WgmmaTile};
 use crate::ptx::param::ParamAddress;
-use crate::ptx::warp::{elect, sync_warp};
-use crate::ptx::wgmma::Width as Accumulator;
-use crate::ptx::{shared, thread};
-use task::Task;
+use crate::ptx::thread;
+use crate::tile::compiler::lay_out_after_producer;
+use crate::tile::{Cta, Float16, Ring, SharedMemory, SharedTile, Team, Vectors, Warp, Width};
 
-/// The named barrier at which the first consumer tells the producer that the first Q and K have come, and its threads.
-const STARTED: [u32; 2] = [4, 128 + 32];
+const PRODUCER_WARPS: u32 = 4;
+/// The threads that meet at `Barrier::FirstTiles`: the first consumer warpgroup, and the warp that loads V.
+const FIRST_TILES_THREADS: u32 = 128 + 32;
 
-/// What producer and consumers both know. `D` and `N` are the head size and the keys, in blocks of 16.
-struct Block<'a, T, const D: usize, const N: usize> {
-    shape: WgmmaTile,
+/// What all warps of a CTA know. `D`, `R` and `N` are the head size, the rows of a query tile and the keys of a key
+/// tile, in fragments of 16.
+#[derive(Clone, Copy)]
+struct Pipeline<'a, T, const D: usize, const R: usize, const N: usize> {
+    tile: WgmmaTile,
     p: &'a WgmmaParams,
-    tasks: Ring,
-    queries: Ring,
-    keys: Ring,
-    values: Ring,
-    element: PhantomData<T>,
+    queries: Ring<SharedTile<T, R, D>>,
+    keys: Ring<SharedTile<T, N, D>>,
+    values: Ring<SharedTile<T, N, D>>,
+    tasks: Ring<SharedTask>,
+    /// Only an mbarrier. The warp that loads V waits on it for a tile that it must tidy before the consumers see it.
+    untidy_values: Ring<Vectors<0>>,
+}
+
+impl<'a, T: Float16, const D: usize, const R: usize, const N: usize> Pipeline<'a, T, D, R, N> {
+    /// Lays out shared memory.
+    #[inline(always)]
+    fn new(tile: WgmmaTile, p: &'a WgmmaParams) -> Self {
+        let memory = &mut SharedMemory::new(tile.shared_bytes());
+        let (queries, keys, values) =
+            (memory.array(tile.q_stages()), memory.array(tile.stages()), memory.array(tile.stages()));
+        let tasks = memory.array(WgmmaTile::TASK_STAGES);
+        Self {
+            tile,
+            p,
+            untidy_values: Ring::new(memory.array(1), memory),
+            tasks: Ring::new(tasks, memory),
+            queries: Ring::new(queries, memory),
+            keys: Ring::new(keys, memory).with_multicast(p.multicasts(tile)),
+            values: Ring::new(values, memory).with_multicast(p.multicasts(tile)),
+        }
+    }
+
+    /// Sets up the rings' barriers, and posts the first task.
+    ///
+    /// # Safety
+    /// One warp calls it. The rings are published after it, and after the first task has been written.
+    #[inline(always)]
+    unsafe fn init(&self, warp: Warp) {
+        let consumer_warps = 4 * self.tile.consumers();
+        if warp.elect() {
+            // SAFETY: one thread comes here, before the rings are published.
+            unsafe {
+                self.untidy_values.init(1);
+                // The warps that load K and V read the tasks too.
+                self.tasks.init(consumer_warps + 2);
+                self.queries.init(consumer_warps);
+                self.keys.init(consumer_warps);
+                self.values.init(consumer_warps);
+            }
+        }
+        warp.sync();
+        if warp.elect() {
+            // SAFETY: nobody waits for the first task before the rings are published.
+            unsafe { self.tasks.producer().acquire_unchecked().mark_full() };
+        }
+    }
 }
 
 /// The kernel.
 ///
 /// # Safety
-/// Launched as planned. Both roles walk the same tasks and blocks, so they agree on the rings' stages.
+/// Launched as planned, and `maps` is the address of `p`.
 #[inline(always)]
-pub unsafe fn run<T: Element, const D: usize, const N: usize>(
-    shape: WgmmaTile,
+pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
+    tile: WgmmaTile,
     p: &WgmmaParams,
     maps: ParamAddress,
 ) where
-    [[f32; 8]; D]: Accumulator,
-    [[f32; 8]; N]: Accumulator,
+    [[f32; 8]; D]: Width,
+    [[f32; 8]; N]: Width,
 {
-    let mut barriers = shared::base() + shape.barrier_offset();
-    let mut new_ring = |stages: u32, paired: bool| {
-        barriers += ring_bytes(stages);
-        Ring::new(barriers - ring_bytes(stages), stages, paired)
-    };
-    let (tail, tasks) = (new_ring(1, false), new_ring(WgmmaTile::TASK_SLOTS, false));
-    let (queries, paired) = (new_ring(shape.q_stages(), false), p.pairing_for(shape) != UNPAIRED);
-    let (keys, values) = (new_ring(shape.stages(), paired), new_ring(shape.stages(), paired));
-    let warp = warp::index();
-    if warp == 1 {
-        prefetch::start(&p.common.prefetch);
-    }
-    if warp == 2 && elect() {
-        producer::prefetch_maps(maps);
-    }
-    if warp == 3 {
-        if elect() {
-            tail.init(1);
-            tasks.init(4 * shape.consumers() + 2);
-            queries.init(4 * shape.consumers());
-            keys.init(4 * shape.consumers());
-            values.init(4 * shape.consumers());
-        }
-        sync_warp();
-        // The first task is written before the barriers are published, which posts it.
-        if elect() {
-            tasks.current().fill();
-        }
-    }
-    thread::griddep_wait();
-    thread::griddep_launch_dependents();
-    let block = Block::<T, D, N> { shape, p, tasks, queries, keys, values, element: PhantomData };
-    if warp == 0 {
-        let task = Task::find(shape, p, maps, 0);
-        if elect() {
-            task.write(block.slot(tasks.current()));
-        }
-    }
-    keys.publish();
+    let pipeline = Pipeline::<T, D, R, N>::new(tile, p);
+    // SAFETY: every branch in this kernel is taken by whole warps, or holds no collective call. The CTA has one
+    // barrier, which comes before its warps part ways.
+    let (warp, cta) = unsafe { (Warp::current(), Cta::current()) };
 
-    if warp >= 4 {
-        producer_first();
-        match shape.consumers() {
-            1 => thread::setmaxnreg_inc::<216>(),
-            2 => thread::setmaxnreg_inc::<232>(),
-            _ => thread::setmaxnreg_inc::<160>(),
+    // Start up, with a job for each of the first four warps.
+    // SAFETY: launched as planned. Only the first task is found from global memory, and that follows the wait. Nobody
+    // reads that task before the rings are published, which every thread of the cluster takes part in.
+    unsafe {
+        if warp.index() == 1 {
+            prefetch::start(&p.common.prefetch, warp);
         }
-        consumer::run(block, warp - 4);
-    } else {
-        if shape.consumers() < 3 {
-            thread::setmaxnreg_dec::<40>()
+        if warp.index() == 2 && warp.elect() {
+            producer::prefetch_maps(maps);
+        }
+        if warp.index() == 3 {
+            pipeline.init(warp);
+        }
+        thread::griddep_wait();
+        thread::griddep_launch_dependents();
+        if warp.index() == 0 {
+            let first_task = schedule::find_task(tile, p, maps, warp, 0);
+            if warp.elect() {
+                pipeline.tasks.stages().get(0).write(&first_task);
+            }
+        }
+        pipeline.keys.publish(cta);
+    }
+
+    // SAFETY: the producer gives up the registers that the consumers take. Each role is played by the warps that its
+    // contract names, and all of them go through the same tasks and key tiles in the same order.
+    unsafe {
+        if warp.index() >= PRODUCER_WARPS {
+            lay_out_after_producer();
+            match tile.consumers() {
+                1 => thread::setmaxnreg_inc::<216>(),
+                2 => thread::setmaxnreg_inc::<232>(),
+                _ => thread::setmaxnreg_inc::<160>(),
+            }
+            consumer::run(pipeline, warp.after(PRODUCER_WARPS));
         } else {
-            thread::setmaxnreg_dec::<32>()
+            match tile.consumers() {
+                1 | 2 => thread::setmaxnreg_dec::<40>(),
+                _ => thread::setmaxnreg_dec::<32>(),
+            }
+            if warp.index() == 0 {
+                producer::post_tasks(pipeline, maps, warp);
+            } else if warp.index() < 3 {
+                let tensor = if warp.index() == 2 { producer::Tensor::V } else { producer::Tensor::K };
+                producer::load_key_tiles(pipeline, maps, warp, tensor);
+            }
         }
-        if warp == 0 {
-            producer::post_tasks(block, maps);
-        } else if warp < 3 {
-            producer::load_blocks(block, maps, warp == 2, tail);
-        }
-    }
-}
-
-impl<T: Element, const D: usize, const N: usize> Block<'_, T, D, N> {
-    /// The address of a task.
-    #[inline(always)]
-    fn slot(&self, stage: Stage) -> u32 {
-        shared::base() + self.shape.task_offset() + stage.index * WORK_BYTES
-    }
-
-    /// The 64 rows of Q from `row` on.
-    #[inline(always)]
-    fn q_tile(&self, stage: Stage, row: u32) -> SharedTile<T, 4, D> {
-        SharedTile::within(shared::base() + stage.index * self.shape.q_bytes(), self.shape.rows, row)
-    }
-
-    /// A block of V, or of K.
-    #[inline(always)]
-    fn kv_tile(&self, of_values: bool, stage: Stage) -> SharedTile<T, N, D> {
-        let index = stage.index + if of_values { self.shape.stages() } else { 0 };
-        SharedTile::at(shared::base() + self.shape.stage_offset() + index * self.shape.stage_bytes())
     }
 }

@@ -1,204 +1,235 @@
-//! The warps that load: one finds tasks and loads their Q, one loads K and one V.
+//! The warps that load: one finds tasks and loads their Q, one loads K, and one loads V.
 
 use core::mem::offset_of;
 
-use super::task::Task;
-use super::{Block, STARTED};
-use crate::abi::attention::{UNPAIRED, WgmmaParams};
+use super::schedule::{find_task, last_key_tile};
+use super::{FIRST_TILES_THREADS, Pipeline};
+use crate::abi::attention::WgmmaParams;
 use crate::abi::status;
-use crate::abi::swizzle::PANEL_COLUMNS;
-use crate::attention::sequence;
-use crate::old_tile::{Element, Ring, SharedTile, Stage, warp};
+use crate::attention::sequence::{self, Faults};
+use crate::attention::task::Task;
 use crate::ptx::param::ParamAddress;
-use crate::ptx::warp::{elect, lane_id, shuffle_idx, sync_warp};
-use crate::ptx::{math, shared, thread, tma};
+use crate::ptx::warp::lane_id;
+use crate::ptx::{mbarrier, thread, tma};
+use crate::tile::{Barrier, Float16, InShared, SharedTile, Team, Warp};
 
 const Q_MAP: usize = offset_of!(WgmmaParams, q);
 const K_MAP: usize = offset_of!(WgmmaParams, k);
 const V_MAP: usize = offset_of!(WgmmaParams, v);
 
-/// # Safety
-/// `maps` is the address of [`WgmmaParams`].
-#[inline(always)]
-pub unsafe fn prefetch_maps(maps: ParamAddress) {
-    tma::prefetch_map(maps.generic(Q_MAP));
-    tma::prefetch_map(maps.generic(K_MAP));
-    tma::prefetch_map(maps.generic(V_MAP));
+#[derive(Clone, Copy, PartialEq)]
+pub enum Tensor {
+    K,
+    V,
 }
 
-/// Loads each task's Q, and posts the next task. Rows past a sequence's end may belong to the next one; their
+/// # Safety
+/// `maps` is the address of the kernel's [`WgmmaParams`].
+#[inline(always)]
+pub unsafe fn prefetch_maps(maps: ParamAddress) {
+    // SAFETY: the caller's promise.
+    unsafe {
+        tma::prefetch_map(maps.generic(Q_MAP));
+        tma::prefetch_map(maps.generic(K_MAP));
+        tma::prefetch_map(maps.generic(V_MAP));
+    }
+}
+
+/// Loads each task's Q, and then posts the next task. Rows past the end of a sequence may belong to the next one; their
 /// results are not stored.
 ///
 /// # Safety
-/// Launched as planned; one whole warp calls it. TMA keeps within the map, and delivers whole boxes.
+/// Launched as planned, and `maps` is the address of the parameters. The warp that wrote the first task calls it, once
+/// the rings are published.
 #[inline(always)]
-pub unsafe fn post_tasks<T: Element, const D: usize, const N: usize>(
-    mut block: Block<T, D, N>,
+pub unsafe fn post_tasks<T: Float16, const D: usize, const R: usize, const N: usize>(
+    pipeline: Pipeline<T, D, R, N>,
     maps: ParamAddress,
+    warp: Warp,
 ) {
-    let mut slot = block.tasks.pass();
+    let (tile, p) = (pipeline.tile, pipeline.p);
+    // SAFETY: this warp alone fills both rings, and its elected lane fills each stage that it acquires.
+    let (mut tasks, mut queries) = unsafe { (pipeline.tasks.producer(), pipeline.queries.producer()) };
+    // SAFETY: this is the first lap. The kernel's start has already filled the stage.
+    let mut posted = unsafe { tasks.acquire_unchecked() };
     for next_wave in 1.. {
-        let task = Task::read(block.slot(slot));
+        let task = posted.read();
         if !task.exists() {
             break;
         }
-        let (stage, item) = (block.queries.acquire(), &task.work.item);
-        if elect() {
-            stage.expect(block.shape.q_bytes());
-            for panel in 0..SharedTile::<T, 4, D>::PANELS {
-                let at = [
-                    panel * PANEL_COLUMNS,
-                    item.q_start + item.tile * block.shape.rows,
-                    task.work.head,
-                    item.batch,
-                ];
-                tma::load_4d(block.q_tile(stage, 0).panel_row(panel, 0), maps.generic(Q_MAP), at, stage.full);
+        let q = queries.acquire();
+        if warp.elect() {
+            let corner = [0, task.item.q_start + task.item.tile * tile.rows, task.head, task.item.batch];
+            // SAFETY: the stage is acquired. TMA keeps within the map, and always delivers whole boxes.
+            unsafe {
+                q.expect(SharedTile::<T, R, D>::BYTES);
+                q.load_by_tma(0, maps.generic(Q_MAP), corner, q.full);
             }
         }
-        // The later a task is claimed from a list, the better blocks balance. Where Q has one stage and
-        // stays there, waiting for it would hold up K and V.
-        if block.p.common.schedule.items != 0 && (block.shape.q_in_registers || block.shape.q_stages() > 1) {
-            block.queries.await_empty();
+        // The later a ticket is drawn, the better the CTAs balance, so wait until the next Q could be loaded. If Q
+        // occupies its only stage for the whole task, that would hold up the next K and V.
+        if !p.common.schedule.is_static() && (tile.q_in_registers || tile.q_stages() > 1) {
+            queries.wait_until_empty();
         }
-        slot = block.tasks.acquire();
-        let next = Task::find(block.shape, block.p, maps, next_wave);
-        if elect() {
-            next.write(block.slot(slot));
-            slot.fill();
+        posted = tasks.acquire();
+        // SAFETY: this is the wave after that of a task that exists.
+        let next = unsafe { find_task(tile, p, maps, warp, next_wave) };
+        if warp.elect() {
+            // SAFETY: the stage is acquired, and the other lanes have finished waiting for it.
+            unsafe {
+                posted.write(&next);
+                posted.mark_full();
+            }
         }
-        sync_warp();
+        warp.sync();
     }
 }
 
-/// Loads every task's blocks of V, or of K.
+/// Loads every task's tiles of K, or of V.
 ///
 /// # Safety
-/// Launched as planned; one whole warp calls it for K and one for V. `tail` is a ring of one stage that
-/// only the second uses. If there is a task, the second meets the first consumer at [`STARTED`].
+/// Launched as planned, and `maps` is the address of the parameters. One warp calls it for each tensor, once the rings
+/// are published. If there is a task, the first consumer arrives at [`Barrier::FirstTiles`] once.
 #[inline(always)]
-pub unsafe fn load_blocks<T: Element, const D: usize, const N: usize>(
-    mut block: Block<T, D, N>,
+pub unsafe fn load_key_tiles<T: Float16, const D: usize, const R: usize, const N: usize>(
+    pipeline: Pipeline<T, D, R, N>,
     maps: ParamAddress,
-    of_values: bool,
-    mut tail: Ring,
+    warp: Warp,
+    tensor: Tensor,
 ) {
-    let (mut ring, map) =
-        if of_values { (block.values, maps.generic(V_MAP)) } else { (block.keys, maps.generic(K_MAP)) };
-    let (mut slot, mut passed) = (block.tasks.next_full(), 0);
-    // The first V is not needed yet, and would hold up the first K of the whole chip.
-    if of_values && Task::read(block.slot(slot)).exists() {
-        thread::bar_sync(STARTED[0], STARTED[1]);
+    let (tile, p, is_v) = (pipeline.tile, pipeline.p, tensor == Tensor::V);
+    let (ring, map) =
+        if is_v { (pipeline.values, maps.generic(V_MAP)) } else { (pipeline.keys, maps.generic(K_MAP)) };
+    // SAFETY: this warp alone fills its ring, and releases each task after the task's last tile. Only the warp for V
+    // uses `untidy_values`, where it waits for its own copy before it starts another, so no release is needed.
+    let (mut ring, mut tasks, mut untidy) =
+        unsafe { (ring.producer(), pipeline.tasks.consumer(warp), pipeline.untidy_values.consumer(warp)) };
+
+    let (mut posted, mut keys_done) = (tasks.wait(), 0);
+    // The first V is not needed yet, and across the whole GPU it would compete with the first K for memory.
+    if is_v && posted.read().exists() {
+        // SAFETY: the caller's promise.
+        unsafe { Barrier::FirstTiles.sync(FIRST_TILES_THREADS) };
     }
     loop {
-        let task = Task::read(block.slot(slot));
+        let task = posted.read();
         if !task.exists() {
             break;
         }
-        let first_key = task.last_block - passed;
-        let outer = block.locate(&task, first_key);
+        let first_key = last_key_tile(tile, task.keys) - keys_done;
+        // SAFETY: the tile is one of the task's.
+        let source = unsafe { pipeline.locate(&task, first_key) };
         let stage = ring.acquire();
-        // A weight of zero does not cancel NaN, so rows of V past the end are cleared before the
-        // consumers hear of the block.
-        let used_rows = task.work.item.k_len.saturating_sub(first_key);
-        let clear = of_values & (block.p.unused_slots != 0) & (used_rows < block.shape.keys);
-        let tile = block.kv_tile(of_values, stage);
-        block.copy(map, &task, first_key, outer, tile, if clear { tail.current() } else { stage });
-        if clear {
-            tail.next_full();
-            clear_rows(tile, used_rows);
-            if elect() {
-                stage.fill();
+
+        // A probability of zero does not cancel NaN in V. So where a tile holds slots that no query sees, before the
+        // first query's window or past the sequence's end, those rows are cleared before the consumers hear of it.
+        let first_used =
+            p.common.window.keys(0, task.item.q_len, task.item.k_len).start.saturating_sub(first_key);
+        let used_end = task.item.k_len.saturating_sub(first_key);
+        let is_untidy = is_v & (p.has_unused_slots != 0) & ((first_used > 0) | (used_end < tile.keys));
+        // SAFETY: the stage is acquired. The copy's bytes count on one barrier, which expects them.
+        unsafe {
+            let full = if is_untidy { untidy.peek().full } else { stage.full };
+            pipeline.copy(warp, map, &task, source, *stage, full);
+        }
+        if is_untidy {
+            untidy.wait();
+            // SAFETY: the copy has landed, and the consumers are still waiting. A launch with unused slots has no
+            // multicast, so no other CTA writes here. A task starts less than one box before its first visible key.
+            unsafe {
+                stage.clear_rows(warp, 0..first_used);
+                stage.clear_rows(warp, used_end.min(tile.keys)..tile.keys);
+            }
+            tma::fence_proxy_async();
+            warp.sync();
+            if warp.elect() {
+                // SAFETY: this takes the place of the stage's `expect`, after all writes to it.
+                unsafe { stage.mark_full() };
             }
         }
-        passed += block.shape.keys;
-        if first_key == task.keys[0] {
-            sync_warp();
-            block.tasks.release(slot);
-            (slot, passed) = (block.tasks.next_full(), 0);
+
+        keys_done += tile.keys;
+        if first_key == task.keys.start {
+            warp.sync();
+            tasks.release(posted);
+            (posted, keys_done) = (tasks.wait(), 0);
         }
     }
     ring.drain();
 }
 
-/// Zeroes a tile from row `first` on, for the tensor cores to read.
-///
-/// # Safety
-/// Collective over the warp, which holds the tile; its copy has landed. Blocks with unused slots are never
-/// paired, so no other block writes here.
-#[inline(always)]
-unsafe fn clear_rows<T: Element, const D: usize, const N: usize>(tile: SharedTile<T, N, D>, first: u32) {
-    for four in first / 4..math::opaque(4 * N as u32) {
-        let row = 4 * four + lane_id() / 8;
-        for panel in 0..SharedTile::<T, N, D>::PANELS {
-            shared::st_v4_if(tile.panel_row(panel, row) + lane_id() % 8 * 16, [0; 4], row >= first);
-        }
-    }
-    tma::fence_proxy_async();
-    sync_warp();
+/// Where a key tile is in K or V. It is copied as one or more TMA boxes.
+#[derive(Clone, Copy)]
+struct Source {
+    first_key: u32,
+    /// In lane `i`, the outermost coordinate of box `i`: the sequence, or the page. For a bad page, or for a box beyond
+    /// the task's keys, it is one past the last page, which loads zeros.
+    outer: u32,
 }
 
-impl<T: Element, const D: usize, const N: usize> Block<'_, T, D, N> {
-    /// A block is copied in pieces. This gives lane `i` the sequence or the page of piece `i`. One past the
-    /// last page loads zeros.
+impl<T: Float16, const D: usize, const R: usize, const N: usize> Pipeline<'_, T, D, R, N> {
+    /// Looks up where the key tile at `first_key` is.
     ///
     /// # Safety
-    /// As [`load_blocks`]. Only pieces that start within the task's keys are looked up.
+    /// Launched as planned, and the task has a key tile at `first_key`.
     #[inline(always)]
-    unsafe fn locate(&self, task: &Task, first_key: u32) -> u32 {
-        let (p, batch, row) = (&self.p.common, task.work.item.batch, lane_id() * self.p.piece.get());
-        if p.pages.table == 0 {
-            return batch;
+    unsafe fn locate(&self, task: &Task, first_key: u32) -> Source {
+        let (p, row) = (&self.p.common, lane_id() * self.p.box_keys.get());
+        if !p.pages.are_used() {
+            return Source { first_key, outer: task.item.batch };
         }
-        let wanted = (row < self.shape.keys) & (first_key + row < task.keys[1]);
-        let page = sequence::table_entry(&p.pages, batch, first_key + row, wanted);
-        sequence::report(&p.lengths, if wanted & (page >= p.pages.count) { status::PAGE_ID } else { 0 });
-        page.min(p.pages.count)
+        let wanted = (row < self.tile.keys) & (first_key + row < task.keys.end);
+        // SAFETY: a task's keys are within its sequence, and the launch ahead has ended.
+        unsafe {
+            let page = sequence::page_of(&p.pages, task.item.batch, first_key + row, wanted);
+            Faults::when(wanted & (page >= p.pages.count), status::PAGE_ID).report(&p.lengths);
+            Source { first_key, outer: page.min(p.pages.count) }
+        }
     }
 
-    /// Copies the block at `first_key` to `tile`, counting its bytes on `stage`. A pair's blocks each copy
-    /// every other piece, into both.
+    /// Copies a key tile to `to`, and has the mbarrier `full` expect its bytes. With multicast, each CTA of the cluster
+    /// copies every other box, into both.
     ///
     /// # Safety
-    /// As [`load_blocks`], and the tile and the stage are acquired. TMA keeps within the map, and always
-    /// delivers whole boxes, so the stage gets the bytes it expects.
+    /// `map` is that of K or of V. `to` is acquired, with multicast in both CTAs, and `full` awaits one arrival.
     #[inline(always)]
     unsafe fn copy(
         &self,
+        warp: Warp,
         map: u64,
         task: &Task,
-        first_key: u32,
-        outer: u32,
-        tile: SharedTile<T, N, D>,
-        stage: Stage,
+        Source { first_key, outer }: Source,
+        to: SharedTile<T, N, D>,
+        full: u32,
     ) {
-        let (p, rows, paired) = (self.p, self.p.piece.get(), self.p.pairing_for(self.shape) != UNPAIRED);
-        let head = p.group.quotient(task.work.head);
-        if elect() {
-            stage.expect(self.shape.stage_bytes());
+        let (p, box_keys, multicasts) = (self.p, self.p.box_keys.get(), self.p.multicasts(self.tile));
+        let key_head = p.group.quotient(task.head);
+        if warp.elect() {
+            // SAFETY: TMA always delivers whole boxes, so exactly these bytes arrive.
+            unsafe { mbarrier::arrive_expect_tx(full, SharedTile::<T, N, D>::BYTES) };
         }
-        let send = #[inline(always)]
+        let copy_box = #[inline(always)]
         |row: u32, token: u32, outer: u32| {
-            let to = |panel: u32| tile.panel_row(panel, row);
-            let (panels, at) =
-                (0..SharedTile::<T, N, D>::PANELS, |panel: u32| [panel * PANEL_COLUMNS, token, head, outer]);
-            match elect() {
-                true if paired => {
-                    panels.for_each(|panel| tma::load_4d_multicast(to(panel), map, at(panel), stage.full))
+            let corner = [0, token, key_head, outer];
+            // SAFETY: the box lies within the tile, and TMA keeps within the map.
+            unsafe {
+                match warp.elect() {
+                    true if multicasts => to.multicast_by_tma(row, map, corner, full),
+                    true => to.load_by_tma(row, map, corner, full),
+                    false => {}
                 }
-                true => panels.for_each(|panel| tma::load_4d(to(panel), map, at(panel), stage.full)),
-                false => {}
             }
         };
-        let mut piece = if paired { thread::block_idx_x() % 2 } else { 0 };
-        if p.common.pages.table == 0 {
-            // Each block has one piece.
-            return send(piece * rows, task.work.item.k_start + first_key + piece * rows, outer);
+        let mut index = if multicasts { thread::block_idx_x() % 2 } else { 0 };
+        if !p.common.pages.are_used() {
+            // Contiguous keys take one box in each CTA.
+            return copy_box(index * box_keys, task.item.k_start + first_key + index * box_keys, outer);
         }
-        let token = p.common.pages.size.split(first_key + lane_id() * rows).1;
-        while piece * rows < self.shape.keys {
-            let of_piece = |value: u32| warp::uniform(shuffle_idx(value, piece));
-            send(piece * rows, of_piece(token), of_piece(outer));
-            piece += 1 + paired as u32;
+        let token = p.common.pages.size.split(first_key + lane_id() * box_keys).1;
+        while index * box_keys < self.tile.keys {
+            let of_box = |value: u32| warp.uniform(warp.shuffle(value, index));
+            copy_box(index * box_keys, of_box(token), of_box(outer));
+            index += 1 + multicasts as u32;
         }
     }
 }

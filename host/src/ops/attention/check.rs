@@ -78,6 +78,16 @@ fn input<'a>(region: &'a Option<Region<'a>>, name: &'static str) -> Option<Argum
     region.as_ref().map(|region| region.input(name))
 }
 
+/// The arguments from which a work list is built, and the status word in which bad ones are reported.
+pub(super) fn length_arguments<'a>(options: &'a Options<'a>) -> [Option<Argument<'a>>; 4] {
+    [
+        input(&options.q_offsets, "q_offsets"),
+        input(&options.kv_offsets, "kv_offsets"),
+        input(&options.kv_lens, "kv_lens"),
+        input(&options.status, "status"),
+    ]
+}
+
 /// Checks an optional dense vector of `len` elements, and gives its address.
 fn check_vector(vector: Option<Argument<'_>>, len: usize, meaning: &str) -> Result<Option<u64>> {
     let Some(vector) = vector else { return Ok(None) };
@@ -108,16 +118,26 @@ impl operation::Call for Attention<'_> {
         all.add(&[
             options.lse.as_ref().map(|lse| lse.output("lse")),
             input(&options.sinks, "sinks"),
-            input(&options.q_offsets, "q_offsets"),
-            input(&options.kv_offsets, "kv_offsets"),
-            input(&options.kv_lens, "kv_lens"),
             input(&options.page_table, "page_table"),
-            input(&options.status, "status"),
+            options.work_list.as_ref().map(|list| list.items.input("work_list")),
+            options.work_list.as_ref().map(|list| list.tickets.output("work_list")),
         ]);
+        all.add(&length_arguments(options));
         all
     }
 
     fn check(&self) -> Result<Option<Problem>> {
+        let mut problem = self.check_without_list()?;
+        if let (Some(problem), Some(list)) = (&mut problem, &self.options.work_list) {
+            problem.work_list = Some(list.check(problem)?);
+        }
+        Ok(problem)
+    }
+}
+
+impl Attention<'_> {
+    /// Checks everything but the work list.
+    pub(super) fn check_without_list(&self) -> Result<Option<Problem>> {
         let options = &self.options;
         let (q, k, v, out) =
             (self.q.input("q"), self.k.input("k"), self.v.input("v"), self.out.output("out"));
@@ -172,12 +192,11 @@ impl operation::Call for Attention<'_> {
             splits: options.splits.map(|splits| splits as u32),
             batch_invariant: options.batch_invariant,
             status: options.status.map(|status| status.address),
+            work_list: None,
         };
         Ok((!out.is_empty() && batch > 0).then_some(problem))
     }
-}
 
-impl Attention<'_> {
     /// Checks that the tensors' ranks agree with the options that say how they are laid out.
     fn check_ranks(&self) -> Result<()> {
         let options = &self.options;

@@ -12,7 +12,7 @@ use crate::runtime::device::DeviceFacts;
 use crate::runtime::kernel::TypedKernel;
 use crate::{Arch, DType, Kernel, Result};
 
-/// The most parts that the planner cuts a sequence into.
+/// The most splits that the planner cuts a sequence into.
 pub(super) const MOST_SPLITS: u32 = 128;
 
 /// Longer caches are planned as if they were this long, so the workspace stops changing there.
@@ -43,12 +43,11 @@ pub(super) struct Choice {
     /// Query heads that share the rows of a tile.
     pub packing: u32,
     pub persistent: bool,
-    /// Whether two blocks can share their loads of K and V.
-    pub may_pair: bool,
-    /// Whether the parts of a split are the blocks of a cluster, which combine them without another launch.
-    pub clustered: bool,
-    pub shared_bytes: u32,
-    /// A step is a block of keys.
+    /// Whether two CTAs can share their loads of K and V, as a cluster with multicast.
+    pub may_multicast: bool,
+    /// Whether the splits are the CTAs of a cluster, which combine their partial results without another launch.
+    pub splits_in_cluster: bool,
+    /// Each step of its loop is a key tile.
     pub load: Load,
 }
 
@@ -143,7 +142,7 @@ impl Problem {
 impl Shape {
     fn cheapest(&self) -> Result<(Choice, u32)> {
         let mut best = Cheapest::new();
-        // The tall tiles without TMA are built for the older cards alone.
+        // The tall tiles without TMA are built for the older GPUs alone.
         let arch = if self.suits_tma || self.batch.q_len <= 64 { self.device.arch } else { Arch::Sm80 };
         for main_loop in
             variants(self.dtype, self.head_dim, arch).filter(|it| tuning::allows_kernel(it.kernel()))
@@ -162,12 +161,13 @@ impl Shape {
 
     fn wgmma(&self, kernel: TypedKernel<WgmmaParams>, tile: WgmmaTile) -> Choice {
         let scores = (tile.rows * tile.keys) as f32;
-        // The tensor cores, then the 16 exponentials a cycle. A third warpgroup hides more of the shorter.
+        // Cycles on the tensor cores, and for the exponentials at 16 a cycle. Most of the softmax is hidden under the
+        // MMAs, and more of it with a third warpgroup.
         let (tensor, softmax) = (scores * tile.head_dim as f32 / 1024.0, scores / 16.0);
         let exposed = if tile.consumers() > 2 { 0.45 } else { 0.9 } * (softmax / tensor).powi(2);
         let busy = tensor + exposed * softmax + 80.0;
         let (resident, overhead) = (tile.bounds().blocks, (tile.rows * tile.head_dim) as f32 / 10.0);
-        // Blocks that share an SM take no turns. Consumers that do, end one after another.
+        // CTAs that share an SM have no ping-pong. With one, the consumers end one after another.
         let load = if resident > 1 {
             Load::per_step(resident, 1.04 * busy, 1.5 * busy, tile.stages(), overhead)
         } else {
@@ -179,9 +179,8 @@ impl Shape {
             keys: tile.keys,
             packing: 1,
             persistent: true,
-            may_pair: tile.may_pair(),
-            clustered: false,
-            shared_bytes: tile.shared_bytes(),
+            may_multicast: tile.may_multicast(),
+            splits_in_cluster: false,
             load,
         }
     }
@@ -196,7 +195,8 @@ impl Shape {
         let busy = (tensor.max(shared) + 0.3 * tensor.min(shared) + scores / 20.0 + 100.0)
             .max(tile.stage_bytes() as f32 / L2_RATE);
         let resident = cost::resident(&self.device, threads, 255, tile.shared_bytes());
-        // A warp's work is one long chain, to which a page table adds. More warps take longer to combine.
+        // A warp's work on a key tile is one chain of dependent instructions, which a page table lengthens. More warps
+        // take longer to combine their partial results.
         let (warps, lookup) = (threads as f32 / 32.0, if self.paged { 250.0 } else { 0.0 });
         let load = Load::per_step(
             resident,
@@ -211,9 +211,8 @@ impl Shape {
             keys: tile.keys,
             packing: self.q_heads / self.kv_heads,
             persistent: false,
-            may_pair: false,
-            clustered: kernel.arch() == Arch::Sm90a && tile.clusters(),
-            shared_bytes: tile.shared_bytes(),
+            may_multicast: false,
+            splits_in_cluster: kernel.arch() == Arch::Sm90a && tile.may_split_in_cluster(),
             load,
         }
     }
@@ -223,11 +222,11 @@ impl Shape {
         let (window, sequences) = (self.window, batch.sequences as f32);
         let tiles = (u64::from(batch.q_len) * u64::from(choice.packing)).div_ceil(choice.rows.into()) as f32;
         let all_tiles = tiles * sequences * (self.q_heads / choice.packing) as f32;
-        // The blocks of keys that the first, the middle and the last tile see.
+        // The key tiles that the first, the middle and the last query tile see.
         let tokens = choice.rows.div_ceil(choice.packing).min(batch.q_len);
         let seen = |first: u32| {
             let keys = |token: u32| window.keys(token, batch.q_len, batch.k_len);
-            keys(first + tokens - 1)[1].saturating_sub(keys(first)[0]).div_ceil(choice.keys).max(1) as f32
+            keys(first + tokens - 1).end.saturating_sub(keys(first).start).div_ceil(choice.keys).max(1) as f32
         };
         let [first, middle, last] = [0, (batch.q_len - tokens) / 2, batch.q_len - tokens].map(seen);
         let (mean, longest) = ((first + 2.0 * middle + last) / 4.0, middle.max(last).max(first));
@@ -239,7 +238,7 @@ impl Shape {
         let slots = (device.sm_count * choice.load.resident) as f32;
         let filling =
             |waves: f32| ((waves * slots / all_tiles) as u32).min(longest as u32).clamp(1, MOST_SPLITS);
-        let together = cost::cluster_blocks(device, choice.load.resident, all_tiles);
+        let largest_cluster = cost::cluster_blocks(device, choice.load.resident, all_tiles);
         let spread_out = cost::cluster_blocks(device, 1, all_tiles).min(longest as u32);
         let by_waves = [0.0, 0.25, 0.5, 1.0, 2.0, 3.0].map(filling);
         let mut previous = 0;
@@ -247,25 +246,25 @@ impl Shape {
             if std::mem::replace(&mut previous, splits) == splits {
                 continue;
             }
-            let parts = splits as f32;
+            let count = splits as f32;
             let load =
-                Load { tiles: all_tiles * parts, steps: (mean / parts).max(1.0), bytes, ..choice.load };
+                Load { tiles: all_tiles * count, steps: (mean / count).max(1.0), bytes, ..choice.load };
             // Tiles of mixed lengths even out the last wave, but none ends before the longest.
-            let even = load.cycles(device);
+            let in_waves = load.cycles(device);
             let cycles = if first < longest {
                 let wave = Load { tiles: slots, bytes: bytes * slots / load.tiles, once: 0.0, ..load };
                 let spread = wave.cycles(device) * load.tiles / slots + load.once;
-                (0.75 * spread + 0.25 * even)
-                    .max(longest / parts * load.step_alone + load.overhead + load.once)
+                (0.75 * spread + 0.25 * in_waves)
+                    .max(longest / count * load.step_alone + load.overhead + load.once)
             } else {
-                even
+                in_waves
             };
-            let fits = (2..=together).contains(&splits) && tuning::allows("cluster", 1);
-            let choice = Choice { clustered: choice.clustered && fits, ..choice };
-            let combine = if choice.clustered {
+            let fits = (2..=largest_cluster).contains(&splits) && tuning::allows("cluster", 1);
+            let choice = Choice { splits_in_cluster: choice.splits_in_cluster && fits, ..choice };
+            let combine = if choice.splits_in_cluster {
                 cost::EXCHANGE
             } else if splits > 1 {
-                cost::LAUNCH + 60.0 * parts + cost::memory_cycles(parts * rows * row_bytes, device)
+                cost::LAUNCH + 60.0 * count + cost::memory_cycles(count * rows * row_bytes, device)
             } else {
                 0.0
             };

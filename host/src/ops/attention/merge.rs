@@ -9,9 +9,10 @@ use crate::{Float16, Result, View, ViewMut};
 /// Joins two results of [`Attention`](crate::Attention) for the same queries over different keys, giving the
 /// result over all those keys. It serves shared prefixes, and keys spread over several GPUs.
 ///
-/// A part is an output and its [LSE](crate::Attention::lse): `[B, S, H, D]` with `[B, H, S]`, or `[total, H, D]`
+/// Each partial result is an output and its [LSE](crate::Attention::lse): `[B, S, H, D]` with `[B, H, S]`, or `[total, H, D]`
 /// with `[H, total]`. Outputs follow attention's rules for strides; an LSE may have any. A row whose LSE is -inf
-/// adds nothing. Give sinks to one part only. For more than two parts, merge [in place](Self::in_place) in turn.
+/// adds nothing. Give sinks to one of them only. To join more than two, merge each [in place](Self::in_place) into
+/// the first.
 ///
 /// ```
 /// use ferrofuse::{Buffer, Device, Merge, SimulatorOptions, f16};
@@ -38,7 +39,7 @@ pub struct Merge<'a> {
 }
 
 impl<'a> Merge<'a> {
-    /// Merges two parts, each an output and its LSE, into `out`. No workspace is needed.
+    /// Merges two partial results, each an output and its LSE, into `out`. No workspace is needed.
     pub fn new<T: Float16>(
         first: (impl Into<View<'a, T>>, impl Into<View<'a, f32>>),
         second: (impl Into<View<'a, T>>, impl Into<View<'a, f32>>),
@@ -115,7 +116,7 @@ impl Call for Merge<'_> {
             tokens: sizes.tokens,
             heads: sizes.heads,
             head_dim: sizes.head_dim,
-            parts: [
+            partials: [
                 (place(first)?, check_lse(first_lse, first)?),
                 (place(second)?, check_lse(second_lse, first)?),
             ],

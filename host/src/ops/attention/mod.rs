@@ -3,18 +3,22 @@
 mod check;
 mod choose;
 mod launch;
+mod lists;
 mod merge;
+mod params;
 mod plan;
 mod prefetch;
 mod problem;
+mod work_list;
 
 pub use merge::Merge;
+pub use work_list::WorkList;
 
 use crate::ops::operation::operation_methods;
 use crate::runtime::memory::Region;
 use crate::{ArgumentKind, DType, Device, Float16, Result, Status, View, ViewMut};
 
-/// `O = softmax(scale * Q Kᵀ) V`, for prefill and for decode. Conventions follow FlashAttention-3.
+/// `O = softmax(scale * Q Kᵀ) V`, for prefill and for decode. Layouts and masks follow FlashAttention-3.
 ///
 /// | | Dense | Ragged | Paged |
 /// |---|---|---|---|
@@ -23,8 +27,8 @@ use crate::{ArgumentKind, DType, Device, Float16, Result, Status, View, ViewMut}
 ///
 /// Query head `h` uses key head `h / (Hq / Hkv)`. D is a multiple of 8, up to 256. Each last stride is 1, and
 /// addresses and all other strides are multiples of 16 bytes; heads-first tensors are
-/// [permuted](View::permute) views. A row with no visible key gives 0. Unused slots of a cache may hold
-/// anything, NaN included. All options combine.
+/// [permuted](View::permute) views. A row with no visible key gives 0. A slot of a cache that no query sees
+/// may hold anything, NaN included. All options combine.
 ///
 /// ```
 /// use ferrofuse::{Attention, Buffer, Device, SimulatorOptions, f16};
@@ -67,6 +71,7 @@ struct Options<'a> {
     kv_lens: Option<Region<'a>>,
     page_table: Option<Region<'a>>,
     status: Option<Region<'a>>,
+    work_list: Option<work_list::Lent<'a>>,
 }
 
 impl<'a> Attention<'a> {
@@ -140,7 +145,8 @@ impl<'a> Attention<'a> {
     }
 
     /// Makes the cache paged, at any page size: key `j` of sequence `b` is slot `j % page` of page
-    /// `table[b][j / page]`. The table is `[B, max_pages]`; entries past a sequence's length are not used.
+    /// `table[b][j / page]`. The table is `[B, max_pages]`; the entry of a page that no query sees
+    /// may be anything.
     pub fn page_table(mut self, table: impl Into<View<'a, i32>>) -> Self {
         self.options.page_table = Some(table.into().region);
         self
@@ -178,6 +184,13 @@ impl<'a> Attention<'a> {
     /// Reports bad lengths, offsets and page ids in `status`.
     pub fn status(mut self, status: &'a Status) -> Self {
         self.options.status = Some(status.region());
+        self
+    }
+
+    /// Takes the division of the work from `list`, which spares the launch that would compute it. The list must have
+    /// been [made](WorkList::new) for calls like this one, and [updated](WorkList::update) from its lengths and offsets.
+    pub fn work_list(mut self, list: &'a mut WorkList) -> Self {
+        self.options.work_list = Some(list.lend());
         self
     }
 

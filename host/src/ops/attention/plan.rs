@@ -1,14 +1,13 @@
 //! Decides which kernels run, over what, and with what workspace.
 //!
-//! An *even* plan gives every sequence the same tiles and splits, and blocks find their work by arithmetic.
-//! When lengths that matter are on the device, a *listed* plan has a first kernel write the work down.
+//! A *static schedule* gives every sequence the same tiles and splits, and CTAs find their tasks by arithmetic. Where
+//! lengths on the device may differ too much for that, a first kernel writes a *work list*: see `lists.rs`.
 
 use ferrofuse_gpu::abi::Divisor;
-use ferrofuse_gpu::abi::attention::{
-    self as abi, Class, Item, Order, Prefetch, Schedule, Splitting, kernels,
-};
+use ferrofuse_gpu::abi::attention::{Multicast, Order, Prefetch, Schedule, kernels};
 
-use super::choose::{self, Batch, Choice, MOST_SPLITS, MainLoop};
+use super::choose::{self, Batch, Choice, MainLoop};
+use super::lists::{ListAddresses, Lists, TICKET_BYTES};
 use super::problem::{Keys, Problem};
 use crate::ops::cost::{self, Workspace};
 use crate::ops::tuning;
@@ -16,43 +15,56 @@ use crate::runtime::device::DeviceFacts;
 use crate::runtime::kernel::TypedKernel;
 use crate::{Arch, DType, Kernel, Result};
 
-/// In a listed plan, sequences with at most this many queries go to a kernel of their own.
-pub(super) const SHORT_QUERIES: u32 = 16;
-/// More parts than this, if forced, would be empty or tiny. An item has 16 bits for their number.
+/// More splits than this, if forced, would be empty or tiny. An item has 16 bits for their number.
 const MOST_FORCED_SPLITS: u32 = 4096;
-/// Parts this short end about together however uneven the sequences, and need no list.
-const HARMLESS_KEYS: u32 = 512;
-/// Short sequences' parts when they may depend on nothing but their own length.
-const INVARIANT: Splitting =
-    Splitting { least_keys: 512, most_splits: 32, most_partials: 32, ..Splitting::fixed(1) };
+/// With splits no longer than this, CTAs end at about the same time however much the sequences differ.
+const SHORT_SPLIT_KEYS: u32 = 512;
+/// The same bound for a static schedule of a single launch. A work list would add up to two launches, and could
+/// only win them back on a very uneven batch.
+const SHORT_SPLIT_KEYS_IN_ONE_LAUNCH: u32 = 2048;
 
 /// One launch of an attention kernel.
 #[derive(Clone, Copy)]
 pub(super) struct Pass {
     pub choice: Choice,
-    /// In a listed plan, its addresses are offsets in the workspace, as in `class`.
+    /// The addresses of its work list, if it has one, are still to be filled in.
     pub schedule: Schedule,
-    pub class: Option<Class>,
-    pub pairing: u32,
-    /// Blocks in all, and in a cluster.
-    pub blocks: u32,
+    /// The room for items in that list.
+    pub list_capacity: u32,
+    pub multicast: Multicast,
+    /// CTAs in all, and in a cluster.
+    pub ctas: u32,
     pub cluster: u32,
 }
 
+/// The launches of the attention kernels, and the partial results that they leave.
+pub(super) struct Passes {
+    /// With work lists, for short sequences and for long ones. A static schedule has only the second.
+    pub passes: [Option<Pass>; 2],
+    pub lists: Option<Lists>,
+    /// The most splits that a sequence has, and the most queries that a split sequence has.
+    pub splits: u32,
+    pub split_queries: u32,
+    /// The tokens of partial results that go through the workspace.
+    pub partial_tokens: u64,
+}
+
 pub(crate) struct Plan {
-    pub(super) prepare: Option<TypedKernel<abi::PrepareParams>>,
-    /// In a listed plan, for short sequences and for long ones. An even plan has only the second.
-    pub(super) passes: [Option<Pass>; 2],
+    pub(super) main: Passes,
     pub(super) prefetch: Option<Prefetch>,
-    pub(super) combine: Option<TypedKernel<abi::CombineParams>>,
-    /// The most parts that a sequence has, and the most queries that a split one has.
-    pub(super) splits: u32,
-    pub(super) split_queries: u32,
-    /// Offsets in the workspace.
-    pub(super) sequences: u64,
-    pub(super) partial_sums: u64,
-    pub(super) partial_stats: u64,
+    pub(super) arch: Arch,
+    /// Offsets in the workspace, and its size. It holds work lists if the call needs some and was given none.
+    pub(super) own_lists: Option<ListAddresses>,
+    pub(super) partial_outputs: u64,
+    pub(super) partial_statistics: u64,
     pub(super) workspace: u64,
+}
+
+impl Plan {
+    /// Whether a last launch combines partial results.
+    pub(super) fn combines(&self) -> bool {
+        self.main.partial_tokens > 0
+    }
 }
 
 /// Every kernel that a plan for these types can name.
@@ -72,7 +84,7 @@ pub(super) fn kernels_for(dtype: DType, head_dim: u32, device: &DeviceFacts) -> 
 
 impl Problem {
     /// Whether key lengths are on the device.
-    pub(super) fn has_key_lengths(&self) -> bool {
+    fn has_key_lengths(&self) -> bool {
         !matches!(self.keys, Keys::Dense { lens: None } | Keys::Paged { lens: None, .. })
     }
 
@@ -81,208 +93,122 @@ impl Problem {
         !matches!(self.keys, Keys::Dense { lens: None })
     }
 
-    fn total_queries(&self) -> u32 {
+    pub(super) fn total_queries(&self) -> u32 {
         self.q_offsets.map_or_else(|| self.batch * self.max_q_len, |offsets| offsets.total)
     }
 
-    fn forced_splits(&self) -> Option<u32> {
+    pub(super) fn forced_splits(&self) -> Option<u32> {
         self.splits.or(tuning::number("splits")).map(|splits| splits.min(MOST_FORCED_SPLITS))
     }
 
-    fn pass(
+    /// The launch of `choice` over `units` of an [`Order`], each with `tiles` query tiles.
+    pub(super) fn pass(
         &self,
         device: &DeviceFacts,
         choice: Choice,
-        pairing: u32,
+        multicast: Multicast,
         splits: u32,
         [units, tiles]: [u128; 2],
     ) -> Result<Pass> {
-        let cluster = 1 + u32::from(pairing != abi::UNPAIRED);
-        let count = cost::index(units * tiles, "tiles")?;
+        let cluster = if multicast == Multicast::Off { 1 } else { 2 };
+        let tasks = cost::index(units * tiles, "tiles")?;
         let (units, tiles) = (units as u32, tiles as u32);
-        let blocks = if choice.persistent { count.min(device.sm_count / cluster) } else { count };
-        let heads = self.q_heads / choice.packing / if pairing == abi::PAIR_HEADS { 2 } else { 1 };
-        let sharing = (heads / self.kv_heads).max(1);
+        let at_once = if choice.persistent { tasks.min(device.sm_count / cluster) } else { tasks };
+        let heads = self.q_heads / choice.packing / if multicast == Multicast::Heads { 2 } else { 1 };
+        let units_sharing_keys = (heads / self.kv_heads).max(1);
         let order = if tiles == 1 || self.window_right.is_none() {
-            Order::in_sections(units, tiles, sharing)
+            Order::in_sections(units, tiles, units_sharing_keys)
         } else if choice.persistent {
-            Order::folded(units, tiles, blocks)
+            Order::folded(units, tiles, at_once)
         } else {
             let key_bytes = 4 * u64::from(self.head_dim) * u64::from(self.max_kv_len.max(1));
-            let fitting = (u64::from(device.l2_bytes) / 2 / key_bytes).clamp(1, units.into()) as u32;
-            Order::in_sections(units, tiles, fitting.saturating_mul(sharing))
+            let key_heads_in_l2 = (u64::from(device.l2_bytes) / 2 / key_bytes).clamp(1, units.into()) as u32;
+            Order::in_sections(units, tiles, key_heads_in_l2.saturating_mul(units_sharing_keys))
         };
-        let (packing, heads, splits) =
-            (Divisor::new(choice.packing), Divisor::new(heads), Divisor::new(splits));
-        let schedule = Schedule { items: 0, tickets: 0, order, packing, heads, splits, unused: 0 };
-        let together = if choice.persistent { cluster * choice.load.resident } else { 1 };
-        Ok(Pass { choice, schedule, class: None, pairing, blocks: blocks * together, cluster })
+        let [packing, heads, splits] = [choice.packing, heads, splits].map(Divisor::new);
+        let schedule = Schedule { items: 0, tickets: 0, order, packing, heads, splits, padding: 0 };
+        let ctas = if choice.persistent { at_once * cluster * choice.load.resident } else { at_once };
+        Ok(Pass { choice, schedule, list_capacity: 0, multicast, ctas, cluster })
     }
 
-    fn even_pass(&self, device: &DeviceFacts, choice: Choice, splits: u32) -> Result<Pass> {
+    fn static_pass(&self, device: &DeviceFacts, choice: Choice, splits: u32) -> Result<Pass> {
         let tiles = (self.max_q_len * choice.packing).div_ceil(choice.rows);
         let heads = u128::from(self.batch) * u128::from(self.q_heads / choice.packing);
-        if choice.clustered {
-            let whole = self.pass(device, choice, abi::UNPAIRED, 1, [heads, tiles.into()])?;
-            return Ok(Pass { blocks: whole.blocks * splits, cluster: splits, ..whole });
+        if choice.splits_in_cluster {
+            let whole = self.pass(device, choice, Multicast::Off, 1, [heads, tiles.into()])?;
+            return Ok(Pass { ctas: whole.ctas * splits, cluster: splits, ..whole });
         }
         let units = heads * u128::from(splits);
-        // A pair shares its loads of K and V, which pays once the chip is full.
-        let full = units * u128::from(tiles) > device.sm_count.into() && cost::clusters_fill(device, 2);
-        let may_pair = choice.may_pair && full && !self.has_unused_slots() && tuning::allows("pair", 1);
-        let unmasked = self.window_left.is_none() && self.window_right.is_none();
-        match () {
-            _ if may_pair && self.group().is_multiple_of(2) => {
-                self.pass(device, choice, abi::PAIR_HEADS, splits, [units / 2, tiles.into()])
-            }
-            _ if may_pair && unmasked && tiles.is_multiple_of(2) => {
-                self.pass(device, choice, abi::PAIR_TILES, splits, [units, (tiles / 2).into()])
-            }
-            _ => self.pass(device, choice, abi::UNPAIRED, splits, [units, tiles.into()]),
+        // Multicast halves the reads of K and V from L2, which pays once the GPU is full.
+        let is_full = units * u128::from(tiles) > device.sm_count.into() && cost::clusters_fill(device, 2);
+        let pays = choice.may_multicast && is_full && !self.has_unused_slots() && tuning::allows("pair", 1);
+        let is_unmasked = self.window_left.is_none() && self.window_right.is_none();
+        if pays && self.group().is_multiple_of(2) {
+            self.pass(device, choice, Multicast::Heads, splits, [units / 2, tiles.into()])
+        } else if pays && is_unmasked && tiles.is_multiple_of(2) {
+            self.pass(device, choice, Multicast::Tiles, splits, [units, (tiles / 2).into()])
+        } else {
+            self.pass(device, choice, Multicast::Off, splits, [units, tiles.into()])
         }
     }
 
-    /// The pass for the short or the long sequences of a listed plan, and its tokens of partial results.
-    fn listed_pass(
-        &self,
-        device: &DeviceFacts,
-        long: bool,
-        workspace: &mut Workspace,
-    ) -> Result<(Pass, u64)> {
-        let max_q = if long { self.max_q_len } else { self.max_q_len.min(SHORT_QUERIES) };
-        // The kernel is chosen for a typical batch. Beside long sequences, short ones are mostly decoding.
-        let typical = match (self.batch_invariant, long) {
-            (true, _) => Batch { sequences: 1024, q_len: if long { 4096 } else { 1 }, k_len: 4096 },
-            (false, false) if self.max_q_len > max_q => {
-                Batch { sequences: self.batch, q_len: 1, k_len: self.max_kv_len }
-            }
-            (false, _) => Batch {
-                sequences: (self.total_queries() / max_q).clamp(1, self.batch),
-                q_len: max_q,
-                k_len: self.max_kv_len,
-            },
-        };
-        let (choice, _) = self.choose(device, typical, self.batch_invariant.then_some(1))?;
-        let heads = self.q_heads / choice.packing;
-        let mut splitting = match self.forced_splits() {
-            Some(splits) => Splitting::fixed(splits),
-            None if self.batch_invariant => {
-                if long {
-                    Splitting::fixed(1)
-                } else {
-                    INVARIANT
-                }
-            }
-            None => Splitting {
-                slots: (device.sm_count * choice.load.resident / heads).max(1),
-                waves: if long { 1 } else { 2 },
-                enough_tiles: (device.sm_count * if long { 7 } else { 6 } / 8).div_ceil(heads),
-                ample_keys: 2048,
-                least_keys: if long { 1024 } else { 256 },
-                least_splits: 1,
-                most_splits: MOST_SPLITS,
-                most_partials: u32::MAX,
-            },
-        };
-        splitting.most_splits = splitting
-            .splits(self.window().span(max_q.min(choice.rows), self.max_kv_len), splitting.least_keys);
-
-        let sequences =
-            u64::from(self.batch.min(self.total_queries() / if long { SHORT_QUERIES + 1 } else { 1 }));
-        let queries = u64::from(self.total_queries()).min(sequences * u64::from(max_q));
-        let (packing, rows, most) =
-            (u64::from(choice.packing), u64::from(choice.rows), u64::from(splitting.most_splits));
-        let tiles = (queries * packing / rows + sequences)
-            .min(sequences * (u64::from(max_q) * packing).div_ceil(rows));
-        let (mut items, mut partials) =
-            (tiles.saturating_mul(most), if most > 1 { queries * most } else { 0 });
-        if splitting.most_partials < u32::MAX {
-            let own = sequences * u64::from(splitting.most_partials);
-            (items, partials) = (items.min(tiles + own * packing.div_ceil(rows)), partials.min(own));
-        }
-        if splitting.slots > 0 {
-            let split_items = u64::from(splitting.most_split_items());
-            items = items.min(tiles + split_items);
-            partials = partials.min(split_items * rows.div_ceil(packing).min(max_q.into()));
-        }
-        let mut pass =
-            self.pass(device, choice, abi::UNPAIRED, 1, [u128::from(items) * u128::from(heads), 1])?;
-        pass.schedule.items = workspace.reserve((items + 1) * size_of::<Item>() as u64);
-        pass.schedule.tickets = pass.schedule.items + items * size_of::<Item>() as u64;
-        let (capacity, tile_rows) = (items as u32 + 1, Divisor::new(choice.rows));
-        pass.class = Some(Class {
-            items: pass.schedule.items,
-            capacity,
-            packing: choice.packing,
-            tile_rows,
-            unused: 0,
-            splitting,
-        });
-        Ok((pass, partials))
-    }
-
-    /// The even plan's pass, unless the lengths on the device call for a list.
-    fn try_even(&self, device: &DeviceFacts) -> Result<Option<Pass>> {
-        if self.q_offsets.is_some() || self.batch_invariant {
+    /// A static schedule, unless the lengths on the device call for a work list.
+    fn static_schedule(&self, device: &DeviceFacts) -> Result<Option<Passes>> {
+        if self.q_offsets.is_some() || self.batch_invariant || !tuning::allows("list", 0) {
             return Ok(None);
         }
         let batch = Batch { sequences: self.batch, q_len: self.max_q_len, k_len: self.max_kv_len };
         let (choice, splits) = self.choose(device, batch, self.forced_splits())?;
-        let short_parts = self.window().span(self.max_q_len, self.max_kv_len) / splits <= HARMLESS_KEYS;
-        // With many long tiles for each block, uneven lengths average out.
-        let tiles =
+        let is_one_launch = splits == 1 || choice.splits_in_cluster;
+        let has_short_splits = self.window().span(self.max_q_len, self.max_kv_len) / splits
+            <= if is_one_launch { SHORT_SPLIT_KEYS_IN_ONE_LAUNCH } else { SHORT_SPLIT_KEYS };
+        // With many tasks for each persistent CTA, uneven lengths average out.
+        let tasks =
             u64::from(self.batch) * u64::from(self.q_heads) * u64::from(self.max_q_len.div_ceil(choice.rows));
-        let averaged = choice.persistent && tiles >= 8 * u64::from(device.sm_count);
-        let alike = averaged
-            || !self.has_key_lengths()
-            || self.batch == 1
-            || self.forced_splits().is_some()
-            || short_parts;
-        (alike && tuning::allows("list", 0)).then(|| self.even_pass(device, choice, splits)).transpose()
+        let averages_out = choice.persistent && tasks >= 8 * u64::from(device.sm_count);
+        let may_be_uneven = self.has_key_lengths() && self.batch > 1;
+        if may_be_uneven && !has_short_splits && !averages_out && self.forced_splits().is_none() {
+            return Ok(None);
+        }
+        Ok(Some(Passes {
+            passes: [None, Some(self.static_pass(device, choice, splits)?)],
+            lists: None,
+            splits,
+            split_queries: self.max_q_len,
+            partial_tokens: if is_one_launch {
+                0
+            } else {
+                u64::from(self.total_queries()) * u64::from(splits)
+            },
+        }))
     }
 }
 
 pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
     cost::index(u128::from(p.max_q_len) * u128::from(p.group()), "queries for one key head")?;
+    let main = p.static_schedule(device)?.map_or_else(|| p.listed_passes(device), Ok)?;
+    if let Some(given) = &p.work_list {
+        given.check_layout(main.lists.as_ref())?;
+    }
+    let partial_tokens = cost::index(main.partial_tokens.into(), "partial results")?;
+    let partial_rows = u64::from(partial_tokens) * u64::from(p.q_heads);
+    if partial_rows > 0 {
+        let chunks = u128::from(main.split_queries) * u128::from(p.q_heads) * u128::from(p.head_dim / 4);
+        cost::index(chunks, "outputs to combine")?;
+    }
     let mut workspace = Workspace::default();
-    let (mut passes, mut partials, mut splits, mut split_queries) = ([None, p.try_even(device)?], 0, 1, 0);
-    let listed = passes[1].is_none();
-    if let Some(even) = passes[1] {
-        (splits, split_queries) = (even.schedule.splits.get(), p.max_q_len);
-        partials = if splits > 1 { u64::from(p.total_queries()) * u64::from(splits) } else { 0 };
-        splits = if even.choice.clustered { even.cluster } else { splits };
-    }
-    let needed = [p.q_offsets.is_some() || p.max_q_len <= SHORT_QUERIES, p.max_q_len > SHORT_QUERIES];
-    for long in [false, true].into_iter().filter(|&long| listed && needed[usize::from(long)]) {
-        let (pass, tokens) = p.listed_pass(device, long, &mut workspace)?;
-        passes[usize::from(long)] = Some(pass);
-        partials += tokens;
-        if let Some(class) = pass.class.filter(|_| tokens > 0) {
-            splits = splits.max(class.splitting.most_splits);
-            split_queries = if long { p.max_q_len } else { p.max_q_len.min(SHORT_QUERIES) };
-        }
-    }
-    let partial_rows = u64::from(cost::index(partials.into(), "partial results")?) * u64::from(p.q_heads);
-    if partials > 0 {
-        cost::index(
-            u128::from(split_queries) * u128::from(p.q_heads) * u128::from(p.head_dim / 4),
-            "outputs to combine",
-        )?;
-    }
+    let own_lists = main.lists.as_ref().filter(|_| p.work_list.is_none()).map(|lists| ListAddresses {
+        items: workspace.reserve(lists.item_bytes),
+        tickets: workspace.reserve(TICKET_BYTES),
+    });
+    let static_pass = main.passes[1].as_ref().filter(|_| main.lists.is_none());
     Ok(Plan {
-        prepare: listed.then(|| TypedKernel::plain(kernels::PREPARE, device.arch)),
-        passes,
-        prefetch: passes[1].filter(|_| !listed).and_then(|even| p.prefetch(device, &even, splits)),
-        combine: (partials > 0).then(|| TypedKernel::plain(kernels::COMBINE, device.arch)),
-        splits,
-        split_queries,
-        sequences: workspace.reserve(if listed && partials > 0 {
-            u64::from(p.batch) * size_of::<Item>() as u64
-        } else {
-            0
-        }),
-        partial_sums: workspace.reserve(partial_rows.saturating_mul(4 * u64::from(p.head_dim))),
-        partial_stats: workspace.reserve(partial_rows.saturating_mul(8)),
+        prefetch: static_pass.and_then(|pass| p.prefetch(device, pass, main.splits)),
+        arch: device.arch,
+        own_lists,
+        partial_outputs: workspace.reserve(partial_rows.saturating_mul(4 * u64::from(p.head_dim))),
+        partial_statistics: workspace.reserve(partial_rows.saturating_mul(8)),
         workspace: workspace.bytes,
+        main,
     })
 }

@@ -1,7 +1,7 @@
-//! Plans what the first blocks of a launch ask L2 for, before they know their work.
+//! Plans what the first CTAs of a launch prefetch into L2, before they know their tasks.
 //!
-//! A block takes over a microsecond to reach its first load, and memory would be idle until then. Any block can
-//! ask for any bytes, so tensors that have no gaps are shared out by address alone.
+//! A CTA takes over a microsecond to reach its first load, and memory would be idle until then. Any CTA can
+//! prefetch any bytes, so tensors that have no gaps are shared out by address alone.
 
 use std::array::from_fn;
 
@@ -16,8 +16,8 @@ use crate::runtime::device::DeviceFacts;
 
 /// For each SM, about what memory delivers before the first loads are made. More would delay those.
 const BYTES_PER_SM: u64 = 32 << 10;
-/// The most of one tensor that a block asks for.
-const BYTES_PER_BLOCK: u64 = 128 << 10;
+/// The most of one tensor that a CTA prefetches.
+const BYTES_PER_CTA: u64 = 128 << 10;
 
 impl Problem {
     /// The bytes of a tensor, if it has no gaps and repeats nothing.
@@ -31,8 +31,7 @@ impl Problem {
         })
     }
 
-    /// For an even pass that cuts each sequence into `splits` parts: Q, if it is small, and the keys of each part
-    /// that are read first.
+    /// For a static schedule with `splits` splits: Q, if it is small, and the keys that each split reads first.
     pub(super) fn prefetch(&self, device: &DeviceFacts, pass: &Pass, splits: u32) -> Option<Prefetch> {
         let reads_all = !self.has_unused_slots() && self.window_left.is_none() && self.max_kv_len > 0;
         if pass.choice.main_loop.kernel().arch() != Arch::Sm90a
@@ -45,29 +44,26 @@ impl Problem {
         let sizes = [self.packed_bytes(self.q, self.max_q_len, self.q_heads)?, keys(self.k)?, keys(self.v)?];
         let heads_apart = if self.k.head_stride > self.k.token_stride { self.kv_heads } else { 1 };
         let slices = u64::from(self.batch) * u64::from(heads_apart) * u64::from(splits);
-        let sharing =
-            Some(u64::from(pass.blocks.min(device.sm_count)) / slices).filter(|&blocks| blocks > 0)?;
+        let sharing = Some(u64::from(pass.ctas.min(device.sm_count)) / slices).filter(|&ctas| ctas > 0)?;
         let spare = (BYTES_PER_SM * u64::from(device.sm_count)).checked_sub(sizes[0])? / slices;
 
-        // The persistent kernel starts from the last block of keys, and asks for V only once it has K.
+        // The persistent kernel starts from the last key tile, and loads V only once it has K.
         let (strides, backwards) = (sizes.map(|size| size / slices / 16 * 16), pass.choice.persistent);
-        let last_block =
-            sizes[1] / u64::from(self.max_kv_len) * u64::from(pass.choice.keys * splits) / slices;
+        let last_tile = sizes[1] / u64::from(self.max_kv_len) * u64::from(pass.choice.keys * splits) / slices;
         let wanted = if backwards {
-            [strides[0], last_block.min(spare), 0]
+            [strides[0], last_tile.min(spare), 0]
         } else {
             [strides[0], spare / 2, spare / 2]
         };
-        let bytes: [u64; 3] =
-            from_fn(|i| (wanted[i].min(strides[i]) / sharing).min(BYTES_PER_BLOCK) / 16 * 16);
+        let bytes: [u64; 3] = from_fn(|i| (wanted[i].min(strides[i]) / sharing).min(BYTES_PER_CTA) / 16 * 16);
         let skipped = |i: usize| if backwards { strides[i] - bytes[i] * sharing } else { 0 };
         Some(Prefetch {
             addresses: from_fn(|i| [self.q, self.k, self.v][i].address + skipped(i)),
             strides,
             bytes: bytes.map(|bytes| bytes as u32),
-            sharing: Divisor::new(sharing as u32),
-            blocks: (sharing * slices) as u32,
-            unused: 0,
+            ctas_per_slice: Divisor::new(sharing as u32),
+            ctas: (sharing * slices) as u32,
+            padding: 0,
         })
     }
 }

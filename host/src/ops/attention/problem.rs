@@ -3,6 +3,7 @@
 //! Every size and bound is below 2^31. Strides are in elements. A stride is 0 along a dimension with one index,
 //! in an empty tensor, and where the caller repeats an input.
 
+use super::work_list::GivenList;
 use crate::DType;
 
 /// Attention with at least one output element. There may be no keys; K's and V's addresses then mean nothing.
@@ -42,6 +43,7 @@ pub(crate) struct Problem {
     pub splits: Option<u32>,
     pub batch_invariant: bool,
     pub status: Option<u64>,
+    pub work_list: Option<GivenList>,
 }
 
 /// A tensor indexed by sequence (or page), token and head. A ragged one has a `batch_stride` of 0.
@@ -91,8 +93,8 @@ pub(crate) struct MergeProblem {
     /// A multiple of 8, up to 256.
     pub head_dim: u32,
     /// Each an output and its LSE, which has any strides.
-    pub parts: [(Heads, Heads); 2],
-    /// This, and `lse`, each either overlap no input or are exactly that of `parts[0]`.
+    pub partials: [(Heads, Heads); 2],
+    /// This, and `lse`, each either overlap no input or are exactly that of `partials[0]`.
     pub out: Heads,
     pub lse: Option<Heads>,
 }

@@ -1,8 +1,9 @@
 //! Scores, offsets and grids at the limits of their types.
 
+use anyhow::ensure;
 use ferrofuse::{Attention, Buffer, DType, bf16};
 use ferrofuse_tests::attention::{AttentionCase, Keys};
-use ferrofuse_tests::{Case, HALF_TYPES, Layout, Outcome, Random, Suite, Target};
+use ferrofuse_tests::{Case, HALF_TYPES, Layout, Loaded, Outcome, Random, Suite, Target};
 use ferrofuse_tests::{check_all, check_cases, every, register, same};
 use itertools::iproduct;
 
@@ -10,7 +11,8 @@ use super::{BOTH_ALGORITHMS, DECODE_AND_PREFILL};
 
 pub fn register(suite: &mut Suite) {
     register!(suite.each_path:
-        hugely_negative_scores, huge_scores, drifting_scores, each_query_finds_its_key);
+        hugely_negative_scores, huge_scores, drifting_scores, faint_probabilities,
+        largest_probabilities, each_query_finds_its_key);
     register!(suite.gpu_only: grid_limits);
     register!(suite.alone: far_page, far_strides);
 }
@@ -76,6 +78,58 @@ fn drifting_scores(target: &Target) -> Outcome {
         case.check_with(target, &inputs)
             .map(drop)
             .map_err(|error| error.context(format!("scores rise by {rise}")))
+    })
+}
+
+/// One key scores 17.5 above all the others, whose probabilities are then too small for f16. Together they still count.
+fn faint_probabilities(target: &Target) -> Outcome {
+    let (keys, long_queries, heads) = target.scaled((131_072, 128, 4), (10_240, 64, 1));
+    // The two main loops go through the keys in opposite directions.
+    check_all(iproduct!([1, long_queries], [0, keys - 1]), |(sq, strong_key)| {
+        let case = AttentionCase {
+            dtype: DType::F16,
+            heads: (heads, 1),
+            scale: Some(1.0),
+            splits: Some(1),
+            ..AttentionCase::new(&[(sq, keys)])
+        };
+        let mut inputs = case.inputs();
+        inputs.q.fill(1.0);
+        inputs.k.fill(0.0);
+        inputs.k[strong_key * case.d] = 17.5;
+        // Column 0 of V shows the faint keys alone, and all other columns are 1.
+        inputs.v.fill(1.0);
+        inputs.v[strong_key * case.d] = 0.0;
+        let faint = (keys - 1) as f32 * f32::exp(-17.5);
+        case.watched(target, || {
+            for row in Loaded::new(&case, target, &inputs)?.run()?.out.to_f32().chunks(case.d) {
+                let share = faint / (1.0 + faint);
+                ensure!((row[0] / share - 1.0).abs() < 0.02, "the faint keys weigh {}, not {share}", row[0]);
+                ensure!(row[1..].iter().all(|&x| x == 1.0), "the mean of ones is {}", row[1]);
+            }
+            Ok(())
+        })
+    })
+}
+
+/// A key in the middle scores above all others by about the slack of the running maximum. Its probability is then the
+/// largest that there can be, and must fit f16. Near 2^26, scores are 8 apart, which is more than that slack.
+fn largest_probabilities(target: &Target) -> Outcome {
+    let steps = [(0.0, 5.5), (0.0, 5.6), (8192.0, 8.0)];
+    check_all(iproduct!(DECODE_AND_PREFILL, steps), |(sq, (root, step))| {
+        let case = AttentionCase {
+            dtype: DType::F16,
+            scale: Some(1.0),
+            splits: Some(1),
+            ..AttentionCase::new(&[(sq, 400)])
+        };
+        let mut inputs = case.inputs();
+        for (tensor, second) in [(&mut inputs.q, 1.0), (&mut inputs.k, 0.0)] {
+            tensor.fill(0.0);
+            tensor.chunks_mut(case.d).for_each(|row| row[..2].copy_from_slice(&[root, second]));
+        }
+        inputs.k[200 * case.d + 1] = step;
+        case.check_with(target, &inputs).map(drop).map_err(|error| error.context(format!("{root}² + {step}")))
     })
 }
 

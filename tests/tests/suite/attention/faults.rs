@@ -11,16 +11,16 @@ use super::{BOTH_ALGORITHMS, DECODE_AND_PREFILL, UNEVEN_KEYS};
 
 pub fn register(suite: &mut Suite) {
     register!(suite.each_path:
-        garbage_in_unused_slots, garbage_in_the_next_sequence, empty_parts, fully_masked_rows, skipped_tiles,
-        ragged_causal_batch, strides_that_differ, cuts_of_a_fused_tensor, merge_into_strided_output,
-        window_edge, every_split_count);
+        garbage_in_unused_slots, garbage_before_the_window, garbage_in_the_next_sequence, empty_splits,
+        fully_masked_rows, skipped_tiles, ragged_causal_batch, strides_that_differ, cuts_of_a_fused_tensor,
+        merge_into_strided_output, window_edge, every_split_count);
 }
 
-/// Checks a case whose last query sees one key, and that its output is exactly that key's value.
+/// Checks a case whose last query sees only the last key, and that its output is exactly that key's value.
 pub fn last_row_is_the_value(target: &Target, case: &AttentionCase) -> Outcome {
     let inputs = case.inputs();
     let out = case.check_with(target, &inputs)?.out.bits;
-    let slot = inputs.slots[case.batch() - 1][0];
+    let slot = inputs.slots[case.batch() - 1][case.lengths.0[case.batch() - 1].1 - 1];
     let value = Halves::new(case.dtype, &inputs.v[slot * case.d..][..case.d]);
     same(&format!("the only key's value, in {case:?}"), &out[out.len() - case.d..], &value.bits)
 }
@@ -39,6 +39,29 @@ fn garbage_in_unused_slots(target: &Target) -> Outcome {
         unused.step_by(3).for_each(|x| *x = f32::INFINITY);
         case.check_with(target, &inputs).map(drop)
     })
+}
+
+/// The inputs hold NaN in every key before the first query's window, and bad ids for the pages that lie wholly there.
+fn garbage_before_the_window(target: &Target) -> Outcome {
+    let one_key = iproduct!(UNEVEN_KEYS, [2, 39], [false, true]).map(|(keys, sk, invariant)| AttentionCase {
+        window: (Some(0), Some(0)),
+        invariant,
+        ..AttentionCase::new(&[(1, sk)]).with_keys(keys)
+    });
+    check_all(one_key, |case| last_row_is_the_value(target, &case))?;
+    // With pages of 16 the windows start at slots 0, 1 and 15 of a page. With pages of 256 they start in the second
+    // key tile of the page.
+    let kinds = [Keys::Dense, Keys::Ragged, Keys::Cache, Keys::Paged(5), Keys::Paged(16), Keys::Paged(256)];
+    let cases = iproduct!(kinds, [(65, 127), (65, 126), (2, 127)], BOTH_ALGORITHMS).map(
+        |(keys, (sq, left), splits)| AttentionCase {
+            heads: (if sq == 65 && keys != Keys::Paged(16) { 1 } else { 4 }, 1),
+            causal: true,
+            window: (Some(left), None),
+            splits,
+            ..AttentionCase::new(&[(sq, 400)]).with_keys(keys)
+        },
+    );
+    check_cases(target, cases)
 }
 
 fn garbage_in_the_next_sequence(target: &Target) -> Outcome {
@@ -60,7 +83,7 @@ fn garbage_in_the_next_sequence(target: &Target) -> Outcome {
     })
 }
 
-fn empty_parts(target: &Target) -> Outcome {
+fn empty_splits(target: &Target) -> Outcome {
     let cases = iproduct!(UNEVEN_KEYS, DECODE_AND_PREFILL, [2, 9]).map(|(keys, sq, splits)| AttentionCase {
         splits: Some(splits),
         ..AttentionCase::new(&[(sq, 0), (sq, 1)]).with_keys(keys)
@@ -77,7 +100,7 @@ fn fully_masked_rows(target: &Target) -> Outcome {
     check_all(cases, |case| last_row_is_the_value(target, &case))
 }
 
-/// More tiles than multiprocessors, so that a persistent block meets empty tiles between full ones.
+/// More tiles than SMs, so that a persistent CTA meets empty tiles between full ones.
 fn skipped_tiles(target: &Target) -> Outcome {
     let batch = 4 * target.device.sm_count() + 1;
     let cases = iproduct!(DECODE_AND_PREFILL, [(Keys::Ragged, 1), (Keys::Cache, 2), (Keys::Paged(16), 1)])
@@ -172,8 +195,8 @@ fn window_edge(target: &Target) -> Outcome {
         inputs.q.fill(0.0);
         inputs.v = (0..length * d).map(|index| f32::from(index / d == index % d)).collect();
         let out = case.check_with(target, &inputs)?.out.to_f32();
-        for (row, weights) in out.chunks(d).enumerate() {
-            let seen: Vec<usize> = (0..d).filter(|&key| weights[key] != 0.0).collect();
+        for (row, probabilities) in out.chunks(d).enumerate() {
+            let seen: Vec<usize> = (0..d).filter(|&key| probabilities[key] != 0.0).collect();
             ensure!(
                 seen.iter().copied().eq(row.saturating_sub(left)..=row),
                 "row {row} of {case:?} saw {seen:?}"

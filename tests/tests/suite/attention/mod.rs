@@ -7,6 +7,7 @@ mod merge;
 mod options;
 mod reference;
 mod serving;
+mod work_list;
 
 use ferrofuse_tests::Suite;
 use ferrofuse_tests::attention::Keys;
@@ -19,6 +20,7 @@ pub fn register(suite: &mut Suite) {
     bad_indices::register(suite);
     merge::register(suite);
     reference::register(suite);
+    work_list::register(suite);
 }
 
 /// Every way to keep keys whose lengths differ. Pages of 16 can be fetched by TMA, and pages of 5 cannot.

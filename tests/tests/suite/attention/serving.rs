@@ -1,8 +1,9 @@
 //! What an inference server relies on: mixed batches, batch invariance, graphs, and a bounded workspace.
 
 use anyhow::{Context, ensure};
+use ferrofuse::{Device, SimulatorOptions};
 use ferrofuse_tests::attention::{AttentionCase, Keys, Lengths};
-use ferrofuse_tests::{Case, Outcome, Random, Suite, Target};
+use ferrofuse_tests::{Case, Loaded, Outcome, Random, Suite, Target};
 use ferrofuse_tests::{check_all, check_cases, name, register};
 use itertools::iproduct;
 
@@ -12,6 +13,8 @@ pub fn register(suite: &mut Suite) {
     register!(suite.each_path:
         prefill_and_decode_together, one_long_sequence_among_short_ones, many_sequences, graph_replay,
         workspace_does_not_grow_with_keys);
+    register!(suite.once: paged_decode_is_one_small_launch);
+    suite.seeded(&name!(overlapping_calls), 80, 16, overlapping_calls);
     suite.seeded(&name!(batch_invariance), 80, 24, batch_invariance);
 }
 
@@ -35,7 +38,7 @@ fn one_long_sequence_among_short_ones(target: &Target) -> Outcome {
     check_cases(target, [AttentionCase { heads: (4, 1), d: 128, ..AttentionCase::new(&lengths) }])
 }
 
-/// More sequences than the planning kernel has threads.
+/// More sequences than `attention_prepare` has threads.
 fn many_sequences(target: &Target) -> Outcome {
     let cases = [Keys::Ragged, Keys::Paged(8)].map(|keys| {
         let mut random = Random::new(5);
@@ -101,6 +104,31 @@ fn graph_replay(target: &Target) -> Outcome {
             }
         });
         crate::determinism::replays(target, &cases)
+    })
+}
+
+/// A call that starts under another reads its indices early, and prefetches. On the simulator any race is reported.
+fn overlapping_calls(target: &Target, seed: u64) -> Outcome {
+    let case = AttentionCase::draw(seed, target.scaled(500_000_000, 6_000_000));
+    let (inputs, stream) = (case.inputs(), target.stream()?);
+    stream.set_overlapping(true);
+    case.watched(target, || {
+        let mut loaded = Loaded::on(stream, &case, &inputs)?;
+        loaded.launch()?;
+        case.verify(&inputs, &loaded.run()?)
+    })
+}
+
+/// On an H100, a layer's attention is a single launch, whose CTAs take under half of an SM's shared memory.
+fn paged_decode_is_one_small_launch() -> Outcome {
+    let device = Device::simulator(SimulatorOptions::new().sm_count(132));
+    check_all(iproduct!([64, 128], [1, 32], [1024, 1280, 2048]), |(d, batch, keys)| {
+        let case = AttentionCase { heads: (32, 8), d, ..AttentionCase::new(&vec![(1, keys); batch]) };
+        let plan = case.with_keys(Keys::Paged(16)).plan(&device)?;
+        let [rows, tile_keys] = plan.tile();
+        let is_small = rows == 16 && tile_keys * d <= 64 * 128;
+        ensure!(plan.kernels().count() == 1 && is_small, "D {d}, batch {batch}, {keys} keys: {plan:?}");
+        Ok(())
     })
 }
 

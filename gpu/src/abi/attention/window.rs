@@ -1,0 +1,76 @@
+//! Which keys a query sees. Causal masks, sliding windows and splits all come down to a range of keys.
+
+/// A side of the window that hides nothing.
+pub const UNBOUNDED: u32 = i32::MAX as u32;
+
+/// The keys of one sequence from `start` up to, but not including, `end`.
+#[derive(Clone, Copy, Debug)]
+pub struct KeyRange {
+    pub start: u32,
+    pub end: u32,
+}
+
+impl KeyRange {
+    /// The number of keys. `end` must not be before `start`.
+    #[inline(always)]
+    pub const fn count(self) -> u32 {
+        self.end - self.start
+    }
+
+    /// Share `index` of the range, when it is cut into shares of `length` keys. Later shares may be empty.
+    #[inline(always)]
+    pub fn share(self, index: u32, length: u32) -> Self {
+        let edge = |index: u32| (self.start + index * length).min(self.end);
+        Self { start: edge(index), end: edge(index + 1) }
+    }
+}
+
+params! {
+    /// Query `i` sees the keys from `c - left` to `c + right`, where `c = i + k_len - q_len`.
+    #[derive(PartialEq)]
+    pub struct Window {
+        pub left: u32,
+        pub right: u32,
+    }
+}
+
+impl Window {
+    /// The keys that query `token` sees. The end may be before the start. A token past the last query sees what the
+    /// last one does.
+    #[inline(always)]
+    pub const fn keys(self, token: u32, q_len: u32, k_len: u32) -> KeyRange {
+        // Counting from the end keeps every term below 2^32.
+        let later_queries = q_len.saturating_sub(token + 1);
+        KeyRange {
+            start: k_len.saturating_sub(later_queries + 1 + self.left),
+            end: k_len.saturating_sub(later_queries.saturating_sub(self.right)),
+        }
+    }
+
+    /// The most keys that `tokens` successive queries see between them.
+    #[inline(always)]
+    pub const fn span(self, tokens: u32, k_len: u32) -> u32 {
+        let span = (self.left + self.right).saturating_add(tokens);
+        if span < k_len { span } else { k_len }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::{KeyRange, UNBOUNDED, Window};
+
+    #[test]
+    fn window_ranges_follow_the_definition() {
+        let sides = [0, 1, 2, 5, UNBOUNDED];
+        for (left, right) in sides.into_iter().flat_map(|left| sides.map(|right| (left, right))) {
+            for (q_len, k_len) in (1..8).flat_map(|q| (0..8).map(move |k| (q, k))) {
+                for (token, key) in (0..q_len).flat_map(|i| (0..9).map(move |j| (i, j))) {
+                    let distance = i64::from(key) - (i64::from(token) + i64::from(k_len) - i64::from(q_len));
+                    let visible = key < k_len && (-i64::from(left)..=i64::from(right)).contains(&distance);
+                    let KeyRange { start, end } = Window { left, right }.keys(token, q_len, k_len);
+                    assert_eq!((start..end).contains(&key), visible);
+                }
+            }
+        }
+    }
+}

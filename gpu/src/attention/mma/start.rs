@@ -1,0 +1,85 @@
+//! How a CTA finds its task, and what it can do while the launch ahead is still running.
+//!
+//! A decoding CTA reaches its first key through a chain of dependent loads: the length, then the page table, then K. On
+//! Hopper as much of that chain as is allowed runs before the wait for the launch ahead.
+
+use super::load::KeyLoader;
+use crate::abi::Divisor;
+use crate::abi::attention::{Common, MmaParams, MmaTile, ReadIndices};
+use crate::attention::prefetch;
+use crate::attention::task::Task;
+use crate::ptx::{global, thread};
+use crate::tile::Warp;
+
+/// The CTAs of a cluster, which divide one task's keys.
+#[inline(always)]
+pub fn cluster(shape: MmaTile, p: &MmaParams) -> Divisor {
+    if thread::HOPPER && shape.may_split_in_cluster() { p.cluster } else { const { Divisor::new(1) } }
+}
+
+#[inline(always)]
+fn wait_for_launch_ahead() {
+    thread::griddep_wait();
+    thread::griddep_launch_dependents();
+}
+
+/// Finds the CTA's task and a loader for its keys. It returns only after the launch ahead has ended.
+///
+/// # Safety
+/// Launched as planned, and every thread of the CTA calls it.
+#[inline(always)]
+pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, KeyLoader<'_>) {
+    let (common, order, cluster) = (&p.common, &p.common.schedule.order, cluster(shape, p));
+    if warp.index() == shape.warps() - 1 {
+        // SAFETY: launched as planned.
+        unsafe { prefetch::start(&common.prefetch, warp) };
+    }
+    // The grid has a cluster for each place in the order, which is not folded and has at most two runs.
+    let (index, rank) = cluster.split(thread::block_idx_x());
+    let run = |run: usize| if run == 0 { order.runs[0] } else { order.runs[1] };
+    let place = if order.is_plain() { (index, 0) } else { order.unfolded(index, run) };
+    if common.pages.are_used() && common.schedule.is_static() {
+        // SAFETY: in a static schedule, a unit counts heads, then splits, then the sequences that exist.
+        unsafe {
+            prefetch_indices(common, common.schedule.splits.quotient(common.schedule.heads.quotient(place.0)))
+        };
+    }
+
+    let is_early = thread::HOPPER && p.read_indices.is(ReadIndices::BeforeWait);
+    if !is_early {
+        wait_for_launch_ahead();
+    }
+    // SAFETY: either the launch ahead has ended, or the host knows that it writes no length, work list or page table.
+    let (mut task, faults) = unsafe { Task::find(common, place) };
+    let keys = task.split_keys(common, shape.rows, 16, |key| key);
+    task.keys = keys.share(rank, cluster.quotient_up(keys.count()).next_multiple_of(16));
+    // SAFETY: as above.
+    let loader = unsafe { KeyLoader::new(shape, p, &task) };
+    if is_early {
+        // The launch ahead may be appending to the cache, so K and V cannot be loaded yet. A prefetch is always safe.
+        loader.prefetch(&task, shape.stages);
+        wait_for_launch_ahead();
+    }
+    // SAFETY: the launch ahead has ended.
+    unsafe { faults.report(&common.lengths) };
+    (task, loader)
+}
+
+/// Prefetches a sequence's length, and the start of its page table, whose loads would otherwise wait for that length.
+///
+/// # Safety
+/// Launched as planned with pages, and the sequence exists.
+#[inline(always)]
+unsafe fn prefetch_indices(p: &Common, batch: u32) {
+    /// The table's entries in a cache line.
+    const LINE: u32 = 32;
+    let column = LINE * thread::thread_idx_x();
+    if column < p.pages.size.quotient_up(p.lengths.max_k) {
+        // SAFETY: the table has an entry for every key below the bound.
+        unsafe { global::prefetch(p.pages.entry(batch, column)) };
+    }
+    if column == 0 && p.lengths.k_lens != 0 {
+        // SAFETY: each sequence has a length.
+        unsafe { global::prefetch(p.lengths.k_lens + 4 * batch as u64) };
+    }
+}
