@@ -35,8 +35,6 @@ mod entry;
 
 pub mod abi;
 #[cfg(target_arch = "nvptx64")]
-pub mod old_tile;
-#[cfg(target_arch = "nvptx64")]
 pub mod tile;
 
 // Each family of kernels is compiled apart, so that an edit to one does not rebuild the others.

@@ -1,1 +1,0 @@
-pub use crate::tile::{Bf16, F16, Float16 as Element, pack, unpack};
