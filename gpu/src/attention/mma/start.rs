@@ -56,6 +56,8 @@ pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, Key
     // SAFETY: as above.
     let loader = unsafe { KeyLoader::new(shape, p, &task) };
     if is_early {
+        // This code is laid out last, since only a launch that does not run it is in a hurry to reach its loads.
+        core::hint::cold_path();
         // The launch ahead may be appending to the cache, so K and V cannot be loaded yet. A prefetch is always safe.
         loader.prefetch(&task, shape.stages);
         wait_for_launch_ahead();

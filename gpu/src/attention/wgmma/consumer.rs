@@ -51,8 +51,8 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
             ping_pong(Phase::Softmax),
         )
     };
-    // P = exp(S - max), in place, and in ping-pong order if that is on the softmax.
-    let update = #[inline(always)]
+    // Turns scores into P = exp(S - max) in place, and says how O must be rescaled.
+    let update_softmax = #[inline(always)]
     |softmax: &mut Softmax<T>, scores: &mut Accumulator<N>| {
         softmax_ping_pong.wait();
         let rescale = softmax.update(warp, &p.scoring, scores);
@@ -84,10 +84,10 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
     queries.release_if_done(&tile);
     mask.apply(&p.scoring, &mut scores);
     let (mut softmax, mut output) = (Softmax::EMPTY, Accumulator::<D>::ZERO);
-    update(&mut softmax, &mut scores);
+    update_softmax(&mut softmax, &mut scores);
 
     while tile.exists {
-        // The previous tile's probabilities have yet to meet its V.
+        // The softmax left P in `scores`. Round it, and move on to the next key tile, which may open another task.
         let probabilities = scores.rounded::<T>().fenced();
         let (previous, previous_softmax) = (tile, softmax);
         if previous.closes_task() {
@@ -120,8 +120,9 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
             keys.release(k);
             queries.release_if_done(&tile);
             mask.apply(&p.scoring, &mut scores);
-            (v, next_output, update(&mut softmax, &mut scores))
+            (v, next_output, update_softmax(&mut softmax, &mut scores))
         } else {
+            // The stream has ended, and only the last P V is left.
             let (v, next_output) = start_output();
             (v, next_output, Rescale::NONE)
         };
@@ -130,6 +131,7 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
         output = next_output.wait();
         values.release(v);
 
+        // O is now complete if its task has ended. Otherwise it follows this tile's new running maximum.
         if tile.opens_task {
             tasks.close(&previous, &previous_softmax, &mut output);
         } else {
