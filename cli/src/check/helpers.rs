@@ -8,7 +8,7 @@ use crate::failure::Result;
 use crate::job::{Tensor, Verdict};
 use crate::random::Random;
 
-type Check = fn(&Stream) -> Result<(Plan, Verdict)>;
+pub type Check = fn(&Stream) -> Result<(Plan, Verdict)>;
 
 pub const CHECKS: [(&str, Check); 3] =
     [("merge of two attentions", merge), ("NVFP4 quantiser", quantize), ("NVFP4 dequantiser", dequantize)];
@@ -16,11 +16,11 @@ pub const CHECKS: [(&str, Check); 3] =
 const ROWS: usize = 37;
 const K: usize = 208;
 
-fn upload<T: ferrofuse::Element>(stream: &Stream, tensor: &Tensor<T>) -> Result<Buffer<T>> {
+pub fn upload<T: ferrofuse::Element>(stream: &Stream, tensor: &Tensor<T>) -> Result<Buffer<T>> {
     Ok(Buffer::from_slice(stream, &tensor.data, &tensor.shape)?)
 }
 
-fn same_bytes(actual: &[u8], expected: &[u8]) -> Verdict {
+pub fn same_bytes(actual: &[u8], expected: &[u8]) -> Verdict {
     let wrong = actual.iter().zip(expected).filter(|(actual, expected)| actual != expected).count();
     let worst_share = if wrong == 0 { 0.0 } else { f64::INFINITY };
     Verdict {

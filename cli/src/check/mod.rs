@@ -2,6 +2,7 @@
 
 mod cases;
 mod helpers;
+mod layer;
 
 use ferrofuse::{Kernel, Plan, Stream};
 
@@ -34,7 +35,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
     print_row(&["case", "result", "error/limit", "kernels"], &WIDTHS)?;
     let outcomes = (jobs.iter().map(|(name, job)| (*name, check_job(&**job, &stream))))
-        .chain(helpers::CHECKS.iter().map(|(name, check)| (*name, check(&stream))));
+        .chain(helpers::CHECKS.iter().chain(&layer::CHECKS).map(|(name, check)| (*name, check(&stream))));
     let mut failed = 0;
     for (name, outcome) in outcomes {
         let (passed, share, kernels, reason) = match outcome {
@@ -55,7 +56,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             failed += 1;
         }
     }
-    let total = jobs.len() + helpers::CHECKS.len();
+    let total = jobs.len() + helpers::CHECKS.len() + layer::CHECKS.len();
     if failed > 0 {
         return Err(Failure::Other(format!("{failed} of {total} cases failed")));
     }

@@ -6,6 +6,7 @@ pub mod advance;
 pub mod embedding;
 pub mod norm;
 pub mod rope;
+mod rotation;
 mod row;
 pub mod sampling;
 

@@ -4,6 +4,7 @@
 //! other is streamed twice, the second time from the cache. Both add up in the same order, and give the same bits.
 
 use core::array::from_fn;
+use core::hint::cold_path;
 
 use super::row::{Chunk, Packed, Row, round, widen};
 use super::wait_for_earlier_launch;
@@ -73,7 +74,8 @@ struct Share {
 unsafe fn normalise_held(p: &Params, share: Share, dtype: Dtype) {
     const HELD: usize = HELD_CHUNKS as usize;
     let column = |i: usize| share.first + i as u32 * share.step;
-    let load = |row: u64| -> [Packed; HELD] {
+    let load = #[inline(always)]
+    |row: u64| -> [Packed; HELD] {
         // SAFETY: the chunks that exist are aligned, and lie within the row.
         from_fn(|i| unsafe { global::ld_v4_or_zero(row + 2 * column(i) as u64, column(i) < share.columns) })
     };
@@ -82,7 +84,7 @@ unsafe fn normalise_held(p: &Params, share: Share, dtype: Dtype) {
         unsafe { global::st_v4_if(row + 2 * column(i) as u64, chunk, column(i) < share.columns) }
     };
 
-    let (mut x, weights) = (load(share.x), load(p.weights.address));
+    let mut x = load(share.x);
     if p.residual.address != 0 {
         let residual = load(share.residual);
         for i in 0..HELD {
@@ -90,6 +92,8 @@ unsafe fn normalise_held(p: &Params, share: Share, dtype: Dtype) {
             store(share.residual, i, x[i]);
         }
     }
+    // They take the residual's registers, and arrive during the reduction.
+    let weights = load(p.weights.address);
     let mut squares = 0.0;
     for i in 0..HELD {
         squares += sum_of_squares(widen(dtype, x[i]));
@@ -106,6 +110,7 @@ unsafe fn normalise_held(p: &Params, share: Share, dtype: Dtype) {
 /// `share` is this thread's. Collective over the CTA, once.
 #[inline(always)]
 unsafe fn normalise_streamed(p: &Params, share: Share, dtype: Dtype) {
+    cold_path();
     let float = match dtype {
         Dtype::F16 => FloatType::F16,
         Dtype::Bf16 => FloatType::Bf16,

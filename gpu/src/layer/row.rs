@@ -1,6 +1,7 @@
 //! Chunks of eight values, and rows in global memory that are read and written by the chunk.
 
 use core::array::from_fn;
+use core::hint::cold_path;
 
 use crate::abi::layer::CHUNK;
 use crate::abi::{Dtype, FloatType};
@@ -59,15 +60,19 @@ impl Row {
     pub fn load(self, column: u32, fill: f32) -> Chunk {
         let address = self.address_of(column);
         if !self.is_vector(column) {
-            let mut values = [fill; CHUNK as usize];
-            for i in 0..CHUNK {
-                let exists = i < self.len.saturating_sub(column);
-                // SAFETY: if the value exists, it lies within the row.
-                let value =
-                    unsafe { float::load(self.float, address + (i * self.float.bytes()) as u64, exists) };
-                values[i as usize] = if exists { value } else { fill };
-            }
-            return values;
+            cold_path();
+            let exists = |i: usize| (i as u32) < self.len.saturating_sub(column);
+            let values: Chunk = match self.float.narrow() {
+                // SAFETY: the values that exist lie within the row.
+                None => from_fn(|i| {
+                    f32::from_bits(unsafe { global::ld_u32_or(address + 4 * i as u64, exists(i), 0) })
+                }),
+                // SAFETY: as above.
+                Some(dtype) => from_fn(|i| {
+                    unpack(dtype, unsafe { global::ld_u16_or(address + 2 * i as u64, exists(i), 0) })[0]
+                }),
+            };
+            return from_fn(|i| if exists(i) { values[i] } else { fill });
         }
         // SAFETY: the chunk is aligned and lies within the row. It has a second vector if it is f32.
         let vectors = unsafe {
@@ -91,6 +96,7 @@ impl Row {
             // SAFETY: the chunk is aligned and lies within the row.
             Some(dtype) if self.is_vector(column) => unsafe { global::st_v4(address, round(dtype, values)) },
             _ => {
+                cold_path();
                 for i in 0..CHUNK {
                     let exists = i < self.len.saturating_sub(column);
                     let address = address + (i * self.float.bytes()) as u64;

@@ -53,8 +53,9 @@ impl Table {
     }
 
     pub fn tensors(self, tokens: usize, layout: Layout, random: &mut Random) -> AngleTensors {
+        let of_tables = if layout == Layout::Strided && random.one_in(2) { layout } else { layout.loose() };
         AngleTensors {
-            tables: [(); 2].map(|()| Tensor::input(&[self.rows, self.pairs], layout.loose(), random)),
+            tables: [(); 2].map(|()| Tensor::input(&[self.rows, self.pairs], of_tables, random)),
             positions: Tensor::input(&[tokens], layout.loose(), random),
         }
     }

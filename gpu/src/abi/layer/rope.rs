@@ -41,6 +41,9 @@ params! {
         pub pairs: u32,
         pub start: u32,
         pub interleaved: u32,
+        /// Whether a chunk's partners are one whole chunk, and its cosines and sines are aligned to 16 bytes.
+        pub by_chunks: u32,
+        pub unused: u32,
     }
 
     pub struct Params {

@@ -45,9 +45,9 @@ struct Buckets {
 }
 
 impl Distribution<'_> {
-    /// A token, and whether it is the chosen one, which holds in one thread.
+    /// The lowest key that passes both filters.
     #[inline(always)]
-    pub fn draw(&self, random_bits: u64) -> (u32, bool) {
+    pub fn floor(&self) -> u32 {
         let mut floor = key(f32::MIN);
         if self.p.top_k != 0 {
             floor = self.select(floor, self.p.top_k as u64, |_| 1);
@@ -57,6 +57,12 @@ impl Distribution<'_> {
             let out_of_reach = math::max(self.top.logit() - self.p.top_p_reach, f32::MIN);
             floor = self.select(floor.max(key(out_of_reach)), target, |logit| self.mass(logit));
         }
+        floor
+    }
+
+    /// Draws among the tokens from `floor` up. One thread gets the token and `true`.
+    #[inline(always)]
+    pub fn draw(&self, floor: u32, random_bits: u64) -> (u32, bool) {
         let tiles = self.masses_of_tiles(floor);
         let (tile, target) = self.histogram.find(tiles, share_of(tiles.total, random_bits) + 1);
         if self.warp.index() == 0 { self.find_in_tile(tile, floor, target) } else { (0, false) }
@@ -129,7 +135,8 @@ impl Distribution<'_> {
     /// The highest key such that the logits from it up measure `target` or more, or `floor` if that is higher.
     #[inline(always)]
     fn select(&self, floor: u32, target: u64, measure: impl Fn(f32) -> u64) -> u32 {
-        let add = |buckets: Buckets, key: u32, logit: f32| {
+        let add = #[inline(always)]
+        |buckets: Buckets, key: u32, logit: f32| {
             if (buckets.low <= key) & (key <= buckets.high) {
                 self.histogram.add((buckets.high - key) >> buckets.shift, measure(logit));
             }

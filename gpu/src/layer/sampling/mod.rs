@@ -67,8 +67,6 @@ pub unsafe fn choose(p: &Params) {
     let (row, tile) = (thread::block_idx_x(), draw::tile_of_lane(warp, lane_id()));
     wait_for_earlier_launch();
 
-    // SAFETY: there is a counter for each row.
-    let counter = unsafe { load_index(p.counters, row, p.counters != 0) };
     let mut own = Maximum::NONE;
     if tile < p.tiles.get() {
         // SAFETY: the first kernel wrote it.
@@ -82,7 +80,10 @@ pub unsafe fn choose(p: &Params) {
         // SAFETY: the row exists.
         let logits = unsafe { Logits::of_row(p, row) };
         let distribution = Distribution { p, warp, histogram, logits, own, top };
-        distribution.draw(philox::random_bits(p.seed, counter, row))
+        let floor = distribution.floor();
+        // SAFETY: there is a counter for each row.
+        let counter = unsafe { load_index(p.counters, row, p.counters != 0) };
+        distribution.draw(floor, philox::random_bits(p.seed, counter, row))
     };
     // SAFETY: one thread of the row's CTA holds the chosen token.
     unsafe { global::st_u32_if(p.tokens + 4 * row as u64, token, is_chosen) };

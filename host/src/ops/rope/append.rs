@@ -17,7 +17,8 @@ use crate::{Device, Float16, Index, Result, Status, View, ViewMut};
 /// | Ragged | `[total, Hkv, D]` | Its row |
 ///
 /// A slot of -1 is padding, and its token is skipped. Any other slot outside the cache is skipped too, and reported
-/// as [`Fault::Slot`](crate::Fault::Slot). A slot that is named twice gets an unspecified mixture of its tokens.
+/// as [`Fault::Slot`](crate::Fault::Slot). The other slots must differ: one that is named twice gets an unspecified
+/// mixture of its tokens, and the simulator reports a race.
 ///
 /// ```
 /// use ferrofuse::{Buffer, CacheAppend, Device, SimulatorOptions, f16};

@@ -91,7 +91,11 @@ impl Angles {
     fn to_abi(self) -> abi::Angles {
         let Self { tables, rows, pairs, start, interleaved, positions } = self;
         let [cos, sin] = tables.map(|table| table.to_abi(DType::F32));
-        abi::Angles { cos, sin, positions, rows, pairs, start, interleaved: interleaved.into() }
+        let by_chunks = !interleaved
+            && (start | pairs).is_multiple_of(CHUNK)
+            && [cos, sin].iter().all(|table| table.alignment() == 16);
+        let (interleaved, by_chunks) = (interleaved.into(), by_chunks.into());
+        abi::Angles { cos, sin, positions, rows, pairs, start, interleaved, by_chunks, unused: 0 }
     }
 
     /// The memory of one of the two tables.
@@ -178,6 +182,8 @@ impl operation::Problem for Problem {
     unsafe fn launch(&self, plan: &Plan, _: u64, launcher: &Launcher<'_>) -> Result<()> {
         let [q, k, v] = [0, 1, 2].map(|index| self.section_to_abi(plan, index));
         let slots = self.slots.unwrap_or(Slots { address: 0, count: 0, page_size: 1 });
+        // Only the first wave of CTAs can start early. In a larger grid it is better to ask for the heads first.
+        let reads_early = plan.heads_per_thread == 1 && launcher.may_read_early(&self.early_reads());
         let params = abi::Params {
             q,
             k,
@@ -192,7 +198,7 @@ impl operation::Problem for Problem {
             lane_bits: self.lanes().ilog2(),
             heads_per_thread: plan.heads_per_thread,
             dtype: self.dtype.computed_as().into(),
-            reads_early: launcher.may_read_early(&self.early_reads()).into(),
+            reads_early: reads_early.into(),
         };
         let config = LaunchConfig::new(plan.ctas.iter().sum(), abi::THREADS, abi::SHARED_BYTES);
         // SAFETY: the parameters describe the caller's memory, and the kernel checks each position and slot.

@@ -18,7 +18,7 @@ pub fn register(suite: &mut Suite) {
     register!(suite.alone: far_strides);
 }
 
-/// Llama, Phi-2, Pythia, GPT-J, and DeepSeek's query, whose last 64 values turn.
+/// Llama, Phi-2, Pythia, GPT-J, and DeepSeek's query, whose last 64 values turn, in either pairing.
 fn spans_of_real_models(target: &Target) -> Outcome {
     let spans = [
         (128, 64, 0, false),
@@ -26,6 +26,7 @@ fn spans_of_real_models(target: &Target) -> Outcome {
         (80, 10, 0, false),
         (256, 32, 0, true),
         (192, 32, 128, true),
+        (192, 32, 128, false),
     ];
     let case = |(head_dim, pairs, start, interleaved)| RopeCase {
         table: Table { rows: 9, pairs, start, interleaved },
