@@ -67,6 +67,7 @@ pub use ops::norm::{NormWeights, RmsNorm};
 pub use ops::nvfp4::{Dequantize, Nvfp4, Nvfp4Buffer, Quantize, ScaleLayout};
 pub use ops::operation::Operation;
 pub use ops::plan::Plan;
+pub use ops::qkv::QkvProjection;
 pub use ops::rope::{CacheAppend, Rope, RopeTable};
 pub use ops::sample::Sample;
 pub use ops::scalar::Scalar;

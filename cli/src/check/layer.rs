@@ -2,8 +2,8 @@
 
 use ferrofuse::reference::{self, Expected, Pick};
 use ferrofuse::{
-    Advance, Buffer, CacheAppend, Embedding, NormWeights, Operation, Plan, RmsNorm, Rope, RopeTable, Sample,
-    Stream, bf16,
+    Advance, Buffer, CacheAppend, Embedding, NormWeights, Operation, Plan, QkvProjection, RmsNorm, Rope,
+    RopeTable, Sample, Stream, bf16,
 };
 
 use super::cases::normal;
@@ -12,10 +12,12 @@ use crate::failure::Result;
 use crate::job::{Tensor, Verdict};
 use crate::random::Random;
 
-pub const CHECKS: [(&str, Check); 7] = [
+pub const CHECKS: [(&str, Check); 9] = [
     ("RMSNorm with a residual", rms_norm),
     ("RoPE on part of each head", rope),
     ("append to a paged cache, with padding", cache_append),
+    ("QKV projection with a norm and RoPE", |stream| qkv_projection(stream, false)),
+    ("QKV projection with norms of Q and K", |stream| qkv_projection(stream, true)),
     ("embedding", embedding),
     ("greedy sampling", |stream| sample(stream, 0.0)),
     ("sampling with top-k and top-p", |stream| sample(stream, 0.8)),
@@ -49,6 +51,10 @@ fn floats(random: &mut Random, shape: &[usize]) -> Tensor<f32> {
     Tensor::from_fn(shape, || random.normal())
 }
 
+fn widen(tensor: &Tensor<bf16>) -> Vec<f32> {
+    tensor.data.iter().map(|element| element.to_f32()).collect()
+}
+
 fn list(stream: &Stream, indices: &[i32]) -> Result<Buffer<i32>> {
     Ok(Buffer::from_slice(stream, indices, &[indices.len()])?)
 }
@@ -57,7 +63,7 @@ fn rms_norm(stream: &Stream) -> Result<(Plan, Verdict)> {
     let (shape, random) = ([TOKENS, 2312], &mut Random::new(0));
     let [x, residual] = [(); 2].map(|()| normal::<bf16>(random, &shape, 3.0));
     let weight = normal::<bf16>(random, &shape[1..], 1.0);
-    let widened = Vec::from_iter(weight.data.iter().map(|weight| weight.to_f32()));
+    let widened = widen(&weight);
     let norm = reference::RmsNorm::new(&x.data, reference::NormWeights::new(&widened, 1e-5), shape);
     let expected = norm.residual(&residual.data).evaluate(Pick::All)?;
 
@@ -94,6 +100,41 @@ fn cache_append(stream: &Stream) -> Result<(Plan, Verdict)> {
     let (mut k_cache, mut v_cache) = (upload(stream, &cache)?, upload(stream, &cache)?);
     let plan = run(CacheAppend::new(&k, &v, &mut k_cache, &mut v_cache, &list(stream, &SLOTS)?), stream)?;
     Ok((plan, judge(stream, &[("k_cache", &k_expected?, &k_cache), ("v_cache", &v_expected?, &v_cache)])?))
+}
+
+fn qkv_projection(stream: &Stream, has_qk_norm: bool) -> Result<(Plan, Verdict)> {
+    let (k, heads @ [q_heads, kv_heads, _], random) = (264, [4, 2, HEAD_DIM], &mut Random::new(0));
+    let (n, table) = ((q_heads + 2 * kv_heads) * HEAD_DIM, [TABLE[0], HEAD_DIM / 2]);
+    let (x, weights) = (normal::<bf16>(random, &[TOKENS, k], 3.0), normal::<bf16>(random, &[n, k], 0.06));
+    let (norms, bias) = ([k, HEAD_DIM].map(|len| normal::<bf16>(random, &[len], 1.0)), floats(random, &[n]));
+    let (cos, sin, widened) = (floats(random, &table), floats(random, &table), norms.each_ref().map(widen));
+    let [norm, head_norm] = widened.each_ref().map(|weight| reference::NormWeights::new(weight, 1e-5));
+    let projection = reference::QkvProjection::new(&x.data, &weights.data, [TOKENS, k], heads)
+        .rms_norm(norm)
+        .bias(&bias.data)
+        .rope(reference::RopeTable::new(&cos.data, &sin.data, table), &POSITIONS);
+    let expected = if has_qk_norm { projection.qk_norm(head_norm, head_norm) } else { projection }
+        .evaluate(Pick::All)?;
+
+    let (x, weights, bias) = (upload(stream, &x)?, upload(stream, &weights)?, upload(stream, &bias)?);
+    let (norms, cos, sin) = (
+        [upload(stream, &norms[0])?, upload(stream, &norms[1])?],
+        upload(stream, &cos)?,
+        upload(stream, &sin)?,
+    );
+    let [norm, head_norm] = norms.each_ref().map(|weight| NormWeights::new(weight, 1e-5));
+    // Each token has the slot of its own number, so the caches end up as the reference's K and V.
+    let (positions, slots) = (list(stream, &POSITIONS)?, list(stream, &[0, 1, 2, 3, 4])?);
+    let zeros = |heads: usize| Buffer::zeros(stream, &[TOKENS, heads, HEAD_DIM]);
+    let (mut q, mut k_cache, mut v_cache) = (zeros(q_heads)?, zeros(kv_heads)?, zeros(kv_heads)?);
+    let call = QkvProjection::new(&x, &weights, &mut q, &mut k_cache, &mut v_cache, &slots)
+        .rms_norm(norm)
+        .bias(&bias)
+        .rope(RopeTable::new(&cos, &sin), &positions);
+    let plan = run(if has_qk_norm { call.qk_norm(head_norm, head_norm) } else { call }, stream)?;
+    let results =
+        [("q", &expected.q, &q), ("k_cache", &expected.k, &k_cache), ("v_cache", &expected.v, &v_cache)];
+    Ok((plan, judge(stream, &results)?))
 }
 
 fn embedding(stream: &Stream) -> Result<(Plan, Verdict)> {

@@ -10,6 +10,7 @@ pub(crate) mod norm;
 pub(crate) mod nvfp4;
 pub(crate) mod operation;
 pub(crate) mod plan;
+pub(crate) mod qkv;
 pub(crate) mod rope;
 pub(crate) mod sample;
 pub(crate) mod scalar;

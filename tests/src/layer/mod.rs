@@ -6,6 +6,7 @@ mod advance;
 mod append;
 mod embedding;
 mod norm;
+mod qkv;
 mod rope;
 mod sample;
 
@@ -13,6 +14,7 @@ pub use advance::{AdvanceCase, Sequences};
 pub use append::{AppendCase, AppendInputs, Cache};
 pub use embedding::EmbeddingCase;
 pub use norm::{Norm, NormCase, NormInputs};
+pub use qkv::QkvCase;
 pub use rope::{Angles, RopeCase, Table};
 pub use sample::SampleCase;
 

@@ -12,14 +12,12 @@ mod plan;
 mod problem;
 mod streaming;
 
-#[allow(unused_imports)]
 pub(crate) use call::{Gemm, Weights};
 pub use dual::{DualGemm, GateUpLayout};
 pub use linear::Linear;
 pub use operand::Operand;
-#[allow(unused_imports)]
 pub(crate) use plan::Plan;
-pub(crate) use problem::Problem;
+pub(crate) use problem::{Epilogue, Problem};
 
 use crate::{DType, Device, Result};
 

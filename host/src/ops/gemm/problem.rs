@@ -72,7 +72,6 @@ pub(crate) enum Epilogue {
     },
     /// A linear layer whose columns are the heads of Q, K and V, and go to `heads` rather than to C. The two elements
     /// that rotate into each other lie `distance` apart. Only a problem that [streams](Problem::streams) may have it.
-    #[allow(dead_code)]
     Heads {
         heads: Heads,
         distance: u32,

@@ -16,7 +16,6 @@ const MOST_K: u32 = 1 << 30;
 
 impl Problem {
     /// Whether the streaming kernel takes the problem, norm and all, in one launch.
-    #[allow(dead_code)]
     pub fn streams(&self, device: &DeviceFacts) -> bool {
         choose(self, device).is_some()
     }

@@ -8,7 +8,7 @@ mod table;
 
 pub use append::CacheAppend;
 pub(crate) use check::{Caches, check_heads};
-pub(crate) use problem::{Destination, Problem, Section};
+pub(crate) use problem::{Destination, Plan, Problem, Section};
 pub use table::RopeTable;
 pub(crate) use table::Rotation;
 

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use ferrofuse_gpu::abi::Divisor;
 use ferrofuse_gpu::abi::layer::{CHUNK, kernels, rope as abi};
+use ferrofuse_gpu::abi::{Divisor, Matrix};
 
 use crate::ops::{cost, norm, operation};
 use crate::runtime::backend::{DeviceFacts, LaunchConfig, Launcher};
@@ -87,6 +87,16 @@ impl Section {
     }
 }
 
+impl Destination {
+    /// As kernels take it: the first page, and the bytes between pages.
+    pub fn to_abi(self, dtype: DType) -> (Matrix, u64) {
+        match self {
+            Self::Rows(rows) => (rows.to_abi(dtype), 0),
+            Self::Cache { page, page_stride } => (page.to_abi(dtype), page_stride * dtype.bytes() as u64),
+        }
+    }
+}
+
 impl Angles {
     fn to_abi(self) -> abi::Angles {
         let Self { tables, rows, pairs, start, interleaved, positions } = self;
@@ -138,20 +148,17 @@ impl Problem {
         let Some(section) = self.sections[index] else {
             return abi::Section { first_cta, ..Zeroable::zeroed() };
         };
-        let (destination, page_stride) = match section.destination {
-            Destination::Rows(rows) => (rows, None),
-            Destination::Cache { page, page_stride } => (page, Some(page_stride)),
-        };
+        let (destination, page_stride) = section.destination.to_abi(self.dtype);
         abi::Section {
             source: section.source.to_abi(self.dtype),
-            destination: destination.to_abi(self.dtype),
-            page_stride: page_stride.unwrap_or(0) * self.dtype.bytes() as u64,
+            destination,
+            page_stride,
             norm: section.norm.map_or(Zeroable::zeroed(), |weights| weights.to_abi(self.head_dim)),
             groups: Divisor::new(section.heads.div_ceil(plan.heads_per_thread)),
             heads: section.heads,
             first_cta,
             rotates: section.rotates.into(),
-            cached: page_stride.is_some().into(),
+            cached: matches!(section.destination, Destination::Cache { .. }).into(),
             unused: 0,
         }
     }

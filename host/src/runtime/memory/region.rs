@@ -44,7 +44,7 @@ impl<'a> Region<'a> {
         Ok(Self { address, layout, dtype, origin: Origin::Raw })
     }
 
-    pub(super) fn placeholder(layout: Layout, dtype: DType) -> Self {
+    pub fn placeholder(layout: Layout, dtype: DType) -> Self {
         // Aligned as an allocation is, so that its slices are planned as a buffer's would be.
         Self { address: 1 << 32, layout, dtype, origin: Origin::Placeholder }
     }

@@ -3,9 +3,11 @@
 mod heads;
 mod lookup;
 mod norm;
+mod qkv;
 mod references;
 mod refusals;
 mod sample;
+mod step;
 
 use anyhow::ensure;
 use ferrofuse::Fault;
@@ -16,8 +18,10 @@ pub fn register(suite: &mut Suite) {
     refusals::register(suite);
     norm::register(suite);
     heads::register(suite);
+    qkv::register(suite);
     lookup::register(suite);
     sample::register(suite);
+    step::register(suite);
 }
 
 /// Indices that are outside a table of `count` entries, and are not padding.

@@ -3,13 +3,13 @@
 use anyhow::{Result, ensure};
 use ferrofuse::ArgumentKind::{Layout, Overlap, Shape, Type, Value};
 use ferrofuse::{Advance, CacheAppend, Element, Embedding, NormWeights, RmsNorm, Rope, RopeTable, Sample};
-use ferrofuse::{View, ViewMut, bf16, f16};
+use ferrofuse::{Operand, QkvProjection, View, ViewMut, bf16, f16};
 use ferrofuse_tests::{Outcome, Suite, Target, register};
 
 use crate::refusals::misjudged;
 
 pub fn register(suite: &mut Suite) {
-    register!(suite.each_path: rms_norm, rope, cache_append, embedding, sample, advance);
+    register!(suite.each_path: rms_norm, rope, cache_append, qkv_projection, embedding, sample, advance);
 }
 
 /// Plans each call, and fails with all those that are not refused as stated.
@@ -115,6 +115,33 @@ fn cache_append(target: &Target) -> Outcome {
         into(&[4, 16, 1, 64])? => "k_cache", Shape;
         into(&[4, 16, 2, 32])? => "k_cache", Shape;
         into(&[1 << 27, 16, 2, 64])? => "k_cache", Shape;
+    }
+}
+
+fn qkv_projection(target: &Target) -> Outcome {
+    let (rows, weights, slots, q, cache) =
+        (x(&[3, 32])?, x(&[512, 32])?, indices(&[3])?, [3, 4, 64], [4, 16, 2, 64]);
+    let with = |x: View<'static, bf16>, weights: Operand<'static>, q: &[usize], cache: &[usize]| {
+        anyhow::Ok(QkvProjection::new(x, weights, out(q)?, out(cache)?, out(cache)?, slots))
+    };
+    let call = || with(rows, weights.into(), &q, &cache);
+    refused! { target:
+        with(x(&[1, 3, 32])?, weights.into(), &q, &cache)? => "x", Shape;
+        with(x(&[2, 32])?, weights.into(), &q, &cache)? => "x", Shape;
+        with(x(&[32, 3])?.permute(&[1, 0])?, weights.into(), &q, &cache)? => "x", Layout;
+        with(rows, x(&[384, 32])?.into(), &q, &cache)? => "weights", Shape;
+        with(rows, x(&[512, 40])?.into(), &q, &cache)? => "weights", Shape;
+        with(rows, x(&[1, 512, 32])?.into(), &q, &cache)? => "weights", Shape;
+        with(rows, View::<f16>::placeholder(&[512, 32])?.into(), &q, &cache)? => "weights", Type;
+        with(rows, weights.into(), &[3, 256], &cache)? => "q", Shape;
+        with(rows, weights.into(), &q, &[4, 16, 4, 32])? => "k_cache", Shape;
+        with(x(&[2, 32])?, weights.into(), &[2, 4, 64], &cache)? => "slots", Shape;
+        call()?.rms_norm(norm(64)?) => "rms_norm", Shape;
+        call()?.bias(floats(&[256])?) => "bias", Shape;
+        call()?.qk_norm(norm(256)?, norm(64)?) => "qk_norm.0", Shape;
+        call()?.qk_norm(norm(64)?, norm(64)?.offset(f32::NAN)) => "qk_norm.1", Value;
+        call()?.rope(table(&[9, 33])?, slots) => "cos", Shape;
+        call()?.rope(table(&[9, 32])?, indices(&[1])?) => "positions", Shape;
     }
 }
 
