@@ -26,7 +26,9 @@ fn with_filters(shape: [usize; 2], (temperature, top_k, top_p): (f32, usize, f32
 /// Equal maxima within a lane, a warp, a CTA and a row; zeros of both signs; and rows with nothing to choose.
 fn the_lowest_index_wins(target: &Target) -> Outcome {
     const VOCABULARY: usize = 9001;
-    let rows: [(f32, &[(usize, f32)], i32); 8] = [
+    /// What fills a row, the tokens that differ from that, and the choice.
+    type Row = (f32, &'static [(usize, f32)], i32);
+    let rows: [Row; 8] = [
         (-1.0, &[(9, 2.0), (14, 2.0)], 9),
         (-1.0, &[(300, 2.0), (500, 2.0)], 300),
         (-1.0, &[(700, 2.0), (8200, 2.0), (9000, 2.0)], 700),
