@@ -38,13 +38,18 @@ pub enum Backend {
 
 /// Opens the device, and names it on standard error. `flops` is as for [`simulator`].
 pub fn open(backend: Backend, arch: Option<ArchName>, flops: Option<f64>) -> Result<Device> {
+    open_with(backend, arch, || simulator(flops))
+}
+
+/// As [`open`], with the caller's own kind of simulator.
+pub fn open_with(backend: Backend, arch: Option<ArchName>, simulator: impl Fn() -> Device) -> Result<Device> {
     let (device, remark) = match backend {
         Backend::Cuda => (Device::cuda(0)?, String::new()),
-        Backend::Sim => (simulator(flops), String::new()),
+        Backend::Sim => (simulator(), String::new()),
         Backend::Auto => match Device::cuda(0) {
             Ok(device) => (device, String::new()),
             Err(why @ (Error::BuiltWithoutCuda | Error::StubDriver | Error::NoDevice { .. })) => {
-                (simulator(flops), format!(", as there is no GPU to use: {why}"))
+                (simulator(), format!(", as there is no GPU to use: {why}"))
             }
             // A GPU that is there but unusable is worth mending, and simulating would hide that.
             Err(why) => return Err(Failure::Other(format!("{why}\n`--backend sim` runs without the GPU"))),

@@ -8,6 +8,7 @@ mod bench;
 mod check;
 mod failure;
 mod files;
+mod generate;
 mod interrupt;
 mod job;
 mod precompile;
@@ -36,6 +37,8 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
+    /// Run a Llama, Mistral or Qwen model on a prompt
+    Generate(generate::Arguments),
     /// Compare every kernel family with its reference
     Check(check::Arguments),
     /// Run an operation on tensors from safetensors files
@@ -71,6 +74,7 @@ fn main() -> ExitCode {
 
 fn dispatch(command: Command) -> failure::Result<()> {
     match command {
+        Command::Generate(arguments) => generate::run(&arguments),
         Command::Check(arguments) => check::run(&arguments),
         Command::Run(operation) => run::run(*operation),
         Command::Quantize(arguments) => quantize::run(&arguments),

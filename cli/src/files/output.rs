@@ -29,15 +29,24 @@ pub struct Output {
 impl Output {
     /// Refuses, before any long work, a path that cannot be written or that is part of a checkpoint being read.
     pub fn new<'a>(path: &Path, read: impl IntoIterator<Item = &'a Checkpoint>) -> Result<Self> {
+        Self::for_flag("--out", path, read)
+    }
+
+    /// As [`new`](Self::new), for a path that `flag` gave.
+    pub fn for_flag<'a>(
+        flag: &str,
+        path: &Path,
+        read: impl IntoIterator<Item = &'a Checkpoint>,
+    ) -> Result<Self> {
         // A link is followed, so that it stays a link.
         let output = Self { path: path.canonicalize().unwrap_or_else(|_| path.to_owned()) };
         let names_folder = path.as_os_str().as_encoded_bytes().last().is_none_or(|&last| last == b'/');
         if names_folder || output.path.metadata().is_ok_and(|facts| !facts.is_file()) {
-            refuse!("--out `{}` is not a regular file", path.display());
+            refuse!("{flag} `{}` is not a regular file", path.display());
         }
         if read.into_iter().any(|checkpoint| checkpoint.holds(&output.path)) {
             refuse!(
-                "--out {} holds an input or is part of an input's checkpoint, and would be lost",
+                "{flag} {} holds an input or is part of an input's checkpoint, and would be lost",
                 path.display()
             );
         }

@@ -8,6 +8,7 @@ mod commands;
 mod companions;
 mod dual_gemm;
 mod files;
+mod generate;
 mod limits;
 mod nvfp4;
 mod quantize;
