@@ -10,7 +10,6 @@ use crate::abi::swizzle::{PANEL_COLUMNS, PANEL_ROW_BYTES};
 use crate::attention::sequence::{self, Faults};
 use crate::attention::task::Task;
 use crate::ptx::{cp_async, global, thread};
-use crate::tile::compiler::rolled;
 use crate::tile::{Float16, SharedTile};
 
 /// The most passes that a key tile takes.
@@ -38,39 +37,17 @@ impl RowShare {
         }
     }
 
-    #[inline(always)]
-    fn exists_in(self, panel: u32) -> bool {
-        self.exists & (panel * PANEL_COLUMNS + 8 * self.chunk < self.head_dim)
-    }
-
     /// # Safety
     /// If the row exists, this thread's first chunk of it is at `from`. The row lies within the tile, which is free.
     #[inline(always)]
     unsafe fn copy<T: Float16, const R: usize, const D: usize>(self, from: u64, to: SharedTile<T, R, D>) {
         for panel in 0..SharedTile::<T, R, D>::PANELS {
-            let (from, to) = (in_panel(from, panel), to.chunk_address(panel, self.row, self.chunk));
+            let from = global::base(from) + (panel * PANEL_ROW_BYTES) as u64;
+            let exists = self.exists & (panel * PANEL_COLUMNS + 8 * self.chunk < self.head_dim);
             // SAFETY: the caller's promise, and rows are made of whole, aligned chunks.
-            unsafe { cp_async::copy_or_zero(to, from, self.exists_in(panel)) };
+            unsafe { cp_async::copy_or_zero(to.chunk_address(panel, self.row, self.chunk), from, exists) };
         }
     }
-
-    /// # Safety
-    /// If the row exists, this thread's first chunk of it is at `from`.
-    #[inline(always)]
-    unsafe fn prefetch(self, shape: MmaTile, from: u64) {
-        for panel in 0..shape.head_dim.div_ceil(PANEL_COLUMNS) {
-            if self.exists_in(panel) {
-                // SAFETY: the caller's promise.
-                unsafe { global::prefetch(in_panel(from, panel)) };
-            }
-        }
-    }
-}
-
-/// The address of a chunk in `panel`, given that in the first panel.
-#[inline(always)]
-fn in_panel(first_chunk: u64, panel: u32) -> u64 {
-    global::base(first_chunk) + (panel * PANEL_ROW_BYTES) as u64
 }
 
 /// `tensor`, moved to this thread's first chunk of `head`. Its rows are then indexed with head 0.
@@ -110,7 +87,6 @@ pub unsafe fn queries<T: Float16, const ROWS: usize, const D: usize>(
 }
 
 /// One thread's part in loading a task's keys, tile by tile. Its methods take the task that it was made for.
-#[derive(Clone, Copy)]
 pub struct KeyLoader<'a> {
     shape: MmaTile,
     p: &'a MmaParams,
@@ -130,46 +106,6 @@ impl<'a> KeyLoader<'a> {
             loader.look_up_pages(task, thread::thread_idx_x());
         }
         loader
-    }
-
-    /// Starts loading the next tile of K and V, if there is one.
-    ///
-    /// # Safety
-    /// The launch ahead has ended, and the stage is free.
-    #[inline(always)]
-    pub unsafe fn load_next<T: Float16, const KEYS: usize, const D: usize>(
-        &mut self,
-        task: &Task,
-        stage: Stage<T, KEYS, D>,
-    ) {
-        let lengths = &self.p.common.lengths;
-        self.visit_next(
-            task,
-            // SAFETY: the rows that exist are at these addresses, and the caller's promise.
-            #[inline(always)]
-            |share, k, v| unsafe {
-                share.copy(k, stage.k);
-                share.copy(v, stage.v);
-            },
-            // SAFETY: the caller's promise.
-            #[inline(always)]
-            |faults| unsafe { faults.report(lengths) },
-        );
-    }
-
-    /// Prefetches the next `tiles` tiles of K and V into L2. A bad page is left for its load to report.
-    #[inline(always)]
-    pub fn prefetch(mut self, task: &Task, tiles: u32) {
-        let shape = self.shape;
-        for _ in rolled(0..tiles) {
-            // SAFETY: the rows that exist are at these addresses.
-            let prefetch = #[inline(always)]
-            |share: RowShare, k, v| unsafe {
-                share.prefetch(shape, k);
-                share.prefetch(shape, v);
-            };
-            self.visit_next(task, prefetch, |_| {});
-        }
     }
 
     #[inline(always)]
@@ -192,21 +128,35 @@ impl<'a> KeyLoader<'a> {
         }
     }
 
-    /// Gives `visit` this thread's share of each row of the next tile, with that share's addresses in K and in V, and then
-    /// moves on by a tile. Bad page ids go to `report`.
+    /// Starts loading the next tile of K and V, if there is one.
+    ///
+    /// # Safety
+    /// The launch ahead has ended, and the stage is free.
     #[inline(always)]
-    fn visit_next(&mut self, task: &Task, visit: impl Fn(RowShare, u64, u64), report: impl FnOnce(Faults)) {
+    pub unsafe fn load_next<T: Float16, const KEYS: usize, const D: usize>(
+        &mut self,
+        task: &Task,
+        stage: Stage<T, KEYS, D>,
+    ) {
         if self.next_key >= task.keys.end {
             return;
         }
         let (shape, p, thread) = (self.shape, self.p, thread::thread_idx_here());
         let (item, pages) = (&task.item, &p.common.pages);
         let (keys, values) = (own_chunks(&p.k, task.head, thread), own_chunks(&p.v, task.head, thread));
+        let copy = #[inline(always)]
+        |share: RowShare, k: u64, v: u64| {
+            // SAFETY: a row exists only if its key is the task's and its page is good, and the caller's promise.
+            unsafe {
+                share.copy(k, stage.k);
+                share.copy(v, stage.v);
+            }
+        };
         if !pages.are_used() {
             let (token, rows) = (item.k_start + self.key(0, thread), shape.rows_per_pass() as u64);
             let (mut k, mut v) = (keys.at(item.batch, token, 0), values.at(item.batch, token, 0));
             for pass in 0..self.passes() {
-                visit(RowShare::new(shape, p, pass, thread, self.key(pass, thread) < task.keys.end), k, v);
+                copy(RowShare::new(shape, p, pass, thread, self.key(pass, thread) < task.keys.end), k, v);
                 (k, v) =
                     (global::base(k + rows * p.k.token_stride), global::base(v + rows * p.v.token_stride));
             }
@@ -221,10 +171,11 @@ impl<'a> KeyLoader<'a> {
             let (key, page) = (self.key(pass, thread), self.pages[pass as usize]);
             let (slot, share) =
                 (pages.size.split(key).1, RowShare::new(shape, p, pass, thread, page < pages.count));
-            visit(share, keys.at(page, slot, 0), values.at(page, slot, 0));
+            copy(share, keys.at(page, slot, 0), values.at(page, slot, 0));
             any_is_bad |= (key < task.keys.end) & (page >= pages.count);
         }
-        report(Faults::when(any_is_bad, status::PAGE_ID));
+        // SAFETY: the launch ahead has ended.
+        unsafe { Faults::when(any_is_bad, status::PAGE_ID).report(&p.common.lengths) };
         self.next_key += shape.keys;
         if shape.looks_ahead() {
             self.look_up_pages(task, thread);

@@ -10,7 +10,7 @@ use crate::attention::partial::{Partial, Place};
 use crate::attention::softmax::{Row, Softmax};
 use crate::attention::task::Task;
 use crate::ptx::warp::lane_id;
-use crate::ptx::{global, shared, thread};
+use crate::ptx::{global, shared};
 use crate::tile::compiler::as_written;
 use crate::tile::{
     Accumulator, Array, Cta, Exchange, Float16, InShared, Inbox, SharedMemory, Team, Warp, lane_column,
@@ -42,15 +42,18 @@ pub unsafe fn store<T: Float16, const D: usize>(
     let mut memory = SharedMemory::new(shape.operand_bytes());
     let partials = WarpPartials::<D> { shape, rows, memory: memory.array(shape.key_warps() * shape.rows) };
     // A lane sends two vectors for each piece: its chunk, and the row's statistics.
-    let exchange = (thread::HOPPER && shape.may_split_in_cluster())
-        .then(|| Exchange::new(Inbox::new(&mut memory, shape.pieces(), 32, 2), cluster))
-        .filter(|_| in_cluster);
+    let most_pieces = if shape.may_split_in_cluster() { shape.pieces() } else { 0 };
+    let exchange = Exchange::new(Inbox::new(&mut memory, most_pieces, 32, 2), cluster);
     // SAFETY: the memory is free. Every warp of the cluster opens the exchange once, and then waits for the others.
     unsafe {
-        exchange.inspect(|exchange| exchange.open(warp, pieces));
+        if in_cluster {
+            exchange.open(warp, pieces);
+        }
         partials.write(warp, softmax.whole_rows(warp), output);
         cta.sync();
-        exchange.inspect(|exchange| exchange.wait_for_cluster());
+        if in_cluster {
+            exchange.wait_for_cluster();
+        }
     }
 
     // Across the warps.
@@ -63,20 +66,18 @@ pub unsafe fn store<T: Float16, const D: usize>(
         let ([max, denominator], chunk) = sum.to_bits();
         // SAFETY: in each CTA, one warp has each piece.
         unsafe {
-            match exchange {
-                Some(exchange) => {
-                    exchange.send(piece, |i| if i == 0 { chunk } else { [max, denominator, 0, 0] })
-                }
-                None => partials.store::<T>(common, task, piece, sum),
+            if in_cluster {
+                exchange.send(piece, |i| if i == 0 { chunk } else { [max, denominator, 0, 0] });
+            } else {
+                partials.store::<T>(common, task, piece, sum);
             }
         }
         piece += shape.warps();
     }
 
     // Across the cluster.
-    let Some(exchange) = exchange else { return };
     let mut piece = warp.index();
-    while piece < as_written(pieces) {
+    while in_cluster && piece < as_written(pieces) {
         if exchange.owns(piece) {
             // SAFETY: this warp has sent all its pieces, this one among them, and it alone stores this one.
             unsafe {

@@ -6,8 +6,9 @@
 use super::load::KeyLoader;
 use crate::abi::Divisor;
 use crate::abi::attention::{Common, MmaParams, MmaTile, ReadIndices};
-use crate::attention::prefetch;
+use crate::abi::swizzle::PANEL_COLUMNS;
 use crate::attention::task::Task;
+use crate::attention::{prefetch, sequence};
 use crate::ptx::{global, thread};
 use crate::tile::Warp;
 
@@ -56,15 +57,48 @@ pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, Key
     // SAFETY: as above.
     let loader = unsafe { KeyLoader::new(shape, p, &task) };
     if is_early {
-        // This code is laid out last, since only a launch that does not run it is in a hurry to reach its loads.
-        core::hint::cold_path();
         // The launch ahead may be appending to the cache, so K and V cannot be loaded yet. A prefetch is always safe.
-        loader.prefetch(&task, shape.stages);
+        // SAFETY: as above.
+        unsafe { prefetch_keys(shape, p, &task) };
         wait_for_launch_ahead();
     }
     // SAFETY: the launch ahead has ended.
     unsafe { faults.report(&common.lengths) };
     (task, loader)
+}
+
+/// Prefetches as many of the task's first keys as the stages hold, with their values. A bad page is left for its load to
+/// report. The loop is kept small, because launches that do not start early have to jump over it.
+///
+/// # Safety
+/// Launched as planned, the task's keys are within its sequence, and the page table may be read.
+#[inline(always)]
+unsafe fn prefetch_keys(shape: MmaTile, p: &MmaParams, task: &Task) {
+    // Four threads take a row, each a sector of 16 elements in every panel.
+    let (thread, item, pages) = (thread::thread_idx_x(), &task.item, &p.common.pages);
+    let end = task.keys.end.min(task.keys.start + shape.stages * shape.keys);
+    let mut key = task.keys.start + thread / 4;
+    while key < end {
+        let (outer, token) = if pages.are_used() {
+            // SAFETY: the caller's promise.
+            (unsafe { sequence::page_of(pages, item.batch, key, true) }, pages.size.split(key).1)
+        } else {
+            (item.batch, item.k_start + key)
+        };
+        let exists = !pages.are_used() | (outer < pages.count);
+        let (k, v) = (p.k.at(outer, token, task.head), p.v.at(outer, token, task.head));
+        for panel in 0..shape.head_dim.div_ceil(PANEL_COLUMNS) {
+            let column = panel * PANEL_COLUMNS + thread % 4 * 16;
+            if exists & (column < p.common.output.head_dim) {
+                // SAFETY: the row and the column exist.
+                unsafe {
+                    global::prefetch(k + 2 * column as u64);
+                    global::prefetch(v + 2 * column as u64);
+                }
+            }
+        }
+        key += shape.bounds().threads / 4;
+    }
 }
 
 /// Prefetches a sequence's length, and the start of its page table, whose loads would otherwise wait for that length.
