@@ -117,7 +117,8 @@ impl GemmCase {
             Epilogue::Linear => linear,
             Epilogue::LinearF32 => Self { types: (a, weights, F32), ..linear },
             Epilogue::Normalised => {
-                let (dtype, eps) = (random.pick(&FLOAT_TYPES), random.pick(&[1e-6, 0.05]));
+                // The weight mostly has A's type, as in a checkpoint, which lets a kernel fold the norm in.
+                let (dtype, eps) = (random.maybe(3, &FLOAT_TYPES).unwrap_or(a), random.pick(&[1e-6, 0.05]));
                 let norm = (a != Nvfp4).then_some(Norm { dtype, eps, offset: random.pick(&[0.0, 1.0]) });
                 Self { norm, ..if random.one_in(2) { gated } else { linear } }
             }

@@ -1,6 +1,6 @@
 //! An RMSNorm ahead of either GEMM, which is folded into the kernel for few rows and launched first for many.
 
-use ferrofuse::DType::{Bf16, F16, F32, Nvfp4};
+use ferrofuse::DType::{self, Bf16, F16, F32, Nvfp4};
 use ferrofuse_tests::dual_gemm::{Epilogue, GemmCase, Norm, Types};
 use ferrofuse_tests::{Case, FLOAT_TYPES, Loaded, Outcome, Suite, Target};
 use ferrofuse_tests::{check_all, check_cases, every, passes, register};
@@ -13,17 +13,21 @@ pub fn register(suite: &mut Suite) {
 }
 
 const TYPES: [Types; 4] = [(Bf16, Bf16, Bf16), (F16, F16, F16), (Bf16, Nvfp4, Bf16), (F16, Nvfp4, F16)];
-const NORM: Norm = Norm { dtype: F32, eps: 1e-6, offset: 0.0 };
+
+/// A norm as a checkpoint has it, with a weight of A's type.
+fn usual(dtype: DType) -> Option<Norm> {
+    Some(Norm { dtype, eps: 1e-6, offset: 0.0 })
+}
 
 /// Every element is 3, so with an eps of 7 a row becomes 3/4 times `offset + weight`, which is 2.
 fn known_value(target: &Target) -> Outcome {
-    check_all(iproduct!([F16, Bf16], [1, 70], FLOAT_TYPES), |(a, m, dtype)| {
-        let norm = Some(Norm { dtype, eps: 7.0, offset: 1.5 });
+    check_all(iproduct!([F16, Bf16], [1, 70], FLOAT_TYPES, [0.0, 1.0, 1.5]), |(a, m, dtype, offset)| {
+        let norm = Some(Norm { dtype, eps: 7.0, offset });
         let case = GemmCase { norm, ..GemmCase::new((a, a, F32), [m, 8, 64]).linear() };
         let mut inputs = case.inputs();
         inputs.operands[0].values.fill(3.0);
         inputs.operands[1].values.fill(1.0);
-        inputs.norm_weight.fill(0.5);
+        inputs.norm_weight.fill(2.0 - offset);
         gives(target, &case, &inputs, 96.0)
     })
 }
@@ -54,7 +58,7 @@ fn any_k(target: &Target) -> Outcome {
 /// A row of zeros, and rows whose squares are far outside f16's range on either side.
 fn extreme_rows(target: &Target) -> Outcome {
     check_all(iproduct!([F16, Bf16], [4, 70]), |(a, m)| {
-        let case = GemmCase { norm: Some(NORM), ..GemmCase::new((a, a, F32), [m, 16, 256]).linear() };
+        let case = GemmCase { norm: usual(a), ..GemmCase::new((a, a, F32), [m, 16, 256]).linear() };
         let mut inputs = case.inputs();
         for (row, size) in inputs.operands[0].values.chunks_mut(256).zip([0.0, 1e-3, 2e4]) {
             row.iter_mut().for_each(|x| *x = size * x.signum());
@@ -65,7 +69,7 @@ fn extreme_rows(target: &Target) -> Outcome {
 
 fn a_nan_stays_in_its_row(target: &Target) -> Outcome {
     check_all(iproduct!(TYPES, [5, 70]), |(types, m)| {
-        let case = GemmCase { norm: Some(NORM), ..GemmCase::new(types, [m, 16, 80]) };
+        let case = GemmCase { norm: usual(types.0), ..GemmCase::new(types, [m, 16, 80]) };
         let mut inputs = case.inputs();
         inputs.operands[0].values[3 * 80 + 79] = f32::NAN;
         case.watched(target, || {
