@@ -14,9 +14,12 @@ use ferrofuse_tests::dual_gemm::{Epilogue, GemmCase};
 use ferrofuse_tests::layer::{AdvanceCase, EmbeddingCase, NormCase, RopeCase, SampleCase};
 use ferrofuse_tests::merge::MergeCase;
 use ferrofuse_tests::quantize::QuantizeCase;
-use ferrofuse_tests::{Case, Outcome, SIMULATED_PATHS, Suite, Target, check_all, name, register, skip};
+use ferrofuse_tests::{
+    Case, HALF_TYPES, Outcome, Random, SIMULATED_PATHS, Suite, Target, check_all, name, register, skip,
+};
 use itertools::iproduct;
 
+const UNNORMALISED: [Epilogue; 4] = [Epilogue::Silu, Epilogue::Gated, Epilogue::Linear, Epilogue::LinearF32];
 const DRAWS: u64 = 4000;
 /// The kernels are shared among this many tests, which run in parallel.
 const SHARDS: usize = 8;
@@ -67,8 +70,14 @@ fn draw_all(target: &Target) -> Result<Found> {
     for seed in 0..target.scaled(8 * DRAWS, DRAWS) {
         let most = target.scaled(4_000_000_000, 16_000_000) << (seed % 3 * 2);
         let gemm = GemmCase::draw(seed, most);
-        for epilogue in Epilogue::ALL {
+        for epilogue in UNNORMALISED {
             offer_gemm(&mut found, target, epilogue, gemm.clone().with_epilogue(epilogue))?;
+        }
+        // Only a kernel for decoding can meet a norm. The others get an A that is already normalised.
+        if seed % 4 == 0 {
+            for epilogue in Epilogue::ALL {
+                offer_gemm(&mut found, target, epilogue, decoding(target, seed).with_epilogue(epilogue))?;
+            }
         }
         // Lengths on the device may send every sequence to another kernel, and a window may leave little to
         // do.
@@ -90,6 +99,15 @@ fn draw_all(target: &Target) -> Result<Found> {
     Ok(found)
 }
 
+/// A few rows of aligned 16-bit operands. The tile follows from N, so N is drawn evenly on a logarithmic scale.
+fn decoding(target: &Target, seed: u64) -> GemmCase {
+    let mut random = Random::new(seed);
+    let (dtype, m) = (random.pick(&HALF_TYPES), random.range(1..=32));
+    let n = 8.0 * target.scaled(2048f32, 64.0).powf(random.unit());
+    let k = 8 * random.size(target.scaled(512, 64));
+    GemmCase { seed, ..GemmCase::new((dtype, dtype, dtype), [m, n as usize, k]) }
+}
+
 /// Keeps `case` for each kernel in its plan, if it is among the best so far: one that is sure to use the
 /// kernel, and is as large as the target can afford.
 fn offer<C: Case>(found: &mut Found, target: &Target, work: usize, is_sure: bool, case: C) -> Outcome {
@@ -99,7 +117,7 @@ fn offer<C: Case>(found: &mut Found, target: &Target, work: usize, is_sure: bool
 
 /// As [`offer`], but with fewer and smaller cases, since each kernel gets them for every epilogue.
 fn offer_gemm(found: &mut Found, target: &Target, epilogue: Epilogue, case: GemmCase) -> Outcome {
-    let (work, (affordable, kept)) = (case.work(), target.scaled((1_000_000_000, 2), (8_000_000, 1)));
+    let (work, (affordable, kept)) = (case.work(), target.scaled((1_000_000_000, 2), (4_000_000, 1)));
     keep(found, target, Some(epilogue), (false, work.saturating_sub(affordable), Reverse(work)), kept, case)
 }
 
@@ -133,14 +151,16 @@ fn all_are_reached_on_the_simulator() -> Outcome {
     Ok(())
 }
 
-/// Each kernel that some plain dual GEMM chooses is also checked with each of the other epilogues.
+/// Each kernel that some plain dual GEMM chooses is also checked with each of the other epilogues. The
+/// ping-pong kernels, whose names hold `turns`, have no linear epilogue.
 fn gemm_kernels_meet_every_epilogue() -> Outcome {
     let mut met = BTreeSet::new();
     for (_, gpu, arch) in SIMULATED_PATHS {
         met.extend(search(&Target::simulated(gpu, arch)?)?.keys().cloned());
     }
     let kernels = met.iter().filter(|(_, epilogue)| *epilogue == Some(Epilogue::Silu));
-    let wanted = iproduct!(kernels, [Epilogue::Gated, Epilogue::Linear, Epilogue::LinearF32]);
+    let wanted = iproduct!(kernels, [Epilogue::Gated, Epilogue::Linear, Epilogue::LinearF32])
+        .filter(|((kernel, _), epilogue)| *epilogue == Epilogue::Gated || !kernel.contains("turns"));
     let missing: Vec<_> = wanted
         .map(|((kernel, _), epilogue)| (kernel.clone(), Some(epilogue)))
         .filter(|it| !met.contains(it))
