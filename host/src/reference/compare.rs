@@ -26,11 +26,19 @@ pub struct Expected {
     elements: Vec<Element>,
     /// Units in the last place of the result's type that every element is allowed.
     ulps: f64,
+    /// Whether the units are those of the largest value that the slack allows, and not of the expected one.
+    ulps_at_edge: bool,
 }
 
 impl Expected {
     pub(super) fn new(axes: &[(&'static str, usize)], elements: Vec<Element>, ulps: f64) -> Self {
-        Self { axes: axes.to_vec(), elements, ulps }
+        Self { axes: axes.to_vec(), elements, ulps, ulps_at_edge: false }
+    }
+
+    /// For a slack that a correct result can use up. That result is rounded where it lies, and near zero the last
+    /// place there may be several times the expected value's.
+    pub(super) fn with_ulps_at_edge(self, ulps_at_edge: bool) -> Self {
+        Self { ulps_at_edge, ..self }
     }
 
     pub(super) fn into_elements(self) -> Vec<Element> {
@@ -76,8 +84,8 @@ impl Expected {
         let (mut wrong, mut overflowed, mut worst) = (0, 0, None::<Worst>);
         for &Element { offset, value: expected, slack } in &self.elements {
             let actual = f64::from(values.get(offset));
-            let allowed =
-                if expected.is_finite() { slack + self.ulps * precision.ulp(expected) } else { 0.0 };
+            let size = if self.ulps_at_edge { expected.abs() + slack } else { expected };
+            let allowed = if expected.is_finite() { slack + self.ulps * precision.ulp(size) } else { 0.0 };
             let (passed, share) = judge(actual, expected, allowed, precision);
             overflowed += usize::from(passed && actual.is_infinite() && expected.is_finite());
             if !passed {

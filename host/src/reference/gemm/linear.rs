@@ -66,7 +66,8 @@ impl<'a> Linear<'a> {
     /// `[K]`.
     ///
     /// A kernel may round each element once to A's type, either before or after it divides by the root mean square.
-    /// The accuracy rule grows by the larger of the two changes that these roundings make to the product.
+    /// The accuracy rule grows by the larger of the two changes that these roundings make to the product, and its
+    /// unit in the last place is then that of the largest result allowed.
     #[must_use]
     pub fn rms_norm(mut self, weight: &'a [f32], eps: f32, offset: f32) -> Self {
         self.gemm.norm = Some(Norm { weight, eps, offset });

@@ -111,7 +111,8 @@ impl<'a> Gemm<'a> {
             .flat_map_iter(block)
             .collect();
         let axes = [("batches", batch), ("rows", m), ("columns", n)];
-        Ok(Expected::new(&axes[usize::from(batch == 1)..], elements, 1.0))
+        Ok(Expected::new(&axes[usize::from(batch == 1)..], elements, 1.0)
+            .with_ulps_at_edge(self.norm.is_some()))
     }
 
     fn row(&self, index: usize) -> Row {

@@ -13,7 +13,7 @@ use crate::references::holds;
 pub fn register(suite: &mut Suite) {
     register!(suite.once:
         dual_gemm_forms, dual_gemm_rule, activations, limits_and_biases, linear_forms, norms, allowed_errors,
-        wrong_gates_fail, wrong_norms_fail, bad_arguments);
+        wrong_gates_fail, wrong_norms_fail, a_result_is_rounded_where_it_lies, bad_arguments);
 }
 
 const SILU_1: f64 = 0.731_058_578_630_004_9;
@@ -183,6 +183,20 @@ fn wrong_norms_fail() -> Outcome {
         }
         Ok(())
     })
+}
+
+/// The row becomes [1, 1 + 2⁻⁸ + 2⁻¹⁴], whose second element bf16 rounds up to 1 + 2⁻⁷. The exact result is nearly
+/// zero, but a right one is an eighth of 2⁻⁸ from it, and rounds outwards by 0.45 of the far larger unit there.
+fn a_result_is_rounded_where_it_lies() -> Outcome {
+    let [coarse, fine] = [-8, -14].map(|exponent| 2f32.powi(exponent));
+    let size = 0.125 * (1.0 + 0.55 / 128.0);
+    let (a, b, weight) = (vec![bf16::ONE; 2], vec![-size, size], [1.0, 1.0 + coarse + fine]);
+    let bias = [-size * coarse];
+    let expected = linear(Linear::new(&a, &b, [1, 1, 2]).bias(&bias).rms_norm(&weight, 0.0, 0.0))?;
+    let right = bf16::from_f32(size * coarse);
+    passes("the right result", &expected.compare(&vec![right])?)?;
+    ensure!(!expected.compare(&vec![bf16::from_bits(right.to_bits() + 2)])?.passed());
+    Ok(())
 }
 
 fn bad_arguments() -> Outcome {
