@@ -3,6 +3,7 @@
 use std::fmt;
 use std::process::ExitCode;
 use std::sync::{Arc, PoisonError, RwLock};
+use std::time::{Duration, Instant};
 
 use anyhow::bail;
 use libtest_mimic::{Arguments, Completion, Trial};
@@ -48,6 +49,9 @@ pub fn check_all<C>(cases: impl IntoIterator<Item = C>, mut check: impl FnMut(C)
 /// Held for reading by every running test, and for writing by one that needs the device to itself.
 static RUNNING: RwLock<()> = RwLock::new(());
 
+/// A test that takes longer says so.
+const SLOW: Duration = Duration::from_secs(10);
+
 /// The list of tests.
 pub struct Suite {
     targets: Targets,
@@ -74,8 +78,10 @@ impl Suite {
         libtest_mimic::run(&arguments, suite.trials).exit_code()
     }
 
-    /// A test that needs no device, or makes its own.
+    /// A test that needs no device, or makes a simulated one of its own.
     pub fn once(&mut self, name: &str, test: impl FnOnce() -> Outcome + Send + 'static) {
+        let is_left_out = self.targets.only_gpu;
+        let test = move || if is_left_out { Err(skip("FERROFUSE_ONLY_GPU is set")) } else { test() };
         self.trials.push(trial(name.to_owned(), false, test));
     }
 
@@ -129,7 +135,12 @@ fn trial(name: String, alone: bool, test: impl FnOnce() -> Outcome + Send + 'sta
         if watch::gpu_faulted() {
             return Ok(Completion::ignored_with("the GPU faulted in an earlier test"));
         }
-        let Err(error) = watch::test(&name, test) else { return Ok(Completion::Completed) };
+        let started = Instant::now();
+        let outcome = watch::test(&name, test);
+        if started.elapsed() > SLOW {
+            eprintln!("{name} took {:.0?}", started.elapsed());
+        }
+        let Err(error) = outcome else { return Ok(Completion::Completed) };
         if let Some(skipped) = error.downcast_ref::<Skipped>() {
             return Ok(Completion::ignored_with(skipped));
         }

@@ -62,6 +62,8 @@ pub(crate) struct Targets {
     pub paths: Vec<(&'static str, Result<Arc<Target>, String>)>,
     pub summary: String,
     pub first_seed: u64,
+    /// Whether to leave out the tests that do not use the GPU.
+    pub only_gpu: bool,
 }
 
 impl Targets {
@@ -75,6 +77,8 @@ impl Targets {
             },
             Some(other) => bail!("FERROFUSE_BACKEND is {other:?}, but must be auto, cuda or sim"),
         };
+        let only_gpu = number("FERROFUSE_ONLY_GPU", 0)? != 0;
+        ensure!(gpu.is_some() || !only_gpu, "FERROFUSE_ONLY_GPU is set, but no GPU is in use");
         let mut paths = Vec::new();
         if let Some(gpu) = gpu {
             for (name, arch) in [("sm90a", Arch::Sm90a), ("sm80", Arch::Sm80)] {
@@ -95,7 +99,7 @@ impl Targets {
         if let Some((_, Err(reason))) = paths.last() {
             bail!("no path can run here: {reason}");
         }
-        Ok(Self { paths, summary, first_seed: number("FERROFUSE_SEED", 0)? })
+        Ok(Self { paths, summary, first_seed: number("FERROFUSE_SEED", 0)?, only_gpu })
     }
 }
 

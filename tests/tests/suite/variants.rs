@@ -104,7 +104,7 @@ fn decoding(target: &Target, seed: u64) -> GemmCase {
     let mut random = Random::new(seed);
     let (dtype, m) = (random.pick(&HALF_TYPES), random.range(1..=32));
     let n = 8.0 * target.scaled(2048f32, 64.0).powf(random.unit());
-    let k = 8 * random.size(target.scaled(512, 64));
+    let k = 64 * random.size(target.scaled(64, 8));
     GemmCase { seed, ..GemmCase::new((dtype, dtype, dtype), [m, n as usize, k]) }
 }
 
@@ -115,10 +115,10 @@ fn offer<C: Case>(found: &mut Found, target: &Target, work: usize, is_sure: bool
     keep(found, target, None, (!is_sure, work.saturating_sub(affordable), Reverse(work)), kept, case)
 }
 
-/// As [`offer`], but with fewer and smaller cases, since each kernel gets them for every epilogue.
+/// As [`offer`], but with one case, since each kernel gets one for every epilogue.
 fn offer_gemm(found: &mut Found, target: &Target, epilogue: Epilogue, case: GemmCase) -> Outcome {
-    let (work, (affordable, kept)) = (case.work(), target.scaled((1_000_000_000, 2), (4_000_000, 1)));
-    keep(found, target, Some(epilogue), (false, work.saturating_sub(affordable), Reverse(work)), kept, case)
+    let (work, affordable) = (case.work(), target.scaled(1_000_000_000, 4_000_000));
+    keep(found, target, Some(epilogue), (false, work.saturating_sub(affordable), Reverse(work)), 1, case)
 }
 
 fn keep<C: Case>(

@@ -31,7 +31,7 @@ pub fn register(suite: &mut Suite) {
 
 /// The probe rows alone. K is long and N is small, so that without the mode few rows would split K.
 fn dual_gemm(target: &Target, types: Types) -> GemmCase {
-    let [n, k] = target.scaled([264, 4160], [8, 1056]);
+    let [n, k] = target.scaled([264, 4160], [8, 1088]);
     GemmCase { alphas: Factor::Host, batch_invariant: true, ..GemmCase::new(types, [PROBES, n, k]) }
 }
 

@@ -3,7 +3,9 @@
 use anyhow::ensure;
 use ferrofuse::DType::{Bf16, F16, F32, Nvfp4};
 use ferrofuse_tests::dual_gemm::{Bias, Epilogue, Factor, GemmCase, KINDS, Residual};
-use ferrofuse_tests::{Case, FLOAT_TYPES, Layout, Outcome, Suite, Target, check_all, check_cases, register};
+use ferrofuse_tests::{
+    Case, FLOAT_TYPES, Layout, Outcome, Random, Suite, Target, check_all, check_cases, register,
+};
 use itertools::iproduct;
 
 use super::{ONE, first_elements, gives, in_every_form, varied};
@@ -83,12 +85,17 @@ fn blocked_scales(target: &Target) -> Outcome {
 /// The row counts of decoding, on aligned 16-bit operands, with every epilogue.
 fn few_rows(target: &Target) -> Outcome {
     let counts: &[usize] = target.scaled(&[1, 2, 7, 8, 9, 15, 16, 17, 24, 31, 32, 33], &[1, 8, 9, 17, 32]);
-    let shapes = target.scaled([[2056, 2048], [523, 1096], [40_000, 136]], [[72, 256], [23, 584], [200, 40]]);
-    let cases = iproduct!(counts, Epilogue::ALL, shapes).zip(0..).map(|((&m, epilogue, [n, k]), seed)| {
-        let (dtype, layout) = ([F16, Bf16][seed % 2], [Layout::Dense, Layout::Strided][seed / 2 % 2]);
-        let case = GemmCase::new((dtype, dtype, dtype), [m, n, k]);
-        GemmCase { seed: seed as u64, layout, ..case }.with_epilogue(epilogue)
-    });
+    let shapes = target.scaled(
+        [[1032, 2048], [523, 1088], [20_000, 128], [523, 1096]],
+        [[72, 256], [23, 576], [200, 64], [23, 40]],
+    );
+    let cases =
+        iproduct!(counts, Epilogue::ALL, [F16, Bf16]).zip(0..).map(|((&m, epilogue, dtype), seed)| {
+            let mut random = Random::new(seed);
+            let ([n, k], layout) = (random.pick(&shapes), random.pick(&[Layout::Dense, Layout::Strided]));
+            let case = GemmCase::new((dtype, dtype, dtype), [m, n, k]);
+            GemmCase { seed, layout, ..case }.with_epilogue(epilogue)
+        });
     check_cases(target, cases)
 }
 

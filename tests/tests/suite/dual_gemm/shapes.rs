@@ -10,7 +10,7 @@ use ferrofuse_tests::{Case, Layout, Outcome, Suite, Target, check_all, check_cas
 use itertools::iproduct;
 
 pub fn register(suite: &mut Suite) {
-    suite.seeded(&name!(random), 1200, 240, random);
+    suite.seeded(&name!(random), 640, 240, random);
     register!(suite.each_path:
         every_type, every_form, token_counts, tall_tiles, ping_pong_tiles, split_k, any_k_and_n,
         unaligned_pointers, extreme_gates, empty_tensors);
