@@ -32,8 +32,12 @@ impl Random {
         (low as f64 * (high as f64 / low as f64).powf(self.0.random())).round() as usize
     }
 
+    pub fn below(&mut self, count: usize) -> usize {
+        self.0.random_range(0..count)
+    }
+
     pub fn one_of<T: Copy>(&mut self, choices: &[T]) -> T {
-        choices[self.0.random_range(0..choices.len())]
+        choices[self.below(choices.len())]
     }
 
     /// `0..count` in random order.

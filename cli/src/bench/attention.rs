@@ -32,7 +32,7 @@ impl Attention {
 impl Timed for Attention {
     fn needs(&self) -> Needs {
         let [q, _, v] = self.operands();
-        Needs { values: v.end, nvfp4: 0, output: q.len() }
+        Needs { values: v.end, output: q.len(), ..Needs::default() }
     }
 
     fn indices(&self, stream: &Stream) -> Result<Vec<Buffer<i32>>> {

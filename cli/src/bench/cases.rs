@@ -1,6 +1,6 @@
 //! The benchmark's sets: the fixed ones, and those that a seed draws.
 
-use super::problem::{Attention, Gemm, GemmOp, Problem, Quantised};
+use super::problem::{Attention, Gemm, GemmOp, Llama, Pass, Problem, Quantised};
 use crate::random::Random;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -43,6 +43,19 @@ const LONG: [[usize; 5]; 5] = [
 ];
 /// Batch and keys, for one query with 32/8 heads of 128.
 const CACHES: [[usize; 2]; 5] = [[1, 1024], [1, 8192], [1, 131072], [16, 4096], [64, 8192]];
+
+const LLAMA_1B: Llama = Llama {
+    layers: 16,
+    width: 2048,
+    mlp: 8192,
+    q_heads: 32,
+    kv_heads: 8,
+    head_size: 64,
+    vocabulary: 128_256,
+    tied: true,
+};
+const LLAMA_8B: Llama =
+    Llama { layers: 32, width: 4096, mlp: 14336, head_size: 128, tied: false, ..LLAMA_1B };
 
 pub fn fixed() -> Vec<Case> {
     let mut cases = Vec::new();
@@ -90,6 +103,15 @@ pub fn fixed() -> Vec<Case> {
     cases
         .push(windowed(decode([16, 32, 8, 32768, 128])).against("1024 keys", decode([16, 32, 8, 1024, 128])));
     cases.push(windowed(prefill(LONG[2], true)).against("1024 keys", prefill(LONG[0], false)));
+
+    for (set, batch, queries, keys) in
+        [("model-batch-1", 1, 1, 1024), ("model-batch-32", 32, 1, 1024), ("model-prefill", 1, 2048, 2048)]
+    {
+        cases.extend([("Llama-1B", LLAMA_1B), ("Llama-8B", LLAMA_8B)].map(|(name, model)| {
+            let shape = format!("{name} B{batch} {}{keys}", if queries == 1 { "Sk" } else { "S" });
+            Case { set, shape, problem: Problem::Model(Pass { model, batch, queries, keys }), baseline: None }
+        }));
+    }
     cases
 }
 
@@ -210,7 +232,12 @@ mod tests {
     /// The peers script reads these, from other builds too.
     #[test]
     fn a_problem_names_its_operation() {
-        for (filter, op) in [("decode M1 N", "dual-gemm"), ("M1 N6144", "linear"), ("uneven", "attention")] {
+        for (filter, op) in [
+            ("decode M1 N", "dual-gemm"),
+            ("M1 N6144", "linear"),
+            ("uneven", "attention"),
+            ("8B B32", "model"),
+        ] {
             assert_eq!(serde_json::json!(only(filter).problem)["op"], op);
         }
     }
@@ -224,6 +251,12 @@ mod tests {
             let Case { problem, baseline, .. } = only(filter);
             assert_eq!(problem.bytes(), baseline.unwrap().1.bytes());
         }
+    }
+
+    #[test]
+    fn a_decode_step_moves_little_but_the_weights() {
+        // Llama 3.2 1B has 1.236 billion parameters, all of which a step reads. Its cache here is 34 MB.
+        assert!((2.50e9..2.52e9).contains(&only("Llama-1B B1 Sk1024").problem.bytes()));
     }
 
     #[test]

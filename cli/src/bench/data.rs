@@ -5,12 +5,17 @@ use std::ops::Range;
 use ferrofuse::reference::Expected;
 use ferrofuse::{Buffer, Element, Operation, Plan, Stream, View, ViewMut, bf16};
 
-use super::problem::Problem;
+use super::problem::{Pass, Problem};
 use crate::failure::{Failure, Result};
 use crate::random::Random;
 
 /// A prime, so that no two nearby rows of any width are equal.
 const PERIOD: usize = 1_048_573;
+
+/// [`Pool::fill`] copies this many elements at a time.
+const FILL_RUN: usize = 1 << 23;
+/// The length of a pool that [`Pool::fill`] can take from.
+pub const POOL_TO_FILL_FROM: usize = FILL_RUN + PERIOD;
 
 /// Random inputs, made once. The device holds a short pattern many times over, so the host knows every element.
 pub struct Pool<T> {
@@ -35,6 +40,19 @@ impl<T: Element> Pool<T> {
 
     pub fn view(&self, start: usize, shape: &[usize]) -> Result<View<'_, T>> {
         Ok(self.buffer.view().slice(0, start..start + shape.iter().product::<usize>())?.reshape(shape)?)
+    }
+
+    /// Fills a contiguous tensor of any size by copies on the device. Each `salt` gives other values.
+    pub fn fill(&self, stream: &Stream, tensor: ViewMut<'_, T>, salt: usize) -> ferrofuse::Result<()> {
+        let len = tensor.shape().iter().product();
+        let mut tensor = tensor.reshape(&[len])?;
+        for (run, start) in (0..len).step_by(FILL_RUN).enumerate() {
+            // The copies stay aligned, which makes them faster.
+            let (from, count) = (128 * ((331 * salt + 17 * run) % (PERIOD / 128)), FILL_RUN.min(len - start));
+            let source = self.buffer.view().slice(0, from..from + count)?;
+            tensor.reborrow().slice(0, start..start + count)?.copy_from(stream, source)?;
+        }
+        Ok(())
     }
 
     /// The runs of `width` elements at each of `starts`, end to end.
@@ -67,6 +85,8 @@ pub struct Inputs {
     pub values: Pool<bf16>,
     pub codes: Pool<u8>,
     pub scales: Pool<u8>,
+    /// Normal, with the deviation of 0.02 that a model's weights start from.
+    pub weights: Pool<bf16>,
 }
 
 /// The elements that a problem takes from each pool, and writes.
@@ -74,6 +94,7 @@ pub struct Inputs {
 pub struct Needs {
     pub values: usize,
     pub nvfp4: usize,
+    pub weights: usize,
     pub output: usize,
 }
 
@@ -99,6 +120,7 @@ impl Action<'_> {
     }
 }
 
+/// A problem that is one call of one operation.
 pub trait Timed: Sync {
     fn needs(&self) -> Needs;
 
@@ -117,11 +139,25 @@ pub trait Timed: Sync {
     fn probe(&self, inputs: &Inputs, place: f64) -> Result<Probe>;
 }
 
+/// How a problem is timed.
+pub enum Kind<'a> {
+    Call(&'a dyn Timed),
+    Model(&'a Pass),
+}
+
 impl Problem {
-    pub fn timed(&self) -> &dyn Timed {
+    pub fn kind(&self) -> Kind<'_> {
         match self {
-            Self::Gemm(problem) => problem,
-            Self::Attention(problem) => problem,
+            Self::Gemm(problem) => Kind::Call(problem),
+            Self::Attention(problem) => Kind::Call(problem),
+            Self::Model(pass) => Kind::Model(pass),
+        }
+    }
+
+    fn needs(&self) -> Needs {
+        match self.kind() {
+            Kind::Call(call) => call.needs(),
+            Kind::Model(pass) => pass.needs(),
         }
     }
 }
@@ -139,28 +175,29 @@ pub struct Data {
 impl Data {
     /// Enough for any one of `problems`.
     pub fn new<'a>(stream: &Stream, problems: impl Iterator<Item = &'a Problem>) -> Result<Self> {
-        let needs: Vec<Needs> = problems.map(|problem| problem.timed().needs()).collect();
+        let needs: Vec<Needs> = problems.map(Problem::needs).collect();
         let most = |need: fn(&Needs) -> usize| needs.iter().map(need).max().unwrap_or(0);
         let mut random = Random::new(0);
         let inputs = Inputs {
             values: Pool::new(stream, most(|it| it.values), || bf16::from_f32(random.normal()))?,
             codes: Pool::new(stream, most(|it| it.nvfp4) / 2, || random.codes())?,
             scales: Pool::new(stream, most(|it| it.nvfp4) / 16, || random.scale())?,
+            weights: Pool::new(stream, most(|it| it.weights), || bf16::from_f32(0.02 * random.normal()))?,
         };
         Ok(Self { inputs, output: Buffer::uninit(stream.device(), &[most(|it| it.output)])? })
     }
 
-    pub fn probes(&self, problem: &Problem) -> Result<Vec<Probe>> {
+    pub fn probes(&self, problem: &dyn Timed) -> Result<Vec<Probe>> {
         std::thread::scope(|scope| {
-            let probe = |place| scope.spawn(move || problem.timed().probe(&self.inputs, place));
+            let probe = |place| scope.spawn(move || problem.probe(&self.inputs, place));
             let threads = [0.0, 0.29, 0.53, 0.77, 1.0].map(probe);
             threads.into_iter().map(|thread| thread.join().expect("a reference panicked")).collect()
         })
     }
 
     /// Keeps an earlier result from passing for the next.
-    pub fn poison(&mut self, stream: &Stream, problem: &Problem) -> Result<()> {
-        Ok(self.output.view_mut().slice(0, ..problem.timed().needs().output)?.fill(stream, bf16::NAN)?)
+    pub fn poison(&mut self, stream: &Stream, problem: &dyn Timed) -> Result<()> {
+        Ok(self.output.view_mut().slice(0, ..problem.needs().output)?.fill(stream, bf16::NAN)?)
     }
 
     pub fn check(&self, stream: &Stream, probes: &[Probe]) -> Result<()> {
@@ -219,8 +256,9 @@ mod tests {
         let stream = crate::backend::simulator(None).stream()?;
         let mut data = Data::new(&stream, problems.iter())?;
         for problem in &problems {
-            let (timed, probes) = (problem.timed(), data.probes(problem)?);
-            data.poison(&stream, problem)?;
+            let Kind::Call(timed) = problem.kind() else { unreachable!("none is a model") };
+            let probes = data.probes(timed)?;
+            data.poison(&stream, timed)?;
             assert!(data.check(&stream, &probes).is_err(), "{problem:?}");
             let indices = timed.indices(&stream)?;
             let plan = timed.call(&stream, &mut data, &indices, Action::Plan)?;

@@ -7,7 +7,7 @@ use std::process::{Child, ChildStdout, Command, Stdio};
 use serde_json::json;
 
 use super::cases::Case;
-use super::protocol::{Entrant, Reply, Request};
+use super::protocol::{Entrant, Memory, Reply, Request};
 use super::timer::METHOD;
 use super::{Lineup, Variant};
 use crate::failure::{Failure, Result};
@@ -53,15 +53,22 @@ impl Drop for Server {
 struct Tally {
     kernel: String,
     micros: Vec<f64>,
+    memory: Option<Memory>,
     error: Option<String>,
+    /// Why the case was not run on this GPU.
+    skipped: Option<String>,
 }
 
 impl Tally {
+    fn is_running(&self) -> bool {
+        self.error.is_none() && self.skipped.is_none()
+    }
+
     fn median(&self) -> Option<f64> {
         let mut sorted = self.micros.clone();
         sorted.sort_by(f64::total_cmp);
         let count = sorted.len();
-        self.error.is_none().then(|| (sorted[(count - 1) / 2] + sorted[count / 2]) / 2.0)
+        self.is_running().then(|| (sorted[(count - 1) / 2] + sorted[count / 2]) / 2.0)
     }
 }
 
@@ -70,7 +77,7 @@ pub fn run(lineup: &Lineup, as_json: bool) -> Result<()> {
     match server.ask(&Request::Precompile) {
         Reply::Failed { message, .. } => return Err(Failure::Other(message)),
         Reply::Ready { device } => say!("backend: cuda ({device})"),
-        Reply::Timed { .. } => unreachable!("nothing was timed"),
+        Reply::Timed { .. } | Reply::Skipped { .. } => unreachable!("nothing was timed"),
     }
     if !as_json {
         print_row(&["set", "shape", "us", "TFLOP/s", "TB/s", "kernel"], &WIDTHS)?;
@@ -80,7 +87,7 @@ pub fn run(lineup: &Lineup, as_json: bool) -> Result<()> {
         let mut tallies: Vec<(Entrant, Tally)> =
             lineup.entrants(index).map(|it| (it, Tally::default())).collect();
         for round in 0..METHOD.rounds {
-            let mut order: Vec<_> = tallies.iter_mut().filter(|(_, tally)| tally.error.is_none()).collect();
+            let mut order: Vec<_> = tallies.iter_mut().filter(|(_, tally)| tally.is_running()).collect();
             if round % 2 == 1 {
                 order.reverse();
             }
@@ -99,10 +106,11 @@ pub fn run(lineup: &Lineup, as_json: bool) -> Result<()> {
 
 fn run_burst(server: &mut Server, entrant: Entrant, tally: &mut Tally) -> Result<()> {
     match server.ask(&Request::Burst(entrant)) {
-        Reply::Timed { kernel, micros } => {
-            tally.kernel = kernel;
+        Reply::Timed { kernel, micros, memory } => {
+            (tally.kernel, tally.memory) = (kernel, tally.memory.or(memory));
             tally.micros.extend(micros);
         }
+        Reply::Skipped { message } => tally.skipped = Some(message),
         Reply::Failed { message, fatal } => {
             tally.error = Some(message);
             if fatal {
@@ -118,7 +126,15 @@ fn run_burst(server: &mut Server, entrant: Entrant, tally: &mut Tally) -> Result
 fn print_text(case: &Case, variant: &Variant, ours: &Tally, baseline: Option<&Tally>) -> io::Result<()> {
     let mut notes =
         Vec::from_iter(Some(variant.label()).filter(|it| !it.is_empty()).map(|it| format!("[{it}]")));
-    notes.push(ours.error.as_ref().map_or_else(|| ours.kernel.clone(), |why| format!("FAILED: {why}")));
+    notes.push(match (&ours.error, &ours.skipped) {
+        (Some(why), _) => format!("FAILED: {why}"),
+        (None, Some(why)) => format!("skipped: {why}"),
+        (None, None) => ours.kernel.clone(),
+    });
+    notes.extend(ours.memory.map(|Memory { in_use, needed }| {
+        let (gb, percent) = (in_use as f64 / 1e9, 100.0 * in_use as f64 / needed as f64);
+        format!("({gb:.2} GB in use, {percent:.1}% of weights, cache and activations)")
+    }));
     if let Some(((name, _), baseline)) = case.baseline.as_ref().zip(baseline) {
         notes.extend(baseline.error.as_ref().map(|why| format!("({name} FAILED: {why})")));
         let both = ours.median().zip(baseline.median());
@@ -140,6 +156,12 @@ fn print_json(case: &Case, variant: &Variant, ours: &Tally, baseline: Option<&Ta
     if let Some(((name, _), baseline)) = case.baseline.as_ref().zip(baseline) {
         line["baseline"] = json!(name);
         line["baseline_micros"] = json!(baseline.median());
+    }
+    if let Some(memory) = ours.memory {
+        line["memory"] = json!(memory);
+    }
+    if let Some(why) = &ours.skipped {
+        line["skipped"] = json!(why);
     }
     if let Some(why) = ours.error.as_ref().or(baseline.and_then(|baseline| baseline.error.as_ref())) {
         line["error"] = json!(why);

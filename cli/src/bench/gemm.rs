@@ -31,7 +31,7 @@ impl Timed for Gemm {
     fn needs(&self) -> Needs {
         let operands = &self.operands()[..=self.projections()];
         let end = |nvfp4| operands.iter().rfind(|it| it.1 == nvfp4).map_or(0, |it| it.0.end);
-        Needs { values: end(false), nvfp4: end(true), output: self.m * self.n }
+        Needs { values: end(false), nvfp4: end(true), output: self.m * self.n, ..Needs::default() }
     }
 
     fn indices(&self, stream: &Stream) -> Result<Vec<Buffer<i32>>> {
@@ -48,7 +48,7 @@ impl Timed for Gemm {
         indices: &[Buffer<i32>],
         action: Action<'_>,
     ) -> Result<Plan> {
-        let Inputs { values, codes, scales } = &data.inputs;
+        let Inputs { values, codes, scales, .. } = &data.inputs;
         let operand = |(place, nvfp4): (Range<usize>, bool), rows: &[usize]| -> Result<Operand<'_>> {
             let shape = |per_byte: usize| [rows, &[self.k / per_byte]].concat();
             if !nvfp4 {

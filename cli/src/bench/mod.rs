@@ -5,6 +5,7 @@ mod cases;
 mod data;
 mod driver;
 mod gemm;
+mod model;
 mod problem;
 mod protocol;
 mod server;

@@ -6,6 +6,7 @@ use serde::Serialize;
 #[serde(tag = "op", rename_all = "kebab-case")]
 pub enum Problem {
     Attention(Attention),
+    Model(Pass),
     /// It names its own operation.
     #[serde(untagged)]
     Gemm(Gemm),
@@ -55,6 +56,31 @@ pub struct Attention {
     pub paged: Option<Vec<usize>>,
 }
 
+/// The sizes of a model of the Llama family.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize)]
+pub struct Llama {
+    pub layers: usize,
+    pub width: usize,
+    pub mlp: usize,
+    pub q_heads: usize,
+    pub kv_heads: usize,
+    pub head_size: usize,
+    pub vocabulary: usize,
+    /// Whether the output layer's weights are the embedding table.
+    pub tied: bool,
+}
+
+/// One forward pass in bf16, from token ids to the argmax of each sequence's last logits. It is a decode step if
+/// `queries` is 1, and otherwise the prefill of one whole prompt.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct Pass {
+    pub model: Llama,
+    pub batch: usize,
+    pub queries: usize,
+    /// Each sequence's keys, those of this pass included.
+    pub keys: usize,
+}
+
 /// Keys to a page.
 pub const PAGE: usize = 16;
 
@@ -67,6 +93,7 @@ impl Problem {
                 let pairs = |sequence| (0..it.queries).map(move |query| it.visible(sequence, query).len());
                 4.0 * ((0..it.batch).flat_map(pairs).sum::<usize>() * it.q_heads * it.head_size) as f64
             }
+            Self::Model(it) => it.sum(Self::flops),
         }
     }
 
@@ -86,6 +113,7 @@ impl Problem {
                     (0..it.batch).map(|index| it.length(index) - it.visible(index, 0).start).sum();
                 (4 * it.head_size * (it.batch * it.queries * it.q_heads + keys * it.kv_heads)) as f64
             }
+            Self::Model(it) => it.sum(Self::bytes),
         }
     }
 }
@@ -101,6 +129,36 @@ impl Gemm {
 
     pub fn groups(&self) -> usize {
         self.offsets.as_ref().map_or(1, |offsets| offsets.len() - 1)
+    }
+}
+
+impl Pass {
+    /// The sum of `cost` over the GEMMs and the attention of every layer, and the output layer.
+    fn sum(&self, cost: fn(&Problem) -> f64) -> f64 {
+        let Self { model, batch, queries, keys } = *self;
+        let Llama { layers, width, mlp, q_heads, kv_heads, head_size, vocabulary, .. } = model;
+        let gemm =
+            |op, m, n, k| Problem::Gemm(Gemm { op, m, n, k, quantised: Quantised::None, offsets: None });
+        let (tokens, causal, window, paged) = (batch * queries, true, None, None);
+        let layer = [
+            gemm(GemmOp::Linear, tokens, (q_heads + 2 * kv_heads) * head_size, width),
+            Problem::Attention(Attention {
+                batch,
+                queries,
+                keys,
+                q_heads,
+                kv_heads,
+                head_size,
+                causal,
+                window,
+                paged,
+            }),
+            gemm(GemmOp::Linear, tokens, width, q_heads * head_size),
+            gemm(GemmOp::DualGemm, tokens, mlp, width),
+            gemm(GemmOp::Linear, tokens, width, mlp),
+        ];
+        layers as f64 * layer.iter().map(cost).sum::<f64>()
+            + cost(&gemm(GemmOp::Linear, batch, vocabulary, width))
     }
 }
 

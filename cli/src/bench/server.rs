@@ -1,7 +1,7 @@
 //! `bench --serve`: the process that holds the GPU, and times one burst for each request.
 
-use std::collections::HashMap;
 use std::collections::hash_map::Entry;
+use std::collections::{HashMap, HashSet};
 use std::io::{self, Write};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
@@ -10,8 +10,8 @@ use ferrofuse::{Buffer, Device, Graph, Kernel, Plan, Stream};
 use serde_json::{Value, json};
 
 use super::cases::Case;
-use super::data::{Action, Data, Probe};
-use super::problem::Problem;
+use super::data::{Action, Data, Kind, Probe, Timed};
+use super::problem::{Pass, Problem};
 use super::protocol::{Entrant, Reply, Request};
 use super::timer::{self, METHOD, Timer};
 use super::{Lineup, Variant};
@@ -57,9 +57,14 @@ fn send(reply: &Reply) -> io::Result<()> {
     sent
 }
 
-/// Runs `work`, and ends the process with a fatal reply if it takes too long.
-fn watched<T>(kernel: &str, work: impl FnOnce() -> T) -> T {
+/// A model's burst may take this many times as long as a call's, since it also makes the weights and compiles the
+/// kernels.
+const MODEL_PATIENCE: u64 = 24;
+
+/// Runs `work`, and ends the process with a fatal reply if it takes more than `patience` times the timeout.
+fn watched<T>(kernel: &str, patience: u64, work: impl FnOnce() -> T) -> T {
     let seconds = std::env::var("FERROFUSE_TIMEOUT").ok().and_then(|text| text.parse().ok()).unwrap_or(5);
+    let seconds = patience.saturating_mul(seconds);
     let (working, finished) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
@@ -90,6 +95,8 @@ struct Server<'a> {
     graphs: HashMap<Entrant, (Graph, String)>,
     /// The latest case's expected samples: its problem's, and its baseline's.
     probes: HashMap<bool, Vec<Probe>>,
+    /// The whole models whose results have been checked.
+    cross_checked: HashSet<Entrant>,
 }
 
 impl Lineup {
@@ -111,7 +118,8 @@ impl<'a> Server<'a> {
             std::iter::once(&case.problem).chain(case.baseline.iter().map(|(_, problem)| problem))
         });
         let (data, timer) = (Data::new(&streams[0], problems)?, Timer::new(&streams[0])?);
-        Ok(Self { lineup, streams, data, timer, graphs: HashMap::new(), probes: HashMap::new() })
+        let (graphs, probes, cross_checked) = Default::default();
+        Ok(Self { lineup, streams, data, timer, graphs, probes, cross_checked })
     }
 
     fn answer(&mut self, request: Request) -> Reply {
@@ -129,35 +137,43 @@ impl<'a> Server<'a> {
     fn precompile(&mut self) -> Result<Reply> {
         let lineup = self.lineup;
         let entrants = (0..lineup.cases.len()).flat_map(|case| lineup.entrants(case));
-        // An entrant that cannot be planned or loaded says so at its first burst.
-        let plans: Vec<Plan> = entrants.filter_map(|entrant| Some(self.plan(entrant).ok()?.0)).collect();
+        // An entrant that cannot be planned or loaded says so at its first burst. A model loads its own kernels.
+        let plan = |entrant| match lineup.problem(entrant).ok()?.kind() {
+            Kind::Call(problem) => Some(self.plan(entrant, problem).ok()?.0),
+            Kind::Model(_) => None,
+        };
+        let plans: Vec<Plan> = entrants.filter_map(plan).collect();
         let device = self.streams[0].device();
         precompile::fill_cache(device, plans.iter().flat_map(Plan::kernels))?;
         Ok(Reply::Ready { device: device.name().to_owned() })
     }
 
-    /// Also leaves the entrant's tuning in force.
-    fn plan(&mut self, entrant: Entrant) -> Result<(Plan, Vec<Buffer<i32>>)> {
-        let problem = self.lineup.problem(entrant)?.timed();
+    /// Puts the entrant's tuning in force.
+    fn tune(&self, entrant: Entrant) {
         if let Some(tune) = &self.lineup.variants[entrant.variant].tune {
             // SAFETY: Rust's own readers take a lock, and the driver reads its settings when it starts or
             // compiles, which it does only on this thread.
             unsafe { std::env::set_var("FERROFUSE_TUNE", tune) };
         }
+    }
+
+    /// Also leaves the entrant's tuning in force.
+    fn plan(&mut self, entrant: Entrant, problem: &dyn Timed) -> Result<(Plan, Vec<Buffer<i32>>)> {
+        self.tune(entrant);
         let stream = &self.streams[entrant.variant];
         let indices = problem.indices(stream)?;
         Ok((problem.call(stream, &mut self.data, &indices, Action::Plan)?, indices))
     }
 
-    fn prepare(&mut self, entrant: Entrant) -> Result<(Graph, String)> {
-        let (plan, indices) = self.plan(entrant)?;
-        let (problem, stream) = (self.lineup.problem(entrant)?.timed(), &self.streams[entrant.variant]);
+    fn prepare(&mut self, entrant: Entrant, problem: &dyn Timed) -> Result<(Graph, String)> {
+        let (plan, indices) = self.plan(entrant, problem)?;
+        let stream = &self.streams[entrant.variant];
         plan.kernels().try_for_each(|kernel| ferrofuse::testing::load(stream.device(), kernel))?;
         let mut workspace = Buffer::uninit(stream.device(), &[plan.workspace_bytes()])?;
         let run =
             || problem.call(stream, &mut self.data, &indices, Action::Run(workspace.view_mut())).map(drop);
         let kernel = summary(&plan);
-        let graph = watched(&kernel, || timer::capture(stream, run));
+        let graph = watched(&kernel, 1, || timer::capture(stream, run));
         Ok((graph.map_err(|why| Failure::Other(format!("{kernel}: {why}")))?, kernel))
     }
 
@@ -167,16 +183,41 @@ impl<'a> Server<'a> {
             self.graphs.clear();
             self.probes.clear();
         }
+        // A baseline is launched as often as the problem that it stands beside.
+        let launches = timer::launches(&self.lineup.cases[entrant.case].problem);
+        match problem.kind() {
+            Kind::Call(problem) => self.burst_of_calls(entrant, problem, launches),
+            Kind::Model(pass) => self.burst_of_passes(entrant, pass, launches),
+        }
+    }
+
+    fn burst_of_passes(&mut self, entrant: Entrant, pass: &Pass, launches: usize) -> Result<Reply> {
+        let stream = &self.streams[entrant.variant];
+        let (needed, total) = (pass.bytes_needed()?, stream.device().memory()?.total);
+        // The tenth that is left is for the context, the benchmark's own data and the workspaces.
+        if needed > total / 10 * 9 {
+            let [needed, total] = [needed, total].map(|bytes| bytes as f64 / 1e9);
+            return Ok(Reply::Skipped {
+                message: format!("it needs {needed:.1} of the GPU's {total:.1} GB"),
+            });
+        }
+        self.tune(entrant);
+        let (kernel, is_first) = ("the decoder", self.cross_checked.insert(entrant));
+        let time = |graph: &Graph| self.timer.burst(stream, graph, launches);
+        let (micros, memory) =
+            watched(kernel, MODEL_PATIENCE, || pass.measure(stream, &self.data.inputs, is_first, time))?;
+        Ok(Reply::Timed { kernel: kernel.to_owned(), micros, memory: Some(memory) })
+    }
+
+    fn burst_of_calls(&mut self, entrant: Entrant, problem: &dyn Timed, launches: usize) -> Result<Reply> {
         if let Entry::Vacant(slot) = self.probes.entry(entrant.baseline) {
             slot.insert(self.data.probes(problem)?);
         }
         if !self.graphs.contains_key(&entrant) {
-            let prepared = self.prepare(entrant)?;
+            let prepared = self.prepare(entrant, problem)?;
             self.graphs.insert(entrant, prepared);
         }
         let ((graph, kernel), stream) = (&self.graphs[&entrant], &self.streams[entrant.variant]);
-        // A baseline is launched as often as the problem that it stands beside.
-        let launches = timer::launches(&self.lineup.cases[entrant.case].problem);
         let checked_burst = || -> Result<Vec<f64>> {
             self.data.poison(stream, problem)?;
             let micros = self.timer.burst(stream, graph, launches)?;
@@ -184,7 +225,7 @@ impl<'a> Server<'a> {
             Ok(micros)
         };
         let micros =
-            watched(kernel, checked_burst).map_err(|why| Failure::Other(format!("{kernel}: {why}")))?;
-        Ok(Reply::Timed { kernel: kernel.clone(), micros })
+            watched(kernel, 1, checked_burst).map_err(|why| Failure::Other(format!("{kernel}: {why}")))?;
+        Ok(Reply::Timed { kernel: kernel.clone(), micros, memory: None })
     }
 }
