@@ -1,5 +1,5 @@
-//! The two GPU operations that dominate transformer inference, with kernels written in Rust: the gated MLP's
-//! fused [`DualGemm`], and [`Attention`].
+//! GPU kernels for transformer inference, written in Rust: the gated MLP's fused [`DualGemm`], [`Linear`] layers,
+//! [`Attention`], and every other step of a decoder.
 //!
 //! ```
 //! use ferrofuse::{Buffer, Device, DualGemm, SimulatorOptions, bf16};
@@ -19,13 +19,20 @@
 //!
 //! # Operations
 //!
-//! [`DualGemm`], [`Attention`], [`Merge`], [`Quantize`] and [`Dequantize`] all work the same way. `new` takes the
-//! tensors, further methods set options, and one of three methods ends the call:
+//! | For | Operations |
+//! |---|---|
+//! | GEMMs | [`DualGemm`], [`Linear`], [`QkvProjection`] |
+//! | Attention | [`Attention`], [`Merge`] |
+//! | The rest of a decoder | [`Embedding`], [`RmsNorm`], [`Rope`], [`CacheAppend`], [`Sample`], [`Advance`] |
+//! | NVFP4 | [`Quantize`], [`Dequantize`] |
+//!
+//! Every [`Operation`] works the same way. `new` takes the tensors, further methods set options, and one of three
+//! methods ends the call:
 //!
 //! | Method | What it does |
 //! |---|---|
 //! | `run(&stream)` | Queues the work. Any workspace is the stream's own, and grows on demand. |
-//! | `run_with(&stream, workspace)` | Queues the work with the caller's workspace. It never allocates or waits. |
+//! | `run_with(&stream, workspace)` | Queues the work with the caller's workspace. It never allocates. |
 //! | `plan(&device)` | Says whether the call is supported, and gives its [`Plan`]: kernel, tile, splits, workspace. |
 //!
 //! Whatever the host can see is checked before anything is queued, and refused with an [`Error`] that names the
@@ -34,7 +41,11 @@
 //! # Memory
 //!
 //! Operations take typed, strided [`View`]s and [`ViewMut`]s, of this library's [`Buffer`]s or, through
-//! [`View::from_raw`] and [`Stream::from_raw`], of another library's memory and streams.
+//! [`View::from_raw`] and [`Stream::from_raw`], of another library's memory and streams. A [`PinnedBuffer`]
+//! moves data to and from the host without waiting.
+//!
+//! [`Stream::set_overlapping`] lets each call start while the one before it ends, and [`Stream::capture`] records
+//! calls into a CUDA graph.
 //!
 //! # Features
 //!

@@ -189,8 +189,9 @@ macro_rules! operation_methods {
             }
 
             /// Queues the call on `stream`, with a contiguous workspace of at least
-            /// [`Plan::workspace_bytes`](crate::Plan::workspace_bytes). It never allocates or synchronises, and
-            /// loads its kernels on first use.
+            /// [`Plan::workspace_bytes`](crate::Plan::workspace_bytes). It never allocates, and loads its kernels
+            /// on first use. It waits only while another library captures `stream`, and then only for a buffer
+            /// that was last used on another stream.
             pub fn run_with<'w>(
                 &mut self,
                 stream: &$crate::Stream,
