@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use crate::runtime::backend::simulator::Simulator;
 pub use crate::runtime::backend::{L2Promotion, LaunchConfig, Swizzle, TensorMap, TensorMapSpec};
-use crate::{Arch, Device, Error, Kernel, Result, Stream, View};
+use crate::{Arch, Device, Error, Kernel, Result, Stream, View, lock};
 
 /// The kernel with this name, even if [`kernels`](crate::kernels) leaves it out.
 pub fn kernel(name: &str, arch: Arch) -> Option<&'static Kernel> {
@@ -22,8 +22,7 @@ pub fn ignore_events(device: &Device) -> Result<()> {
 }
 
 fn simulator(device: &Device) -> Result<&Simulator> {
-    let not_simulated =
-        || Error::Unsupported { reason: "faults can only be planted on the simulator".into() };
+    let not_simulated = || Error::Unsupported { reason: "this takes a simulated device".into() };
     Simulator::of(&*device.backend).ok_or_else(not_simulated)
 }
 
@@ -38,6 +37,16 @@ pub fn simulator_error(error: &Error) -> Option<&ferrofuse_sim::Error> {
 /// Compiles and loads one kernel, as its first launch would.
 pub fn load(device: &Device, kernel: &'static Kernel) -> Result<()> {
     device.backend.load(kernel)
+}
+
+/// Whether a simulated device has loaded `kernel`.
+pub fn is_loaded(device: &Device, kernel: &Kernel) -> Result<bool> {
+    Ok(lock(&simulator(device)?.loaded).contains(&kernel.index()))
+}
+
+/// The clusters of `size` CTAs, 2 or more, that the device runs at once with `resident` CTAs on each SM.
+pub fn clusters_at_once(device: &Device, size: u32, resident: u32) -> u32 {
+    device.facts.clusters.at_once(size, resident)
 }
 
 /// Encodes a tensor map for `device`.

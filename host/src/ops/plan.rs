@@ -63,22 +63,11 @@ impl Plan {
         Self { workspace: (self.workspace_end() as usize).saturating_add(bytes), ..self }
     }
 
-    /// This plan with the launches of `earlier` before its own. The main kernel, tile and splits stay this
-    /// plan's. The workspace of `earlier` begins at this plan's [`workspace_end`](Self::workspace_end).
-    #[allow(dead_code)]
-    pub(crate) fn preceded_by(self, earlier: Self) -> Self {
-        self.joined(earlier, earlier.kernels().chain(self.kernels()))
-    }
-
-    /// As [`preceded_by`](Self::preceded_by), with the launches of `later` after this plan's.
-    #[allow(dead_code)]
+    /// This plan with the launches of `later` after its own. The main kernel, tile and splits stay this plan's.
+    /// The workspace of `later` begins at this plan's [`workspace_end`](Self::workspace_end).
     pub(crate) fn followed_by(self, later: Self) -> Self {
-        self.joined(later, self.kernels().chain(later.kernels()))
-    }
-
-    fn joined(self, other: Self, kernels: impl Iterator<Item = &'static Kernel>) -> Self {
-        Self { kernels: listed(kernels), main: self.main.or(other.main), ..self }
-            .with_more_workspace(other.workspace)
+        let kernels = listed(self.kernels().chain(later.kernels()));
+        Self { kernels, main: self.main.or(later.main), ..self }.with_more_workspace(later.workspace)
     }
 
     /// The kernel that does most of the work, unless the output is empty and nothing runs.
@@ -131,14 +120,14 @@ mod tests {
     #[test]
     fn joined_plans_keep_their_order_and_get_disjoint_workspaces() {
         let [a, b, c, d] = [0, 1, 2, 3].map(|row| crate::kernels().nth(row));
-        let main = Plan { splits: 3, workspace: 300, ..Plan::launching([b, None, c]) };
-        let (first, last) = (Plan { workspace: 10, ..Plan::launching([a]) }, Plan::launching([d]));
-        let all = main.preceded_by(first).followed_by(last).followed_by(Plan::EMPTY);
+        let main = Plan { splits: 3, workspace: 300, ..Plan::launching([a, None, b]) };
+        let (second, last) = (Plan { workspace: 10, ..Plan::launching([c]) }, Plan::launching([d]));
+        let all = main.followed_by(second).followed_by(last).followed_by(Plan::EMPTY);
         assert_eq!(
             Vec::from_iter(all.kernels().map(Kernel::name)),
             [a, b, c, d].map(|it| it.unwrap().name())
         );
-        assert_eq!((all.kernel().map(Kernel::name), all.splits()), (c.map(Kernel::name), 3));
+        assert_eq!((all.kernel().map(Kernel::name), all.splits()), (b.map(Kernel::name), 3));
         assert_eq!((main.workspace_end(), all.workspace), (512, 522));
     }
 }

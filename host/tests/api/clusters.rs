@@ -1,8 +1,10 @@
 //! Plans keep within the cluster sizes that the device allows. The simulator refuses a launch beyond them.
 
-use ferrofuse::{Arch, Attention, Buffer, Device, DualGemm, Nvfp4Buffer, Plan, SimulatorOptions, bf16};
+use ferrofuse::{
+    Arch, Attention, Buffer, Device, DualGemm, Nvfp4Buffer, Plan, SimulatorOptions, bf16, testing,
+};
 
-use crate::{GPU, Result};
+use crate::{GPU, Result, on_each_device};
 
 fn hopper(sm_count: usize, largest_cluster: usize) -> Device {
     Device::simulator(SimulatorOptions::new().sm_count(sm_count).largest_cluster(largest_cluster))
@@ -19,6 +21,21 @@ fn attend(device: &Device, [queries, keys, heads]: [usize; 3], splits: usize) ->
     call.run(stream)?;
     assert!(out.to_vec(stream)?.iter().all(|&x| x == bf16::ONE));
     Ok(plan)
+}
+
+#[test]
+fn the_clusters_that_fit_are_within_what_the_sms_hold() -> Result {
+    on_each_device(|device| {
+        for resident in 1..=4 {
+            let counts =
+                Vec::from_iter((2..=8).map(|size| testing::clusters_at_once(device, size, resident)));
+            println!("{}, {resident} CTAs on an SM: {counts:?} clusters of 2 to 8", device.name());
+            let ctas = device.sm_count() as u32 * resident;
+            assert!((2..).zip(&counts).all(|(size, count)| size * count <= ctas));
+            assert_eq!(counts[0] > 0, device.arch() == Arch::Sm90a);
+        }
+        Ok(())
+    })
 }
 
 #[test]

@@ -7,59 +7,14 @@ use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ferrofuse::{
-    Arch, Attention, Buffer, Dequantize, Device, DualGemm, Element, Merge, Nvfp4, Operand, Plan, Quantize,
-    Result, ScaleLayout, SimulatedCard, SimulatorOptions, View, ViewMut, bf16,
+    Arch, Attention, Buffer, Dequantize, Device, DualGemm, Merge, Operand, Plan, Quantize, Result,
+    SimulatedCard, SimulatorOptions, bf16,
 };
 
+use crate::draw::{Draw, input, output, packed, scale_shape};
 use crate::on_each_device;
 
 const CALLS: usize = 20_000;
-
-/// A linear congruential generator.
-struct Draw(u64);
-
-impl Draw {
-    fn below(&mut self, limit: usize) -> usize {
-        self.0 = self.0.wrapping_mul(6364136223846793005).wrapping_add(1442695040888963407);
-        (self.0 >> 33) as usize % limit
-    }
-
-    fn flag(&mut self) -> bool {
-        self.below(2) == 1
-    }
-
-    /// Tiny, or next to a power of two up to 2^31.
-    fn size(&mut self) -> usize {
-        match self.below(8) {
-            0..3 => 1 + self.below(3),
-            3 => (1 << 31) - 1 - self.below(2),
-            _ => (1 << self.below(32)) + self.below(3) - 1,
-        }
-    }
-
-    fn layout(&mut self) -> ScaleLayout {
-        if self.flag() { ScaleLayout::Blocked } else { ScaleLayout::Rows }
-    }
-}
-
-fn input<T: Element>(shape: &[usize]) -> Result<View<'static, T>> {
-    View::placeholder(shape)
-}
-
-fn output<T: Element>(shape: &[usize]) -> Result<ViewMut<'static, T>> {
-    ViewMut::placeholder(shape)
-}
-
-fn scale_shape([count, rows, k]: [usize; 3], layout: ScaleLayout) -> Vec<usize> {
-    match layout {
-        ScaleLayout::Blocked => vec![count, ScaleLayout::blocked_len(rows, k)],
-        _ => vec![count, rows, k / 16],
-    }
-}
-
-fn packed(sizes @ [count, rows, k]: [usize; 3], layout: ScaleLayout) -> Result<Nvfp4<'static>> {
-    Ok(Nvfp4::new(input(&[count, rows, k / 2])?, input(&scale_shape(sizes, layout))?).layout(layout))
-}
 
 /// Plans drawn calls on several devices. Many are refused as too large, but a fair share must get a plan.
 #[track_caller]

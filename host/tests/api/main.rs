@@ -1,11 +1,15 @@
 //! The library's own behaviour: checks, handles and rounding. `ferrofuse-tests` checks the operations' results.
 
 mod clusters;
+mod draw;
 mod handles;
 mod limits;
 mod memory;
+mod overlap;
+mod overlap_rule;
 mod refusals;
 mod rounding;
+mod warm_up;
 
 use std::io::Write;
 use std::sync::LazyLock;

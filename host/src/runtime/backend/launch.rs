@@ -21,7 +21,7 @@ pub struct LaunchConfig {
     pub cluster: u32,
     /// Lets the kernel start before the one ahead of it has ended (programmatic dependent launch). The
     /// kernel must run `griddepcontrol.wait` before it touches global memory. Only for `sm_90a` kernels.
-    /// An operation leaves it unset: its launcher sets it wherever that is sound.
+    /// An operation need not set it: its launcher does wherever the launch ahead is known.
     pub dependent: bool,
     /// Asks for the largest shared-memory carve-out. An SM keeps its carve-out while any CTA is resident, and by
     /// default gets what that kernel alone needs, which would leave no room for a CTA of the next launch.
@@ -32,12 +32,6 @@ impl LaunchConfig {
     /// A one-dimensional grid without clusters.
     pub const fn new(ctas: u32, threads: u32, shared_bytes: u32) -> Self {
         Self { grid: [ctas, 1, 1], threads, shared_bytes, cluster: 1, dependent: false, shares_sms: false }
-    }
-
-    /// For a kernel that follows another of the same call: it starts up early if it can.
-    #[allow(dead_code)]
-    pub(crate) fn after_own(self, kernel: &Kernel) -> Self {
-        Self { dependent: kernel.overlaps(), ..self }
     }
 }
 
@@ -98,18 +92,12 @@ pub(crate) struct Launcher<'a> {
 }
 
 impl Launcher<'_> {
-    /// Whether the next launch, if it is of a Hopper kernel, can start before the launch ahead has ended.
-    #[allow(dead_code)]
-    pub fn overlaps(&self) -> bool {
-        self.overlap.is_some_and(Overlap::is_allowed)
-    }
-
     /// Whether the next launch may read all of these address ranges before its `griddep_wait`. It is false
     /// unless the launch ahead is known, and known not to write them.
-    #[allow(dead_code)]
     pub fn may_read_early(&self, ranges: &[Range<u64>]) -> bool {
-        self.overlaps()
-            && self.overlap.is_some_and(|overlap| ranges.iter().all(|range| overlap.may_read_early(range)))
+        self.overlap.is_some_and(|overlap| {
+            overlap.is_allowed() && ranges.iter().all(|range| overlap.may_read_early(range))
+        })
     }
 
     pub fn tensor_map(&self, spec: &TensorMapSpec<'_>) -> Result<TensorMap> {

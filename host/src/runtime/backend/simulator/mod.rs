@@ -7,7 +7,7 @@ mod order;
 mod pinned;
 
 use std::any::Any;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
@@ -32,6 +32,8 @@ pub(crate) struct Simulator {
     captures: Mutex<HashMap<RawStream, Vec<Command>>>,
     /// Edited PTX that stands in for a kernel's own, by the kernel's index.
     replaced: Mutex<HashMap<usize, Module>>,
+    /// The indices of the kernels that this device was asked to load.
+    pub loaded: Mutex<HashSet<usize>>,
     /// Whether events stand for no work, which shows what a test would miss if the library did not order streams.
     pub ignores_events: AtomicBool,
     /// A race that a free had. A free cannot fail, so the next work or wait reports it.
@@ -64,6 +66,7 @@ impl Simulator {
             next_stream: AtomicUsize::new(16),
             captures: Mutex::default(),
             replaced: Mutex::default(),
+            loaded: Mutex::default(),
             ignores_events: AtomicBool::new(false),
             deferred: Mutex::default(),
         };
@@ -194,7 +197,9 @@ impl Backend for Simulator {
     }
 
     fn load(&self, kernel: &'static Kernel) -> Result<()> {
-        self.module(kernel).map(drop)
+        self.module(kernel)?;
+        lock(&self.loaded).insert(kernel.index());
+        Ok(())
     }
 
     fn encode_tensor_map(&self, spec: &TensorMapSpec<'_>) -> Result<TensorMap> {

@@ -40,7 +40,8 @@ impl Bench {
     fn ask(&self, input: View<'_, f32>) -> Result<[bool; 2]> {
         let mut answer = None;
         self.stream.enqueue_call(&Arguments::of(&[input.region.input("input")]), |launcher| {
-            answer = Some([launcher.overlaps(), launcher.may_read_early(&[input.region.addresses()])]);
+            answer =
+                Some([launcher.may_read_early(&[]), launcher.may_read_early(&[input.region.addresses()])]);
             Ok(())
         })?;
         Ok(answer.expect("the call was queued"))
