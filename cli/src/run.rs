@@ -20,9 +20,12 @@ const TENSOR_HELP: &str = "A TENSOR is FILE:NAME, where FILE is a .safetensors f
 #[derive(clap::Subcommand)]
 #[expect(clippy::large_enum_variant, reason = "there is only one")]
 pub enum Operation {
-    /// C = silu(A B1^T) * (A B2^T); writes `c`
+    /// C = activation(A B1^T) * (A B2^T); writes `c`
     #[command(after_help = TENSOR_HELP)]
     DualGemm(Arguments<job::DualGemm>),
+    /// C = A B^T + bias + residual; writes `c`
+    #[command(after_help = TENSOR_HELP)]
+    Linear(Arguments<job::Linear>),
     /// softmax(scale Q K^T) V; writes `out` and `lse`
     #[command(after_help = TENSOR_HELP)]
     Attention(Arguments<job::Attention>),
@@ -72,6 +75,7 @@ struct Common {
 pub fn run(operation: Operation) -> Result<()> {
     match operation {
         Operation::DualGemm(Arguments { mut job, common }) => execute(&mut job, &common),
+        Operation::Linear(Arguments { mut job, common }) => execute(&mut job, &common),
         Operation::Attention(Arguments { mut job, common }) => execute(&mut job, &common),
     }
 }
@@ -96,10 +100,6 @@ fn execute(job: &mut dyn Job, common: &Common) -> Result<()> {
     require_memory(job, &uses, is_simulated.then_some(&plan), uses_reference)?;
 
     uses.iter().try_for_each(Use::read)?;
-    // With no indices to check, the batch may be billions of empty sequences.
-    if uses.iter().any(|it| it.is_indices && it.input.leading(0) > 0) {
-        job::check_indices(job)?;
-    }
     job.check_values(is_simulated || uses_reference)?;
     let results = match &device {
         Some(device) => job.call(&Target::run(&device.stream()?))?.1,

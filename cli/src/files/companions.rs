@@ -4,6 +4,8 @@
 
 use std::collections::BTreeMap;
 
+use safetensors::Dtype;
+
 use super::{Found, Stored};
 use crate::failure::{Result, refuse};
 use crate::text::say;
@@ -152,6 +154,9 @@ impl Ignored {
         operands: impl IntoIterator<Item = (&'a Found, Role)>,
         read: &[&Found],
     ) -> Result<()> {
+        if let Some(found) = read.iter().find(|found| self.ignore.contains(&found.stored.name)) {
+            refuse!("--ignore names {}, which is part of the operation and cannot be left out", found.stored);
+        }
         for (operand, role) in operands {
             let is_settled = |name: &str| {
                 let is_read =
@@ -175,9 +180,29 @@ impl Ignored {
             if !harmless.is_empty() {
                 say!("note: {stored} is used without {}", listed(&harmless));
             }
-            if let Some(why) = operand.checkpoint.unread().filter(|_| role == Role::Weights) {
-                say!("note: {stored} may have companions in other shards, but {why}");
+            if role == Role::Weights {
+                self.judge_absences(operand)?;
             }
+        }
+        Ok(())
+    }
+
+    /// NVFP4's global scale is optional, so one that lies in a file that cannot be read would pass for 1.
+    fn judge_absences(&self, operand: &Found) -> Result<()> {
+        let (stored, stem, names) = (&operand.stored, operand.stem(), operand.checkpoint.names());
+        let globals @ [factor, divisor] = &["_scale_2", "_global_scale"].map(|suffix| stem.clone() + suffix);
+        let is_accounted_for = |name: &String| names.contains(name) || self.ignore.contains(name);
+        let lacks_global = stored.dtype == Dtype::U8 && !globals.iter().any(is_accounted_for);
+        match operand.checkpoint.unread() {
+            Some(why) if lacks_global => refuse!(
+                "{stored} may have a global scale `{factor}` in another file, but {why}; if it has none, give \
+                 --ignore {factor}"
+            ),
+            Some(why) => say!("note: {stored} may have companions in other files, but {why}"),
+            None if lacks_global && stem.ends_with("weight") => {
+                say!("note: {stored} has neither `{factor}` nor `{divisor}`, so its global scale is 1");
+            }
+            None => {}
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! Attention.
 
+use ferrofuse::reference::Pick;
 use ferrofuse::{Attention as Call, Plan, bf16, f16, reference};
 use safetensors::Dtype;
 
@@ -195,6 +196,7 @@ impl Job for Attention {
     }
 
     fn check_values(&self, on_cpu: bool) -> Result<()> {
+        self.reference()?(Pick::Only(&[]), Pick::Only(&[]))?;
         let (seen, slots) = (self.most_keys_seen(), self.k.leading(2));
         if on_cpu && seen > slots.max(MOST_REPEATED_KEYS) {
             refuse!(

@@ -14,12 +14,12 @@ mod verify;
 pub use attention::Attention;
 use ferrofuse::Plan;
 use ferrofuse::reference::{Expected, Pick};
-pub use gemm::{DualGemm, Gemm, Operand};
+pub use gemm::{ActivationName, DualGemm, FloatName, Gemm, Linear, Operand};
 pub use input::Input;
 use safetensors::Dtype;
 pub use target::{Target, Use};
 pub use tensor::{Elements, Half, HalfName, Tensor, swap_heads};
-pub use verify::{Verdict, check_indices, reference, reference_bytes, verify};
+pub use verify::{Verdict, reference, reference_bytes, verify};
 
 use crate::failure::Result;
 
@@ -59,7 +59,8 @@ pub trait Job {
     /// Tells the user how the shapes were understood, and warns of what is valid but probably a mistake.
     fn announce(&self);
 
-    /// Refuses elements that the library would take but should not be given. The inputs have been read.
+    /// Refuses bad elements, once the inputs have been read. A kernel can only tell that some length, offset or page
+    /// id is bad, so this asks the reference which.
     fn check_values(&self, on_cpu: bool) -> Result<()>;
 
     /// The rows that the reference picks from.

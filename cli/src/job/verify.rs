@@ -43,11 +43,6 @@ fn in_slices(job: &dyn Job, mut take: impl FnMut(Vec<Expected>) -> Result<()>) -
     Ok(())
 }
 
-/// A kernel can only tell that some length, offset or page id is bad. The reference says which.
-pub fn check_indices(job: &dyn Job) -> Result<()> {
-    job.reference()?(Pick::Only(&[]), Pick::Only(&[])).map(drop)
-}
-
 /// The reference's results, rounded to their types.
 pub fn reference(job: &dyn Job) -> Result<Vec<Elements>> {
     let mut results: Vec<Elements> = job.products().iter().map(Elements::zeros).collect();

@@ -13,9 +13,18 @@ fn check_passes_with_each_family_of_kernels() {
             .run(&format!("check --backend {} {arch}", backend()))
             .ends(0, &["backend: "])
             .stdout;
-        for family in
-            ["dual GEMM", "NVFP4 x NVFP4", "grouped", "split-K", "paged decode", "merge", "quantiser"]
-        {
+        for family in [
+            "dual GEMM",
+            "NVFP4 x NVFP4",
+            "grouped",
+            "split-K",
+            "paged decode",
+            "merge",
+            "quantiser",
+            "GELU",
+            "gpt-oss",
+            "linear",
+        ] {
             assert!(
                 table.lines().any(|line| line.contains(family) && line.contains(" ok ")),
                 "{family}:\n{table}"

@@ -39,6 +39,7 @@ fn pre_quant_scale_multiplies_a() {
             result["c"].assert_near(&[0.7311; 2], 0.0);
         }
     }
+    layer(true, &both).refuses(&format!("{MLP} --ignore up.pre_quant_scale"), 2, &["cannot be left out"]);
     // Each factor meets its own column.
     let mut tensors = both.to_vec();
     tensors.push(("odd", Tensor::new(BF16, &[1, 16], |k| (k % 2) as f64)));

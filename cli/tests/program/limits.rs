@@ -50,6 +50,9 @@ fn the_sizes_of_empty_tensors_cost_nothing() {
 
     capped(&[("a", BF16, &[MOST, 0, 0]), ("w", BF16, &[MOST, 1, 0])], GEMM, 0, &[]);
     let grouped = format!("{GEMM} --group-offsets in:offsets");
+    for line in ["linear --a in:a --b in:w", "dual-gemm --a in:a --gate-up in:w --interleaved"] {
+        capped(&[("a", BF16, &[0, 0]), ("w", BF16, &[1 << 30, 0])], line, 0, &[]);
+    }
     capped(&[("a", BF16, &[0, 0]), ("w", BF16, &[1, 1 << 30, 0]), ("offsets", I32, &[2])], &grouped, 0, &[]);
     let nvfp4: [(_, _, &[usize]); 4] =
         [("a", BF16, &[0, 0]), ("w", U8, &[1, 1 << 30, 0]), ("w_scale", U8, &[0]), ("offsets", I32, &[2])];
@@ -100,6 +103,17 @@ fn shapes_are_refused_from_the_header() {
         2,
         &["[16]"],
     );
+
+    let tensors = [a, ("w", BF16, &[2, 16]), ("large", BF16, large)];
+    for line in [
+        "linear --b in:w --bias",
+        "linear --b in:w --residual",
+        "dual-gemm --gate-up in:w --bias1",
+        "dual-gemm --gate-up in:w --bias2",
+        "dual-gemm --gate-up in:w --gate-up-bias",
+    ] {
+        capped(&tensors, &format!("{line} in:large --a in:a"), 2, &["[1073741824]"]);
+    }
 
     let folder = Folder::new();
     folder.save_zeros("in", &[("large", BF16, large), ("bytes", U8, &[16])]);

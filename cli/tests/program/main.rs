@@ -7,6 +7,7 @@ mod attention;
 mod commands;
 mod companions;
 mod dual_gemm;
+mod epilogues;
 mod files;
 mod generate;
 mod limits;

@@ -57,6 +57,20 @@ fn companions_in_other_shards_count() {
 }
 
 #[test]
+fn a_damaged_index_hides_no_global_scale() {
+    let damaged = |shards| {
+        let folder = sharded(shards, false);
+        fs::write(folder.path(INDEX), r#"{"weight_map": {"w": "one", "w_scale_2": "two",}}"#).unwrap();
+        folder
+    };
+    assert_scaled(&damaged(NUMBERED), NUMBERED[0]);
+    let (folder, line) = (damaged(PLAIN), gemm(PLAIN[0], "w"));
+    folder.refuses(&line, 2, &[INDEX, "trailing comma", "--ignore w_scale_2"]);
+    folder.run(&format!("run {line} --ignore w_scale_2 --out out --backend reference")).ends(0, &[INDEX]);
+    folder.load("out")["c"].assert_near(&[96.0 * 96.0], 0.0);
+}
+
+#[test]
 fn a_hub_cache_keeps_its_names_beside_its_links() {
     let folder = sharded(PLAIN, true);
     for (blob, file) in [PLAIN[0], PLAIN[1], PLAIN[2], INDEX].into_iter().enumerate() {
@@ -85,11 +99,14 @@ fn the_output_replaces_no_part_of_a_checkpoint() {
     {
         let folder = sharded(shards, with_index);
         symlink(shards[2], folder.path("soft")).unwrap();
+        fs::write(folder.path("m/config.json"), "{}").unwrap();
         symlink("m", folder.path("folder")).unwrap();
         fs::hard_link(folder.path(shards[2]), folder.path("hard")).unwrap();
         let through_folder = shards[2].replacen("m/", "folder/../folder/", 1);
-        for out in
-            shards.into_iter().chain(["soft", "hard", &through_folder]).chain(with_index.then_some(INDEX))
+        for out in shards
+            .into_iter()
+            .chain(["soft", "hard", "m/config.json", &through_folder])
+            .chain(with_index.then_some(INDEX))
         {
             let before = fs::read(folder.path(out)).unwrap();
             folder

@@ -28,30 +28,38 @@ impl Checkpoint {
         // A link may have its neighbours on either side: a hub's cache keeps the names beside the links.
         let mut paths = vec![holder.to_owned()];
         paths.extend(holder.canonicalize().ok().filter(|_| holder.is_symlink()));
-        let (mut files, mut unread) = (BTreeSet::new(), None);
+        let (mut files, mut unread, mut is_complete) = (BTreeSet::new(), None, false);
         for path in &paths {
             let neighbours = neighbours(path);
-            let indexes =
-                neighbours.iter().filter(|path| is_index(path)).filter_map(|it| Archive::open(it).ok());
-            archives.extend(indexes.filter(|index| index.files().any(|shard| same_file(&shard, holder))));
+            files.extend(neighbours.get(&path.with_file_name("config.json")).cloned());
+            for index in neighbours.iter().filter(|path| name_holds(path, "index")) {
+                match Archive::open(index) {
+                    Ok(index) if index.files().any(|shard| same_file(&shard, holder)) => archives.push(index),
+                    Err(why) if name_holds(index, ".index.") => {
+                        files.insert(index.clone());
+                        unread = Some(why.to_string());
+                    }
+                    _ => {}
+                }
+            }
+            is_complete |= archives.iter().any(|archive| !archive.shards().is_empty());
 
             let Some(series @ (_, count, _)) = numbered(path) else { continue };
             let shards = Vec::from_iter(neighbours.iter().filter(|other| numbered(other) == Some(series)));
             files.extend(shards.iter().map(|&shard| shard.clone()));
-            if archives.iter().all(|archive| archive.shards().is_empty()) {
+            if !is_complete {
                 let opened = Vec::from_iter(shards.iter().filter_map(|shard| Archive::open(shard).ok()));
-                unread = (opened.len() < count).then(|| {
-                    let (found, path) = (opened.len(), path.display());
-                    format!("only {found} of the {count} shards can be read, and no index lists {path}")
-                });
+                let (found, path) = (opened.len(), path.display());
+                is_complete = found >= count;
+                unread = Some(format!(
+                    "only {found} of the {count} shards can be read, and no index lists {path}"
+                ));
                 archives.extend(opened);
-            } else {
-                unread = None;
             }
         }
         files.extend(archives.iter().flat_map(Archive::files));
         let names = archives.iter().flat_map(Archive::names).collect();
-        Ok(Self { archives, names, files, unread })
+        Ok(Self { archives, names, files, unread: unread.filter(|_| !is_complete) })
     }
 
     /// The names of all tensors.
@@ -64,7 +72,7 @@ impl Checkpoint {
         self.archives.iter().find_map(|archive| archive.find(name).transpose()).transpose()
     }
 
-    /// Whether `path` is an index or a shard of this checkpoint, under any name, even one that is still missing.
+    /// Whether `path` is the index, the config or a shard of this checkpoint, under any name, even one that is still missing.
     pub fn holds(&self, path: &Path) -> bool {
         self.files.iter().any(|file| same_file(file, path))
     }
@@ -98,10 +106,10 @@ fn neighbours(path: &Path) -> BTreeSet<PathBuf> {
     entries.map(|entry| path.with_file_name(entry.file_name())).collect()
 }
 
-/// Diffusers puts a variant's name after `index`, as in `model.safetensors.index.fp16.json`.
-fn is_index(path: &Path) -> bool {
+/// Whether it is a JSON file whose name holds `part`. macOS leaves files named `._NAME` beside what it copies.
+fn name_holds(path: &Path, part: &str) -> bool {
     let name = path.file_name().unwrap_or_default().to_string_lossy();
-    name.ends_with(".json") && name.contains("index")
+    name.ends_with(".json") && name.contains(part) && !name.starts_with("._")
 }
 
 /// Cuts `model-00001-of-00004.safetensors` into what all four shards share: `model`, 4 and `.safetensors`.

@@ -1,10 +1,14 @@
 //! The dual GEMM of a gated MLP.
 
-use ferrofuse::{DualGemm as Call, Plan, bf16, f16, reference};
+use std::borrow::Cow;
 
+use clap::ValueEnum;
+use ferrofuse::{Activation, DualGemm as Call, GateUpLayout, Plan, bf16, f16, reference};
+
+use super::operand::split_rows;
 use super::{Gemm, Operand};
 use crate::failure::Result;
-use crate::job::{Elements, Half, HalfName, Job, Product, Reference, Target, with};
+use crate::job::{Elements, Half, HalfName, Input, Job, Product, Reference, Target, parse_number, with};
 use crate::text::say;
 
 #[derive(clap::Args, Default)]
@@ -13,19 +17,71 @@ pub struct DualGemm {
     #[command(flatten)]
     pub gemm: Gemm,
     /// The gate's weights: [N, K], or [L, N, K] if batched or grouped
-    #[arg(long, value_name = "TENSOR")]
-    pub b1: Operand,
+    #[arg(long, value_name = "TENSOR", required_unless_present = "gate_up")]
+    pub b1: Option<Operand>,
     /// The up projection's weights, shaped as the gate's
+    #[arg(long, value_name = "TENSOR", required_unless_present = "gate_up")]
+    pub b2: Option<Operand>,
+    /// In place of --b1 and --b2: [2N, K] or [L, 2N, K], with the gate's N rows first
+    #[arg(long, value_name = "TENSOR", conflicts_with_all = ["b1", "b2"])]
+    pub gate_up: Option<Operand>,
+    /// The even rows of --gate-up are the gate, and the odd rows the up projection
+    #[arg(long, requires = "gate_up", conflicts_with_all = ["b1", "b2"])]
+    pub interleaved: bool,
+    /// How the gate G and the up projection U are combined
+    #[arg(long, default_value = "silu")]
+    pub activation: ActivationName,
+    /// First hold G to at most X, and U to -X..X
+    #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
+    pub limit: Option<f32>,
+    /// Added to the gate: [N], or [L, N] if batched or grouped
     #[arg(long, value_name = "TENSOR")]
-    pub b2: Operand,
+    pub bias1: Option<Input>,
+    /// Added to the up projection: [N], or [L, N] if batched or grouped
+    #[arg(long, value_name = "TENSOR")]
+    pub bias2: Option<Input>,
+    /// In place of --bias1 and --bias2: [2N] or [L, 2N], in the order of the rows of --gate-up
+    #[arg(long, value_name = "TENSOR", requires = "gate_up", conflicts_with_all = ["b1", "b2", "bias1", "bias2"])]
+    pub gate_up_bias: Option<Input>,
     /// The result's type [default: A's, or f16 if A is NVFP4]
     #[arg(long)]
     pub out_dtype: Option<HalfName>,
 }
 
+#[derive(Clone, Copy, Default, ValueEnum)]
+pub enum ActivationName {
+    /// silu(G) * U
+    #[default]
+    Silu,
+    /// gelu(G) * U with the tanh approximation, as in Gemma
+    GeluTanh,
+    /// G * sigmoid(1.702 G) * (U + 1); the model also has biases and --limit 7
+    GptOss,
+}
+
+impl From<ActivationName> for Activation {
+    fn from(name: ActivationName) -> Self {
+        match name {
+            ActivationName::Silu => Self::Silu,
+            ActivationName::GeluTanh => Self::GeluTanh,
+            ActivationName::GptOss => Self::GptOss,
+        }
+    }
+}
+
 impl DualGemm {
+    /// The tensors that hold the gate and the up projection. With `--gate-up` they are the same one.
+    fn weights(&self) -> [&Operand; 2] {
+        [&self.b1, &self.b2]
+            .map(|it| it.as_ref().or(self.gate_up.as_ref()).expect("clap requires the weights"))
+    }
+
     fn n(&self) -> usize {
-        self.b1.values.back(1)
+        self.weights()[0].values.back(1) / if self.gate_up.is_some() { 2 } else { 1 }
+    }
+
+    fn layout(&self) -> GateUpLayout {
+        if self.interleaved { GateUpLayout::Interleaved } else { GateUpLayout::Halves }
     }
 
     fn result(&self) -> HalfName {
@@ -36,24 +92,45 @@ impl DualGemm {
     where
         Vec<T>: Into<Elements>,
     {
-        let gemm = &self.gemm;
+        let (gemm, [gate, up]) = (&self.gemm, self.weights());
         let view = |operand: &Operand| operand.view(target, gemm.half);
-        let (a, gate, up) = (view(&gemm.a)?, view(&self.b1)?, view(&self.b2)?);
+        let (a, first) = (view(&gemm.a)?, view(gate)?);
         let mut c = target.zeros::<T>(&gemm.result_shape(self.n()))?;
-        let mut call = Call::new::<T>(a, gate, up, c.reborrow());
+        let mut call = match self.gate_up {
+            Some(_) => Call::from_gate_up::<T>(a, first, self.layout(), c.reborrow()),
+            None => Call::new::<T>(a, first, view(up)?, c.reborrow()),
+        };
+        call = call.activation(self.activation.into()).batch_invariant(gemm.batch_invariant);
+        call = with(call, self.limit, Call::limit);
+        call = with(call, target.optional::<f32>(&self.bias1)?, Call::gate_bias);
+        call = with(call, target.optional::<f32>(&self.bias2)?, Call::up_bias);
+        call = with(call, target.optional::<f32>(&self.gate_up_bias)?, Call::gate_up_bias);
         call = with(call, target.optional::<i32>(&gemm.group_offsets)?, Call::group_offsets);
 
         let plan = call.plan(target.device)?;
         target.launch(|stream, status| call.status(status).run(stream))?;
         Ok((plan, vec![target.fetch::<T>(&c)?]))
     }
+
+    fn biases(&self) -> [Option<Cow<'_, [f32]>>; 2] {
+        match &self.gate_up_bias {
+            Some(both) => split_rows(both.elements(), both.leading(0), self.n(), self.layout()).map(Some),
+            None => [&self.bias1, &self.bias2].map(|bias| Some(bias.as_ref()?.elements().into())),
+        }
+    }
 }
 
 impl Job for DualGemm {
     fn settle(&mut self, dtype: Option<HalfName>) -> Result<()> {
-        self.b1.values.label += " (gate)";
-        self.b2.values.label += " (up)";
-        self.gemm.settle(vec![&mut self.b1, &mut self.b2], dtype)
+        let mut weights = Vec::new();
+        for (operand, meaning) in
+            [(&mut self.b1, " (gate)"), (&mut self.b2, " (up)"), (&mut self.gate_up, "")]
+        {
+            let Some(operand) = operand else { continue };
+            operand.values.label += meaning;
+            weights.push(operand);
+        }
+        self.gemm.settle(weights, dtype)
     }
 
     fn products(&self) -> Vec<Product> {
@@ -68,8 +145,8 @@ impl Job for DualGemm {
     }
 
     fn announce(&self) {
-        self.gemm.announce(&self.b1, self.n());
-        if let (Some(gate), Some(up)) = (&self.b1.values.found, &self.b2.values.found)
+        self.gemm.announce(self.weights()[0], self.n());
+        if let [Some(gate), Some(up)] = [&self.b1, &self.b2].map(|it| it.as_ref()?.values.found.as_ref())
             && gate.is(up)
         {
             say!(
@@ -80,7 +157,7 @@ impl Job for DualGemm {
     }
 
     fn check_values(&self, _: bool) -> Result<()> {
-        [&self.b1, &self.b2].into_iter().try_for_each(|weights| self.gemm.check_values(weights))
+        self.gemm.check_values(&self.weights())
     }
 
     fn rows(&self) -> usize {
@@ -88,25 +165,33 @@ impl Job for DualGemm {
     }
 
     fn flops(&self, tile: [usize; 2]) -> f64 {
-        2.0 * self.gemm.flops(&self.b1, self.n(), tile)
+        2.0 * self.gemm.flops(self.weights()[0], self.n(), tile)
     }
 
     fn reference_bytes(&self) -> f64 {
-        self.gemm.reference_bytes(&self.b1)
+        // The reference takes gate and up apart, in a copy of at most two bytes for each stored element.
+        let copy = self.gate_up.as_ref().map_or(0.0, |both| 2.0 * both.values.leading(0) as f64);
+        self.gemm.reference_bytes(self.weights()[0]) + copy
     }
 
     fn reference(&self) -> Result<Reference<'_>> {
-        let gemm = &self.gemm;
-        let (a, gate, up) =
-            (gemm.a.on_host(gemm.half)?, self.b1.on_host(gemm.half)?, self.b2.on_host(gemm.half)?);
-        let alphas = [gemm.alphas(&self.b1), gemm.alphas(&self.b2)];
+        let (gemm, n, weights) = (&self.gemm, self.n(), self.weights());
+        let (a, first) = (gemm.a.on_host(gemm.half)?, weights[0].on_host(gemm.half)?);
+        let [gate, up] = match &self.gate_up {
+            Some(both) => first.split(both.values.leading(1), n, self.layout()),
+            None => [first, weights[1].on_host(gemm.half)?],
+        };
+        let (alphas, biases) = (weights.map(|weights| gemm.alphas(weights)), self.biases());
         Ok(Box::new(move |rows, columns| {
-            let sizes = gemm.sizes(&self.b1, self.n());
-            let problem = reference::DualGemm::new(a.values(), gate.values(), up.values(), sizes)
-                .alphas(&alphas[0], &alphas[1]);
+            let problem =
+                reference::DualGemm::new(a.values(), gate.values(), up.values(), gemm.sizes(weights[0], n))
+                    .alphas(&alphas[0], &alphas[1])
+                    .biases(biases[0].as_deref(), biases[1].as_deref())
+                    .activation(self.activation.into());
+            let problem = with(problem, self.limit, reference::DualGemm::limit);
             let problem = match &gemm.group_offsets {
                 Some(offsets) => problem.grouped(offsets.elements()),
-                None => problem.batched(self.b1.values.leading(2)),
+                None => problem.batched(weights[0].values.leading(2)),
             };
             Ok(vec![problem.evaluate(rows, columns)?])
         }))

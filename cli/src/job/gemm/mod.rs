@@ -1,11 +1,14 @@
 //! What the dual GEMM and the linear layer share: A, the forms, and the formats of the weights.
 
 mod dual;
+mod linear;
 mod operand;
 
 use clap::ValueEnum;
-pub use dual::DualGemm;
+pub use dual::{ActivationName, DualGemm};
 use ferrofuse::ScaleLayout;
+use ferrofuse::reference::{self, Pick, Values};
+pub use linear::{FloatName, Linear};
 pub use operand::Operand;
 
 use super::{HalfName, Input, padded, steps};
@@ -20,11 +23,14 @@ pub struct Gemm {
     #[arg(long, value_name = "TENSOR")]
     pub a: Operand,
     /// Where each expert's rows of A start: [G + 1]
-    #[arg(long, value_name = "TENSOR")]
+    #[arg(long, value_name = "TENSOR", display_order = 100)]
     pub group_offsets: Option<Input>,
     /// How the scales of NVFP4 operands are laid out
-    #[arg(long, default_value = "rows")]
+    #[arg(long, default_value = "rows", display_order = 100)]
     pub scale_layout: LayoutName,
+    /// Make each row's bits independent of the other rows, and of how many there are
+    #[arg(long, display_order = 100)]
+    pub batch_invariant: bool,
     #[arg(skip)]
     pub half: HalfName,
 }
@@ -129,15 +135,19 @@ impl Gemm {
         weights.factors().into_iter().map(|factor| (a * factor) as f32).collect()
     }
 
-    fn check_values(&self, weights: &Operand) -> Result<()> {
+    fn check_values(&self, weights: &[&Operand]) -> Result<()> {
+        if let Some(offsets) = &self.group_offsets {
+            // A product with no columns has the same offsets, and needs no operands.
+            let outline = reference::Linear::new(Values::F32(&[]), Values::F32(&[]), [self.rows(), 0, 0]);
+            outline.grouped(offsets.elements()).evaluate(Pick::Only(&[]), Pick::All)?;
+        }
         self.a.check_global_scale()?;
-        weights.check_global_scale()?;
-        if self.alphas(weights).iter().any(|alpha| alpha.is_infinite()) {
-            refuse!(
-                "the global scales of {} and {} are together too large for f32",
-                self.a.values,
-                weights.values
-            );
+        for weights in weights {
+            weights.check_global_scale()?;
+            if self.alphas(weights).iter().any(|alpha| alpha.is_infinite()) {
+                let (a, weights) = (&self.a.values, &weights.values);
+                refuse!("the global scales of {a} and {weights} are together too large for f32");
+            }
         }
         Ok(())
     }

@@ -4,14 +4,13 @@ use std::borrow::Cow;
 
 use clap::builder::{MapValueParser, TypedValueParser, ValueParserFactory};
 use ferrofuse::reference::{Values, nvfp4};
-use ferrofuse::{Nvfp4, ScaleLayout, bf16, f16};
+use ferrofuse::{GateUpLayout, Nvfp4, ScaleLayout, bf16, f16};
 use safetensors::Dtype;
 
 use crate::failure::{Result, refuse};
 use crate::files::{Found, Role};
 use crate::job::input::Locator;
 use crate::job::{HalfName, Input, Target};
-use crate::text::say;
 
 #[derive(Clone, Default)]
 pub struct Operand {
@@ -164,6 +163,34 @@ impl HostOperand<'_> {
             Self::Nvfp4 { codes, scales } => Values::Nvfp4 { codes, scales },
         }
     }
+
+    /// As [`split_rows`].
+    pub fn split<'b>(&self, rows: usize, n: usize, layout: GateUpLayout) -> [HostOperand<'b>; 2] {
+        match self {
+            Self::F16(elements) => split_rows(elements, rows, n, layout).map(HostOperand::F16),
+            Self::Bf16(elements) => split_rows(elements, rows, n, layout).map(HostOperand::Bf16),
+            Self::Nvfp4 { codes, scales } => {
+                let [[gate, up], [gate_scales, up_scales]] =
+                    [codes, scales].map(|it| split_rows(it, rows, n, layout));
+                [(gate, gate_scales), (up, up_scales)]
+                    .map(|(codes, scales)| HostOperand::Nvfp4 { codes, scales })
+            }
+        }
+    }
+}
+
+/// The gate's and the up projection's rows, of `rows` in all. Each matrix has `n` of each.
+pub(super) fn split_rows<'a, T: Clone>(
+    data: &[T],
+    rows: usize,
+    n: usize,
+    layout: GateUpLayout,
+) -> [Cow<'a, [T]>; 2] {
+    if data.is_empty() {
+        return Default::default();
+    }
+    let run = data.len() / rows * if layout == GateUpLayout::Interleaved { 1 } else { n };
+    [0, 1].map(|side| Vec::from_iter(data.chunks(run).skip(side).step_by(2)).concat().into())
 }
 
 fn find_global_scale(found: &Found, stem: &str) -> Result<Option<GlobalScale>> {
@@ -179,19 +206,7 @@ fn find_global_scale(found: &Found, stem: &str) -> Result<Option<GlobalScale>> {
         }
         (Some(factor), None) => Ok(global(factor, false)),
         (None, Some(divisor)) => Ok(global(divisor, true)),
-        (None, None) => match found.checkpoint.unread() {
-            Some(why) => {
-                refuse!("{stored} may have a global scale `{stem}_scale_2` in another shard, but {why}")
-            }
-            None => {
-                if stem.ends_with("weight") {
-                    say!(
-                        "note: {stored} has no global scale `{stem}_scale_2` or `{stem}_global_scale`, so it is 1"
-                    );
-                }
-                Ok(None)
-            }
-        },
+        (None, None) => Ok(None),
     }
 }
 
