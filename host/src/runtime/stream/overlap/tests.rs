@@ -75,7 +75,8 @@ fn other_work_between_two_calls_keeps_them_apart() -> Result<()> {
     let graph = unsafe { stream.capture(|| bench.write(&mut out)) }?;
     // SAFETY: the handle's stream outlives this one.
     let twin = unsafe { Stream::from_raw(stream.device(), stream.as_raw()) };
-    let between: [&dyn Fn(&mut Buffer<f32>) -> Result<()>; 8] = [
+    type Work<'a> = &'a dyn Fn(&mut Buffer<f32>) -> Result<()>;
+    let between: [Work<'_>; 8] = [
         &|out| out.view_mut().fill(stream, 1.0),
         &|out| out.view_mut().copy_within(stream, 0, ..1, 1),
         &|_| stream.record().map(drop),
