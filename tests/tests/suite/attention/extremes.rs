@@ -1,7 +1,7 @@
 //! Scores, offsets and grids at the limits of their types.
 
 use anyhow::ensure;
-use ferrofuse::{Attention, Buffer, DType, bf16};
+use ferrofuse::{Arch, Attention, Buffer, DType, bf16};
 use ferrofuse_tests::attention::{AttentionCase, Keys};
 use ferrofuse_tests::{Case, HALF_TYPES, Layout, Loaded, Outcome, Random, Suite, Target};
 use ferrofuse_tests::{check_all, check_cases, every, register, same};
@@ -84,15 +84,20 @@ fn drifting_scores(target: &Target) -> Outcome {
 /// One key scores 17.5 above all the others, whose probabilities are then too small for f16. Together they still count.
 fn faint_probabilities(target: &Target) -> Outcome {
     let (keys, long_queries, heads) = target.scaled((131_072, 128, 4), (10_240, 64, 1));
-    // The two main loops go through the keys in opposite directions.
+    let faint_sum = (keys - 1) as f32 * f32::exp(-17.5);
+    let faint_share = faint_sum / (1.0 + faint_sum);
     check_all(iproduct!([1, long_queries], [0, keys - 1]), |(sq, strong_key)| {
+        // Batch invariance gives long queries the kernel of a large prefill, however few they are.
         let case = AttentionCase {
             dtype: DType::F16,
             heads: (heads, 1),
             scale: Some(1.0),
             splits: Some(1),
+            invariant: sq > 1,
             ..AttentionCase::new(&[(sq, keys)])
         };
+        let is_wgmma = case.plan(&target.device)?.kernel().is_some_and(|it| it.name().contains("wgmma"));
+        ensure!(is_wgmma == (sq > 1 && target.arch == Arch::Sm90a), "{case:?} has the wrong kernel");
         let mut inputs = case.inputs();
         inputs.q.fill(1.0);
         inputs.k.fill(0.0);
@@ -100,12 +105,20 @@ fn faint_probabilities(target: &Target) -> Outcome {
         // Column 0 of V shows the faint keys alone, and all other columns are 1.
         inputs.v.fill(1.0);
         inputs.v[strong_key * case.d] = 0.0;
-        let faint = (keys - 1) as f32 * f32::exp(-17.5);
+
+        // Tensor cores drop a product that is below about 2^-25 of its accumulator, as a faint one is once the strong
+        // key has been added. So if that key comes first, a column of ones may lose the faint keys' share, and half a
+        // unit in its last place. The wgmma kernel goes through the keys backwards.
+        let strong_comes_first = (strong_key == 0) != is_wgmma;
+        let least = if strong_comes_first { 1.0 - faint_share - 0.5f32.powi(12) } else { 1.0 };
         case.watched(target, || {
             for row in Loaded::new(&case, target, &inputs)?.run()?.out.to_f32().chunks(case.d) {
-                let share = faint / (1.0 + faint);
-                ensure!((row[0] / share - 1.0).abs() < 0.02, "the faint keys weigh {}, not {share}", row[0]);
-                ensure!(row[1..].iter().all(|&x| x == 1.0), "the mean of ones is {}", row[1]);
+                let (faint, ones) = (row[0], &row[1..]);
+                ensure!(
+                    (faint / faint_share - 1.0).abs() < 0.02,
+                    "the faint keys give {faint}, not {faint_share}"
+                );
+                ensure!(ones.iter().all(|x| (least..=1.0).contains(x)), "the mean of ones is {}", ones[0]);
             }
             Ok(())
         })
