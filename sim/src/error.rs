@@ -30,7 +30,7 @@ pub enum Error {
     /// The kernel did something wrong. The chip stays usable.
     #[error("{0}")]
     Fault(Box<Report>),
-    /// Nothing orders two copies, fills or frees of the same bytes. A race that a kernel has a part in is a
+    /// Nothing orders two copies, fills or frees of the same bytes. A race that involves a kernel is a
     /// [`Fault`](Self::Fault).
     #[error("race: {0}")]
     Race(String),
@@ -123,7 +123,7 @@ pub struct Report {
     pub location: Location,
     /// What happened.
     pub message: String,
-    /// Others involved, each with its part: the other side of a race, or each waiter in a deadlock.
+    /// Others involved, each with its role: the other side of a race, or each waiter in a deadlock.
     pub related: Vec<(String, Location)>,
     /// Whether it is a race in global memory between two blocks of one launch, which has run to its end.
     pub between_blocks: bool,
@@ -133,6 +133,6 @@ impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { fault, kernel, block, thread, location, message, related, .. } = self;
         write!(f, "{fault} in {kernel}, block {block:?}, thread {thread:?}: {message}\n  in {location}")?;
-        related.iter().try_for_each(|(part, location)| write!(f, "\n  {part} {location}"))
+        related.iter().try_for_each(|(role, location)| write!(f, "\n  {role} {location}"))
     }
 }

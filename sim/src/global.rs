@@ -97,6 +97,11 @@ impl Allocation {
         })
     }
 
+    /// Whether all of a range lies within it.
+    pub fn holds(&self, address: u64, len: u64) -> bool {
+        address.wrapping_sub(self.base).saturating_add(len) <= self.len
+    }
+
     fn page_size(&self, page: usize) -> usize {
         PAGE.min(self.len as usize - page * PAGE)
     }
@@ -186,8 +191,8 @@ impl Memory {
         let Some(allocation) = self.live.get(&nearest) else {
             return Err(format!("{len} bytes at {address:#x} are in no live allocation"));
         };
-        let (offset, size) = (address.wrapping_sub(nearest) as i64, allocation.len);
-        if offset < 0 || (offset as u64).saturating_add(len) > size {
+        if !allocation.holds(address, len) {
+            let (offset, size) = (address.wrapping_sub(nearest) as i64, allocation.len);
             return Err(format!(
                 "{len} bytes at offset {offset} of the {size}-byte allocation at {nearest:#x}"
             ));

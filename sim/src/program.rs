@@ -1,5 +1,7 @@
 //! A decoded kernel: what `decode` makes and `run` executes.
 
+use std::ops::Range;
+
 use crate::Location;
 use crate::lanes::Lanes;
 use crate::numeric::Half;
@@ -29,7 +31,7 @@ pub mod window {
     pub const CONSTANT: u64 = 4 * SIZE;
 }
 
-/// As on the card, shared memory starts after a reserved kilobyte...
+/// As on the GPU, shared memory starts after a reserved kilobyte...
 pub const SHARED_START: u32 = 1024;
 /// ...and its addresses hold the block's rank in the cluster from this bit up.
 pub const RANK_SHIFT: u32 = 24;
@@ -46,6 +48,11 @@ pub struct Program {
 }
 
 impl Program {
+    /// The slots that instructions write. They lie between `ZERO` and the other presets.
+    pub fn register_slots(&self) -> Range<usize> {
+        SINK as usize..self.slots + 1 - self.presets.len()
+    }
+
     pub fn location(&self, pc: Pc) -> Location {
         let (ptx_line, instruction, locs) = self.origins[pc as usize].clone();
         let mut lines = self.lines.up_to(locs);
@@ -73,6 +80,12 @@ pub enum Preset {
     Sm,
     SmCount,
     DynamicSharedBytes,
+}
+
+impl Preset {
+    pub fn differs_between_clusters(self) -> bool {
+        matches!(self, Self::Block(_) | Self::Cluster(_) | Self::Sm)
+    }
 }
 
 pub struct Instruction {
@@ -118,8 +131,8 @@ pub struct Address {
     pub offset: u64,
 }
 
-/// Computes up to two slots for all lanes, from the named slots of a register file.
-pub type Formula = Box<dyn Fn(&[Lanes], &[Slot; 6], &mut [Lanes; 2]) + Send + Sync>;
+/// Computes up to two slots of a register file for all lanes, from up to six.
+pub type Formula = Box<dyn Fn(&mut [Lanes], &[Slot; 6], Pair) + Send + Sync>;
 
 /// An instruction whose result in each lane depends on that lane's registers alone.
 pub struct Compute {

@@ -1,6 +1,7 @@
-//! How long the simulator takes over a dual GEMM and an attention, with its checks on and off.
+//! How much CPU time the simulator takes over dual GEMMs and an attention, with its checks on and off.
 
-use std::time::{Duration, Instant};
+use std::ffi::c_long;
+use std::time::Duration;
 
 use anyhow::Result;
 use ferrofuse::DType::Bf16;
@@ -11,14 +12,23 @@ use ferrofuse_tests::{Case, Loaded};
 
 const RUNS: usize = 5;
 
-/// The median time of a call, whose result is checked.
+/// The CPU time of all this process's threads so far. Other work on the machine disturbs it less than the clock.
+fn cpu_time() -> Duration {
+    unsafe extern "C" {
+        /// POSIX has it count microseconds.
+        safe fn clock() -> c_long;
+    }
+    Duration::from_micros(clock() as u64)
+}
+
+/// The median CPU time of a call, whose result is checked.
 fn time(case: &impl Case, device: &Device) -> Result<Duration> {
     let inputs = case.inputs();
     let (mut loaded, mut times) = (Loaded::on(device.stream()?, case, &inputs)?, [Duration::ZERO; RUNS]);
     for time in &mut times {
-        let start = Instant::now();
+        let start = cpu_time();
         loaded.launch()?;
-        *time = start.elapsed();
+        *time = cpu_time() - start;
     }
     case.verify(&inputs, &loaded.finish()?)?;
     times.sort();
@@ -27,18 +37,19 @@ fn time(case: &impl Case, device: &Device) -> Result<Duration> {
 
 fn row(name: &str, case: &impl Case) -> Result<()> {
     for arch in [Arch::Sm90a, Arch::Sm80] {
-        let seconds = |checks| -> Result<f64> {
+        let milliseconds = |checks| -> Result<f64> {
             let device = Device::simulator(SimulatorOptions::new().checks(checks)).with_arch(arch)?;
-            Ok(time(case, &device)?.as_secs_f64())
+            Ok(time(case, &device)?.as_secs_f64() * 1e3)
         };
-        println!("| {name} | {arch} | {:.3} | {:.3} |", seconds(true)?, seconds(false)?);
+        println!("| {name} | {arch} | {:.0} | {:.0} |", milliseconds(true)?, milliseconds(false)?);
     }
     Ok(())
 }
 
 fn main() -> Result<()> {
-    println!("| Problem | Kernels | Checks on (s) | Checks off (s) |\n|---|---|---|---|");
+    println!("| Problem | Kernels | Checks on (ms) | Checks off (ms) |\n|---|---|---|---|");
     row("Dual GEMM, 256 x 512 x 256", &GemmCase::new((Bf16, Bf16, Bf16), [256, 512, 256]))?;
+    row("Dual GEMM, 1 x 1536 x 576", &GemmCase::new((Bf16, Bf16, Bf16), [1, 1536, 576]))?;
     let attention = AttentionCase { heads: (4, 4), d: 128, ..AttentionCase::new(&[(512, 512)]) };
     row("Attention, S 512, 4 heads, D 128", &attention)
 }

@@ -1,4 +1,4 @@
-//! Float arithmetic, rounded to nearest. Approximate instructions are computed more exactly than a card does.
+//! Float arithmetic, rounded to nearest. Approximate instructions are computed more exactly than a GPU does.
 
 use super::formula::{PerLane, narrow, wide};
 use super::reader::{Decoded, Reader, Type, UNKNOWN};

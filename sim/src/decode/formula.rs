@@ -15,11 +15,11 @@ pub fn lanewise<const N: usize, const M: usize>(
     sources: [Slot; N],
     function: impl PerLane<[u32; N], [u32; M]>,
 ) -> Op {
-    let formula = move |file: &[Lanes], sources: &[Slot; 6], out: &mut [Lanes; 2]| {
-        let inputs: [&Lanes; N] = std::array::from_fn(|i| &file[sources[i] as usize]);
+    let formula = move |file: &mut [Lanes], sources: &[Slot; 6], to: Pair| {
         vectorized(
             #[inline(always)]
             || {
+                let inputs: [&Lanes; N] = std::array::from_fn(|i| &file[sources[i] as usize]);
                 // Results gather in a local, which the compiler knows no input can overlap.
                 let mut results = [[0; 32]; M];
                 for lane in 0..32 {
@@ -31,7 +31,9 @@ pub fn lanewise<const N: usize, const M: usize>(
                         result[lane] = value;
                     }
                 }
-                out[..M].copy_from_slice(&results);
+                for (slot, result) in to.into_iter().zip(&results) {
+                    file[slot as usize] = *result;
+                }
             },
         );
     };

@@ -36,7 +36,7 @@ pub fn arithmetic(reader: &mut Reader<'_>) -> Decoded<Op> {
         "abs" => wide(reader, move |[a]| (int.extend(a) as i64).unsigned_abs()),
         "min" => wide(reader, move |[a, b]| if int.rank(a) < int.rank(b) { a } else { b }),
         "max" => wide(reader, move |[a, b]| if int.rank(a) > int.rank(b) { a } else { b }),
-        // The ISA leaves division by zero open. All ones is what cards give.
+        // The ISA leaves division by zero open. All ones is what GPUs give.
         "div" => wide(reader, move |[a, b]| int.exact(a).checked_div(int.exact(b)).unwrap_or(-1) as u64),
         "rem" => wide(reader, move |[a, b]| int.exact(a).checked_rem(int.exact(b)).unwrap_or(-1) as u64),
         "shl" | "shr" | "shf" => shift(reader, int),

@@ -49,7 +49,7 @@ pub fn mma(reader: &mut Reader<'_>) -> Decoded<Op> {
     whole_warp(reader);
     let format = format(reader)?;
     if !["m16n8k16", "row", "col", "f32"].iter().all(|modifier| reader.has(modifier)) {
-        return Err("the only form it knows is `.m16n8k16.row.col` with f32 sums".into());
+        return Err("the only form it knows is `.m16n8k16.row.col` with f32 accumulators".into());
     }
     let (d, a) = (fragment(reader.results()?)?, fragment(reader.sources()?)?);
     Ok(Op::Mma(Mma { format, d, a, b: fragment(reader.sources()?)?, c: fragment(reader.sources()?)? }))

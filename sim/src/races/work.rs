@@ -1,4 +1,4 @@
-//! A finished launch, copy or fill, and the report of a race that it has a part in.
+//! A finished launch, copy or fill, and the report of a race that involves it.
 
 use super::footprint::Conflict;
 use super::{Access, Footprint};

@@ -2,50 +2,15 @@
 
 use std::ops::Range;
 
+use super::bytes::any_unwritten;
 use super::clock::Clock;
 use super::cluster::Cluster;
 use super::finding::{At, Checked, Finding};
 use super::shadow::{Access, Clash, Kind};
 use crate::Fault;
-use crate::global::{Allocation, POISON, copy_bytes};
-use crate::lanes::lanes;
+use crate::global::Allocation;
+use crate::lanes::{Lanes, lanes, mask_of, vectorized};
 use crate::program::{Address, RANK_SHIFT, SHARED_START, Space, window};
-
-/// Shared or local memory.
-pub struct Bytes {
-    pub data: Vec<u8>,
-    /// 1 for each byte that derives from nothing that was written.
-    pub unwritten: Vec<u8>,
-}
-
-impl Bytes {
-    pub fn new(len: usize) -> Self {
-        Self { data: vec![POISON; len], unwritten: vec![1; len] }
-    }
-
-    pub fn reset(&mut self) {
-        self.data.fill(POISON);
-        self.unwritten.fill(1);
-    }
-
-    #[inline(always)]
-    pub fn read(&self, offset: usize, data: &mut [u8], unwritten: &mut [u8]) {
-        copy_bytes(data, &self.data[offset..]);
-        copy_bytes(unwritten, &self.unwritten[offset..]);
-    }
-
-    #[inline(always)]
-    pub fn write(&mut self, offset: usize, data: &[u8], unwritten: &[u8]) {
-        copy_bytes(&mut self.data[offset..][..data.len()], data);
-        copy_bytes(&mut self.unwritten[offset..][..unwritten.len()], unwritten);
-    }
-}
-
-/// Whether any of these flags is set.
-#[inline]
-pub fn any_unwritten(flags: &[u8]) -> bool {
-    flags.iter().fold(0, |any, flag| any | flag) != 0
-}
 
 pub enum Place<'a> {
     /// A block's rank, and an offset.
@@ -59,15 +24,25 @@ pub enum Place<'a> {
 
 impl<'a> Cluster<'a> {
     /// Each lane's address.
-    #[inline]
+    #[inline(always)]
     pub fn addresses(&self, at: At, address: Address) -> Checked<[u64; 32]> {
         let registers = &self.warps[at.warp].registers;
         let low = registers.control(at, address.base[0], "the address")?;
         let high = registers.control(at, address.base[1], "the address")?;
         let shared = matches!(address.space, Space::Shared | Space::ClusterShared);
         let width = if shared { u32::MAX.into() } else { u64::MAX };
-        let whole = |lane: usize| u64::from(low[lane]) | u64::from(high[lane]) << 32;
-        Ok(std::array::from_fn(|lane| whole(lane).wrapping_add(address.offset) & width))
+        let mut addresses = [0; 32];
+        vectorized(
+            #[inline(always)]
+            || {
+                for (lane, whole) in addresses.iter_mut().enumerate() {
+                    *whole = (u64::from(low[lane]) | u64::from(high[lane]) << 32)
+                        .wrapping_add(address.offset)
+                        & width;
+                }
+            },
+        );
+        Ok(addresses)
     }
 
     /// What the first lane of `at` finds at `address`.
@@ -105,9 +80,15 @@ impl<'a> Cluster<'a> {
         }
     }
 
+    #[inline]
     pub fn allocation(&self, at: At, address: u64, len: usize) -> Checked<&'a Allocation> {
-        let found = self.grid.memory.find(address, len as u64);
-        found.map(|allocation| &**allocation).map_err(|miss| at.fault(Fault::OutOfBounds, miss))
+        if let Some(recent) = self.recent.get().filter(|recent| recent.holds(address, len as u64)) {
+            return Ok(recent);
+        }
+        let found =
+            self.grid.memory.find(address, len as u64).map_err(|miss| at.fault(Fault::OutOfBounds, miss))?;
+        self.recent.set(Some(found));
+        Ok(found)
     }
 
     #[inline]
@@ -174,34 +155,40 @@ impl<'a> Cluster<'a> {
             .map_err(|clash| self.race(at, access.kind, &clash))
     }
 
-    /// Checks each lane's `size` bytes of its own block's shared memory, as [`Self::touch`] does, and calls
-    /// `transfer` with their offset and the lane's part of a payload. Most accesses come this way.
-    #[inline(always)]
-    pub fn for_shared(
+    /// Checks each lane's `size` bytes of its own block's shared memory, as [`Self::touch`] does, and returns their
+    /// offsets. Most accesses come this way.
+    pub fn touch_lanes(
         &mut self,
         at: At,
-        addresses: &[u64],
+        addresses: &[u64; 32],
         size: usize,
-        (access, clock): (Access, Option<&Clock>),
-        mut transfer: impl FnMut(&mut Bytes, usize, Range<usize>),
-    ) -> Checked {
-        let (warp, checks) = (&self.warps[at.warp], self.grid.options.checks);
-        let (clock, start) =
-            (clock.unwrap_or(&warp.clock), (warp.block as u64) << RANK_SHIFT | u64::from(SHARED_START));
-        for lane in lanes(at.mask) {
-            let (block, offset) =
-                (&mut self.blocks[warp.block], addresses[lane].wrapping_sub(start) as usize);
-            if offset & (size - 1) != 0 || offset.saturating_add(size) > block.shared.data.len() {
-                return self
-                    .locate_shared(at.lane(lane), Space::Shared, addresses[lane], size, size)
-                    .map(drop);
-            }
-            if checks && let Err(clash) = block.shadow.record_aligned(offset, size, access, clock) {
-                return Err(self.race(at.lane(lane), access.kind, &clash));
-            }
-            transfer(&mut block.shared, offset, lane * size..(lane + 1) * size);
+        access: Access,
+        clock: Option<&Clock>,
+    ) -> Checked<Lanes> {
+        let warp = &self.warps[at.warp];
+        let (block, start) = (&mut self.blocks[warp.block], (warp.block as u32) << RANK_SHIFT | SHARED_START);
+        let (mut offsets, end) = ([0; 32], (block.shared.data.len() & !(size - 1)) as u32);
+        let stray = vectorized(
+            #[inline(always)]
+            || {
+                for (offset, &address) in offsets.iter_mut().zip(addresses) {
+                    *offset = (address as u32).wrapping_sub(start);
+                }
+                mask_of(|lane| (offsets[lane] & (size as u32 - 1) != 0) | (offsets[lane] >= end))
+            },
+        );
+        if let Some(lane) = lanes(stray & at.mask).next() {
+            let located = self.locate_shared(at.lane(lane), Space::Shared, addresses[lane], size, size);
+            return Err(located.expect_err("the offset is misaligned or out of bounds"));
         }
-        Ok(())
+        let pieces = lanes(at.mask).map(|lane| (offsets[lane] as usize, size));
+        if self.grid.options.checks
+            && let Err(clash) = block.shadow.record_pieces(pieces, access, clock.unwrap_or(&warp.clock))
+        {
+            let mask = at.mask & mask_of(|lane| clash.offset & !(size - 1) == offsets[lane] as usize);
+            return Err(self.race(At { mask, ..at }, access.kind, &clash));
+        }
+        Ok(offsets)
     }
 
     /// Notes an access that a block must not exit before.

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use super::access::any_unwritten;
+use super::bytes::any_unwritten;
 use super::clock::Clock;
 use super::cluster::{Cluster, InFlight};
 use super::finding::{At, Checked};
@@ -71,10 +71,12 @@ fn clip(map: &Tiling, corner: &[i64; 5], mut row: u32) -> Option<(Range<usize>, 
     let (start, end) = (corner[0].max(0), (corner[0] + i64::from(map.box_dims[0])).min(map.dims[0] as i64));
     let mut address = map.address.wrapping_add((start * element) as u64);
     for (dim, corner) in corner.iter().enumerate().take(map.rank).skip(1) {
-        let index =
-            u64::try_from(corner + i64::from(row % map.box_dims[dim])).ok().filter(|&i| i < map.dims[dim])?;
+        // Most boxes are flat, and need no division.
+        let side = map.box_dims[dim];
+        let (outer, inner) = if row < side { (0, row) } else { (row / side, row % side) };
+        let index = u64::try_from(corner + i64::from(inner)).ok().filter(|&i| i < map.dims[dim])?;
         address = address.wrapping_add(index.wrapping_mul(map.strides[dim - 1]));
-        row /= map.box_dims[dim];
+        row = outer;
     }
     let byte = |index: i64| ((index - corner[0]) * element) as usize;
     (start < end).then(|| (byte(start)..byte(end), address))
@@ -260,7 +262,7 @@ impl Cluster<'_> {
         let shared = &self.blocks[rank].shared;
         let (mut data, mut unwritten) = ([0; MAX_ROW], [0; MAX_ROW]);
         for mut row in region.rows().filter(|row| !row.inside.is_empty()) {
-            // A card stores whole chunks, even where the tensor's row ends within one.
+            // A GPU stores whole chunks, even where the tensor's row ends within one.
             row.inside.end = row.inside.end.next_multiple_of(16);
             for (chunk, offset) in region.chunks(&row) {
                 shared.read(offset, &mut data[chunk.clone()], &mut unwritten[chunk]);

@@ -1,25 +1,29 @@
-//! The blocks of one cluster, and the order in which their warps and copies take turns.
+//! The blocks of one cluster, and the order in which their warps and copies run.
 
+use std::cell::Cell;
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::access::Bytes;
 use super::banks::Passes;
 use super::barrier::{ClusterBarrier, NamedBarrier};
 use super::bulk::BulkLoad;
+use super::bytes::Bytes;
 use super::clock::{Agents, Clock};
+use super::copy::Copied;
 use super::finding::{At, Checked, Finding};
 use super::grid::Grid;
 use super::log::Log;
 use super::mbarrier::Mbarrier;
+use super::mma::{Left, Right};
 use super::shadow::{Access, Shadow};
 use super::warp::Warp;
+use crate::global::Allocation;
 use crate::lanes::{Lanes, mask_of};
 use crate::program::{Preset, RANK_SHIFT, SHARED_START};
 use crate::{Completion, Report};
 
-/// The most instructions in a warp's turn. Few enough that a race is met before its effects are.
-const TURN: u32 = 512;
+/// The most instructions in a time slice. Few enough that a race is met before its effects are.
+const SLICE: u32 = 512;
 /// Work in flight completes within this many rounds even if some warp never stops, as when it spins on a flag.
 const PATIENCE: u32 = 256;
 
@@ -76,6 +80,12 @@ pub struct Cluster<'a> {
     pub in_flight: VecDeque<(usize, InFlight)>,
     pub tally: Tally,
     pub log: Log,
+    /// The allocation that was found last, which the next access most likely wants too.
+    pub recent: Cell<Option<&'a Allocation>>,
+    /// Storage that is used again: for `cp.async`, and for the operands of `mma.sync`.
+    #[expect(clippy::vec_box, reason = "the boxes move between here and the warps' queues")]
+    pub landed_copies: Vec<Box<Copied>>,
+    pub operands: (Left, Right),
     /// The state of the random schedule, if there is one.
     random: Option<u64>,
 }
@@ -97,7 +107,7 @@ impl<'a> Cluster<'a> {
             triggered_early: false,
         };
         let counted = if grid.options.bank_conflicts { grid.program.instructions.len() } else { 0 };
-        Self {
+        let mut cluster = Self {
             grid,
             index: 0,
             agents,
@@ -108,8 +118,13 @@ impl<'a> Cluster<'a> {
             in_flight: VecDeque::new(),
             tally: Tally { passes: vec![Passes::default(); counted], ..Tally::default() },
             log: Log::default(),
+            recent: Cell::new(None),
+            landed_copies: Vec::new(),
+            operands: (Left::ZERO, Right::ZERO),
             random: None,
-        }
+        };
+        cluster.fill_presets(|preset| !preset.differs_between_clusters());
+        cluster
     }
 
     /// Runs cluster number `index` of the grid to its end, or until a lower one has a fault.
@@ -141,11 +156,17 @@ impl<'a> Cluster<'a> {
         for w in 0..self.warps.len() {
             let warp = &mut self.warps[w];
             let live = mask_of(|lane| warp.index * 32 + lane < grid.threads_per_block());
-            warp.reset(live, grid.registers_per_thread());
+            warp.reset(grid.program, live, grid.registers_per_thread());
             warp.clock.tick(self.agents.warp(w));
-            for &(slot, preset) in &grid.program.presets {
-                let values = self.preset(w, preset);
-                self.warps[w].registers.preset(slot, &values);
+        }
+        self.fill_presets(Preset::differs_between_clusters);
+    }
+
+    fn fill_presets(&mut self, chosen: impl Fn(Preset) -> bool) {
+        for &(slot, preset) in self.grid.program.presets.iter().filter(|&&(_, preset)| chosen(preset)) {
+            for warp in 0..self.warps.len() {
+                let values = self.preset(warp, preset);
+                self.warps[warp].registers.preset(slot, &values);
             }
         }
     }
@@ -215,10 +236,10 @@ impl<'a> Cluster<'a> {
             for warp in 0..self.warps.len() {
                 if self.warps[warp].is_ready() {
                     stalled = false;
-                    // A random turn is as likely to be skipped, short or long.
-                    let turn = self.draw(3).map_or(TURN, |kind| [0, 16, TURN][kind]);
-                    let turn = self.draw(turn as usize + 1).map_or(turn, |length| length as u32);
-                    self.run_warp(warp, turn)?;
+                    // A random slice is as likely to be skipped, short or long.
+                    let slice = self.draw(3).map_or(SLICE, |kind| [0, 16, SLICE][kind]);
+                    let slice = self.draw(slice as usize + 1).map_or(slice, |length| length as u32);
+                    self.run_warp(warp, slice)?;
                 }
             }
             rounds = rounds.wrapping_add(1);
@@ -260,7 +281,7 @@ impl<'a> Cluster<'a> {
             thread: self.thread_index(at.warp, at.first()),
             location: program.location(at.pc),
             message,
-            related: related.into_iter().map(|(part, pc)| (part, program.location(pc))).collect(),
+            related: related.into_iter().map(|(role, pc)| (role, program.location(pc))).collect(),
             between_blocks: false,
         })
     }

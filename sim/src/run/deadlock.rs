@@ -32,8 +32,8 @@ impl Cluster<'_> {
         for &(at, wait) in &stuck {
             let lanes =
                 if at.mask == u32::MAX { String::new() } else { format!(", lanes {:#010x},", at.mask) };
-            let part = format!("{}{lanes} waits for {}, in", self.describe(at.warp), self.awaited(at, wait));
-            finding = finding.with(part, at.pc);
+            let role = format!("{}{lanes} waits for {}, in", self.describe(at.warp), self.awaited(at, wait));
+            finding = finding.with(role, at.pc);
         }
         finding
     }

@@ -48,9 +48,9 @@ impl At {
 }
 
 impl Finding {
-    /// Names another instruction that has a part in it.
-    pub fn with(mut self: Box<Self>, part: impl Into<String>, pc: Pc) -> Box<Self> {
-        self.related.push((part.into(), pc));
+    /// Names another instruction that is involved, with its role.
+    pub fn with(mut self: Box<Self>, role: impl Into<String>, pc: Pc) -> Box<Self> {
+        self.related.push((role.into(), pc));
         self
     }
 }

@@ -3,27 +3,16 @@
 use std::array::from_fn;
 use std::ops::Range;
 
-use super::access::{Place, any_unwritten};
+use super::access::Place;
+use super::bytes::{Payload, any_unwritten, column, word};
 use super::cluster::Cluster;
 use super::finding::{At, Checked};
 use super::registers::Taint;
 use super::shadow::Kind;
 use crate::Fault;
-use crate::lanes::{Lanes, Mask, lanes, mask_of};
+use crate::lanes::{Lanes, Mask, lanes, mask_of, vectorized};
 use crate::program::{Address, Atomic, Pair, Pc, SINK, Space, Transfer, window};
 use crate::races::Mode;
-
-/// The bytes that a warp moves in one instruction: up to 16 for each lane in turn, with no gaps.
-pub struct Payload {
-    pub data: [u8; 512],
-    pub unwritten: [u8; 512],
-}
-
-impl Payload {
-    pub fn new() -> Self {
-        Self { data: [0; 512], unwritten: [0; 512] }
-    }
-}
 
 /// Calls `transfer` for each run of neighbouring lanes with neighbouring addresses, with the run's part of the
 /// payload. A run that fails is tried again lane by lane, to find the lane at fault.
@@ -33,20 +22,25 @@ fn for_runs(
     size: usize,
     mut transfer: impl FnMut(At, u64, Range<usize>) -> Checked,
 ) -> Checked {
-    if lanes(at.mask).fold(0, |all, lane| all | addresses[lane]) & (size as u64 - 1) != 0 {
-        lanes(at.mask).try_for_each(|lane| at.lane(lane).aligned("the address", addresses[lane], size))?;
+    if at.mask == 0 {
+        return Ok(());
     }
+    let (misaligned, follows) = vectorized(
+        #[inline(always)]
+        || {
+            let follows =
+                |lane: usize| addresses[lane] == addresses[(lane + 31) % 32].wrapping_add(size as u64);
+            (mask_of(|lane| addresses[lane] & (size as u64 - 1) != 0), mask_of(follows))
+        },
+    );
+    lanes(at.mask & misaligned)
+        .try_for_each(|lane| at.lane(lane).aligned("the address", addresses[lane], size))?;
     let mut rest = at.mask;
     while rest != 0 {
         let start = rest.trailing_zeros() as usize;
-        let (mut end, private) = (start + 1, is_local(addresses[start]));
-        while end < 32
-            && rest >> end & 1 == 1
-            && addresses[end] == addresses[end - 1].wrapping_add(size as u64)
-            && !private
-        {
-            end += 1;
-        }
+        let followers =
+            if is_local(addresses[start]) { 0 } else { ((rest & follows) >> start >> 1).trailing_ones() };
+        let end = start + 1 + followers as usize;
         if let Err(finding) = transfer(at.lane(start), addresses[start], start * size..end * size) {
             (start..end).try_for_each(|lane| {
                 transfer(at.lane(lane), addresses[lane], lane * size..(lane + 1) * size)
@@ -63,16 +57,6 @@ fn is_local(address: u64) -> bool {
     address / window::SIZE == window::LOCAL / window::SIZE
 }
 
-/// The first `size` bytes, up to four.
-#[inline(always)]
-fn word(bytes: &[u8], size: usize) -> u32 {
-    match size {
-        1 => bytes[0].into(),
-        2 => u16::from_le_bytes([bytes[0], bytes[1]]).into(),
-        _ => u32::from_le_bytes([bytes[0], bytes[1], bytes[2], bytes[3]]),
-    }
-}
-
 impl Cluster<'_> {
     /// Reads `size` bytes for each lane.
     pub fn gather(
@@ -85,15 +69,9 @@ impl Cluster<'_> {
     ) -> Checked {
         self.count_passes(at, space, addresses, size);
         if space == Space::Shared {
-            return self.for_shared(
-                at,
-                addresses,
-                size,
-                (self.access(at, Kind::Read), None),
-                |shared, offset, part| {
-                    shared.read(offset, &mut into.data[part.clone()], &mut into.unwritten[part]);
-                },
-            );
+            let offsets = self.touch_lanes(at, addresses, size, self.access(at, Kind::Read), None)?;
+            self.blocks[self.warps[at.warp].block].shared.gather(at.mask, &offsets, size, into);
+            return Ok(());
         }
         for_runs(at, addresses, size, |at, address, part| {
             self.read(at, space, address, &mut into.data[part.clone()], &mut into.unwritten[part])
@@ -111,26 +89,50 @@ impl Cluster<'_> {
     ) -> Checked {
         self.count_passes(at, space, addresses, size);
         if space == Space::Shared {
-            return self.for_shared(
-                at,
-                addresses,
-                size,
-                (self.access(at, Kind::Write), None),
-                |shared, offset, part| {
-                    shared.write(offset, &from.data[part.clone()], &from.unwritten[part]);
-                },
-            );
+            let offsets = self.touch_lanes(at, addresses, size, self.access(at, Kind::Write), None)?;
+            self.blocks[self.warps[at.warp].block].shared.scatter(at.mask, &offsets, size, from);
+            return Ok(());
         }
         for_runs(at, addresses, size, |at, address, part| {
             self.write(at, space, address, &from.data[part.clone()], &from.unwritten[part])
         })
     }
 
+    /// A kernel starts with dozens of loads of whole words of its parameters, at the same address in every lane. This
+    /// does one of those, or else nothing, and says which.
+    fn load_parameter(
+        &mut self,
+        at: At,
+        Transfer { address, size, signed, values, .. }: &Transfer,
+    ) -> Option<()> {
+        let registers = &mut self.warps[at.warp].registers;
+        let [low, high] =
+            address.base.map(|slot| registers.uniform(at, slot, "the address").ok().map(u64::from));
+        let offset =
+            (low? | high? << 32).wrapping_add(address.offset).checked_sub(window::PARAMETER)? as usize;
+        let total = size * values.len();
+        let bytes = self.grid.launch.parameters.get(offset..)?.get(..total)?;
+        if *size < 4 || *signed || offset & (total - 1) != 0 {
+            return None;
+        }
+        for (&[low, high], bytes) in values.iter().zip(bytes.chunks(*size)) {
+            registers.write(low, at.mask, &[word(bytes, 4); 32]);
+            registers.write(high, at.mask, &[if *size == 8 { word(&bytes[4..], 4) } else { 0 }; 32]);
+        }
+        Some(())
+    }
+
     pub fn load(&mut self, at: At, transfer: &Transfer) -> Checked {
-        let (addresses, mut payload) = (self.addresses(at, transfer.address)?, Payload::new());
+        if transfer.address.space == Space::Private && self.load_parameter(at, transfer).is_some() {
+            return Ok(());
+        }
+        let (addresses, mut payload) = (self.addresses(at, transfer.address)?, Payload::ZERO);
         let (size, total, leader) = (transfer.size, transfer.size * transfer.values.len(), at.first());
-        let broadcast = at.mask & mask_of(|lane| addresses[lane] != addresses[leader]) == 0
-            && !is_local(addresses[leader]);
+        let others = vectorized(
+            #[inline(always)]
+            || mask_of(|lane| addresses[lane] != addresses[leader]),
+        );
+        let broadcast = at.mask & others == 0 && !is_local(addresses[leader]);
         let readers = if broadcast { at.lane(leader) } else { at };
         self.gather(readers, transfer.address.space, &addresses, total, &mut payload)?;
         let strong = transfer.ordering.strong;
@@ -143,7 +145,7 @@ impl Cluster<'_> {
             if broadcast {
                 return [word(&bytes[leader * total + offset..], size); 32];
             }
-            from_fn(|lane| word(&bytes[lane * total + offset..], size))
+            column(bytes, total, offset, size)
         };
         let tainted = any_unwritten(&payload.unwritten[..32 * total]);
         let taint = |offset: usize| {
@@ -176,7 +178,7 @@ impl Cluster<'_> {
 
     /// What a store writes, and the load of an unwritten value that it depends on, if there is one.
     fn payload(&mut self, at: At, transfer: &Transfer) -> Checked<(Payload, Option<Pc>)> {
-        let mut payload = Payload::new();
+        let mut payload = Payload::ZERO;
         let (part, total) = (transfer.size.min(4), transfer.size * transfer.values.len());
         let slots = transfer.values.iter().flat_map(|pair| &pair[..transfer.size.div_ceil(4)]);
         let mut origin = None;

@@ -1,10 +1,9 @@
 //! A warp's own matrix instructions: `ldmatrix`, `stmatrix` and `mma.sync`.
 
-use super::access::any_unwritten;
+use super::bytes::{Payload, any_unwritten};
 use super::cluster::Cluster;
 use super::finding::{At, Checked};
-use super::load_store::Payload;
-use super::product::{Left, Right, multiply_add, taint_after, transpose};
+use super::mma::{multiply_add, taint_after, transpose};
 use super::registers::{Tag, Taint};
 use crate::lanes::{Lanes, Mask};
 use crate::program::{Matrices, Mma};
@@ -21,7 +20,7 @@ fn arranged(words: Lanes, transposed: bool) -> Lanes {
 
 impl Cluster<'_> {
     pub fn load_matrices(&mut self, at: At, matrices: &Matrices) -> Checked {
-        let (rows, mut payload) = (row_lanes(at, matrices), Payload::new());
+        let (rows, mut payload) = (row_lanes(at, matrices), Payload::ZERO);
         let addresses = self.addresses(rows, matrices.address)?;
         self.gather(rows, matrices.address.space, &addresses, 16, &mut payload)?;
         let tainted = any_unwritten(&payload.unwritten);
@@ -40,7 +39,7 @@ impl Cluster<'_> {
     }
 
     pub fn store_matrices(&mut self, at: At, matrices: &Matrices) -> Checked {
-        let (rows, mut payload) = (row_lanes(at, matrices), Payload::new());
+        let (rows, mut payload) = (row_lanes(at, matrices), Payload::ZERO);
         for (index, &slot) in matrices.registers.iter().enumerate() {
             let (values, taint) = self.warps[at.warp].registers.data(at, slot)?;
             for (bytes, words) in [(&mut payload.data, *values), (&mut payload.unwritten, taint.flags())] {
@@ -52,14 +51,14 @@ impl Cluster<'_> {
     }
 
     pub fn mma(&mut self, at: At, mma: &Mma) -> Checked {
-        let (registers, mut left, mut right) = (&mut self.warps[at.warp].registers, Left::ZERO, Right::ZERO);
+        let (registers, (left, right)) = (&mut self.warps[at.warp].registers, &mut self.operands);
         left.load(registers, at, mma.format, mma.a)?;
         right.load(registers, at, mma.format, mma.b)?;
         let mut taints = [Taint::default(); 4];
         for (index, &slot) in mma.c.iter().enumerate() {
-            taints[index] = taint_after(&left, &right, index, registers.data(at, slot)?.1, at.pc);
+            taints[index] = taint_after(left, right, index, registers.data(at, slot)?.1, at.pc);
         }
-        multiply_add(&left, &right, &mut registers.values, mma.c, mma.d);
+        multiply_add(left, right, &mut registers.values, mma.c, mma.d);
         for (slot, taint) in mma.d.into_iter().zip(taints) {
             registers.tags[slot as usize] = Tag { taint, wgmma: 0, epoch: registers.epoch };
         }

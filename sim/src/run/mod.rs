@@ -1,9 +1,10 @@
-//! Executes a launch. Clusters run in parallel; within one, warps take turns on a single CPU thread.
+//! Executes a launch. Clusters run in parallel; within one, warps share a single CPU thread.
 
 mod access;
 mod banks;
 mod barrier;
 mod bulk;
+mod bytes;
 mod clock;
 mod cluster;
 mod copy;
@@ -16,8 +17,8 @@ mod load_store;
 mod log;
 mod matrix;
 mod mbarrier;
+mod mma;
 mod print;
-mod product;
 mod queue;
 mod registers;
 mod shadow;

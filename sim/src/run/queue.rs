@@ -8,7 +8,7 @@ use super::copy::Copied;
 use super::finding::{At, Checked};
 use super::shadow::{Access, Kind};
 use crate::Fault;
-use crate::lanes::{Lanes, Mask, lanes};
+use crate::lanes::{Lanes, Mask, lanes, mask_of, vectorized};
 use crate::program::Queue;
 
 /// What is left to do when a piece of work completes.
@@ -45,6 +45,12 @@ impl WorkQueue {
 
     /// Notes that each lane of `mask` has waited for all but its latest `pending` groups.
     fn wait(&mut self, mask: Mask, pending: u32) {
+        // Mostly all of them took part in every commit.
+        if let Some(recent @ [(_, number), ..]) = self.commits.rchunks_exact(pending as usize + 1).next()
+            && recent.iter().all(|&(committed, _)| committed & mask == mask)
+        {
+            return lanes(mask).for_each(|lane| self.awaited[lane] = self.awaited[lane].max(*number));
+        }
         let (mut looking, mut passed) = (mask & self.committers, [0; 32]);
         for &(committed, number) in self.commits.iter().rev() {
             for lane in lanes(committed & looking) {
@@ -66,7 +72,11 @@ impl WorkQueue {
     }
 
     fn covers(&self, work: &Work, mask: Mask) -> bool {
-        lanes(work.at.mask & mask).all(|lane| self.awaited[lane] >= work.number)
+        let behind = vectorized(
+            #[inline(always)]
+            || mask_of(|lane| self.awaited[lane] < work.number),
+        );
+        work.at.mask & mask & behind == 0
     }
 }
 
@@ -91,7 +101,10 @@ impl Cluster<'_> {
 
     fn apply(&mut self, at: At, effect: Option<Effect>) -> Checked {
         match effect {
-            Some(Effect::Copy(copied)) => copied.land(at, &mut self.blocks[self.warps[at.warp].block].shared),
+            Some(Effect::Copy(copied)) => {
+                copied.land(at, &mut self.blocks[self.warps[at.warp].block].shared);
+                self.landed_copies.push(copied);
+            }
             Some(Effect::Store(region)) => self.complete_store(at, &region)?,
             None => {}
         }

@@ -3,6 +3,8 @@
 //! An unwritten value may be copied and computed with, as kernels do with rows that they later discard. It is
 //! a fault only when it decides a branch or an address, or reaches global memory.
 
+use std::ops::Range;
+
 use super::finding::{At, Checked, Finding};
 use crate::Fault;
 use crate::lanes::{Lanes, Mask, mask_of, vectorized};
@@ -75,6 +77,7 @@ pub struct Tag {
 }
 
 pub struct Registers {
+    /// The kernel's slots, and two more that hold results for which only some lanes are active.
     pub values: Vec<Lanes>,
     pub tags: Vec<Tag>,
     /// The warp has waited for every `wgmma` up to this number.
@@ -89,12 +92,12 @@ fn both_halves(mask: Mask) -> u64 {
 
 impl Registers {
     pub fn new(slots: usize) -> Self {
-        Self { values: vec![[0; 32]; slots], tags: vec![Tag::default(); slots], wgmma_done: 0, epoch: 1 }
+        Self { values: vec![[0; 32]; slots + 2], tags: vec![Tag::default(); slots], wgmma_done: 0, epoch: 1 }
     }
 
-    /// Makes every slot unwritten.
-    pub fn reset(&mut self) {
-        self.tags.fill(Tag { taint: Taint { halves: u64::MAX, origin: None }, ..Tag::default() });
+    /// Makes these slots unwritten.
+    pub fn reset(&mut self, slots: Range<usize>) {
+        self.tags[slots].fill(Tag { taint: Taint { halves: u64::MAX, origin: None }, ..Tag::default() });
         (self.wgmma_done, self.epoch) = (0, 1);
     }
 
@@ -127,7 +130,11 @@ impl Registers {
     /// Reads a slot that decides what happens, and must be the same in every lane.
     pub fn uniform(&self, at: At, slot: Slot, what: &str) -> Checked<u32> {
         let values = self.control(at, slot, what)?;
-        match at.mask & mask_of(|lane| values[lane] != values[at.first()]) {
+        let others = vectorized(
+            #[inline(always)]
+            || mask_of(|lane| values[lane] != values[at.first()]),
+        );
+        match at.mask & others {
             0 => Ok(values[at.first()]),
             mask => {
                 Err(At { mask, ..at }.fault(Fault::InvalidOperand, format!("{what} differs within the warp")))
@@ -152,9 +159,16 @@ impl Registers {
         if mask == Mask::MAX {
             *old = *values;
         } else {
-            for lane in 0..32 {
-                old[lane] = if mask & 1 << lane != 0 { values[lane] } else { old[lane] };
-            }
+            vectorized(
+                #[inline(always)]
+                || {
+                    let before = *old;
+                    *old =
+                        std::array::from_fn(
+                            |lane| if mask & 1 << lane != 0 { values[lane] } else { before[lane] },
+                        );
+                },
+            );
             let fresh = tag.taint.halves & both_halves(mask);
             let origin = if fresh == 0 { old_tag.taint.origin } else { tag.taint.origin };
             tag.taint = Taint { halves: fresh | old_tag.taint.halves & !both_halves(mask), origin };
@@ -176,6 +190,14 @@ impl Registers {
     /// `mov`.
     #[inline]
     pub fn copy(&mut self, mask: Mask, to: Pair, from: Pair) {
+        // Unless the halves change places, one can follow the other.
+        if mask == Mask::MAX && to[0] != from[1] {
+            for (to, from) in to.into_iter().zip(from).filter(|&(to, _)| to != SINK) {
+                self.values[to as usize] = self.values[from as usize];
+                self.tags[to as usize] = self.tags[from as usize];
+            }
+            return;
+        }
         let read = |file: &Self, slot: Slot| (file.values[slot as usize], file.tags[slot as usize]);
         if to[1] == SINK {
             let (values, tag) = read(self, from[0]);
@@ -187,25 +209,35 @@ impl Registers {
     }
 
     #[inline]
-    pub fn compute(&mut self, at: At, compute: &Compute, out: &mut [Lanes; 2]) -> Checked {
+    pub fn compute(&mut self, at: At, compute: &Compute) -> Checked {
         let (mut halves, mut wgmma) = (0, 0);
         for &slot in &compute.sources {
             let tag = &self.tags[slot as usize];
             (halves, wgmma) = (halves | tag.taint.halves, wgmma.max(tag.wgmma));
         }
         if halves & both_halves(at.mask) != 0 || wgmma > self.wgmma_done {
-            return self.compute_tainted(at, compute, out);
+            return self.compute_tainted(at, compute);
         }
-        (compute.formula)(&self.values, &compute.sources, out);
-        self.write(compute.results[0], at.mask, &out[0]);
-        self.write(compute.results[1], at.mask, &out[1]);
+        if at.mask == Mask::MAX {
+            (compute.formula)(&mut self.values, &compute.sources, compute.results);
+            for slot in compute.results {
+                self.tags[slot as usize] = Tag { epoch: self.epoch, ..Tag::default() };
+            }
+            return Ok(());
+        }
+        let spare = [0, 1].map(|index| self.tags.len() as Slot + index);
+        (compute.formula)(&mut self.values, &compute.sources, spare);
+        for (slot, spare) in compute.results.into_iter().zip(spare).filter(|&(slot, _)| slot != SINK) {
+            let values = self.values[spare as usize];
+            self.write(slot, at.mask, &values);
+        }
         Ok(())
     }
 
     /// Computes with several guesses for the tainted halves, and taints the halves of the result that change.
     /// So selecting, masking or shifting the bad bits away gives a clean result, with no rule per instruction.
     #[cold]
-    fn compute_tainted(&mut self, at: At, compute: &Compute, out: &mut [Lanes; 2]) -> Checked {
+    fn compute_tainted(&mut self, at: At, compute: &Compute) -> Checked {
         let (mut known, mut unknown) = ([[0; 32]; 6], [[0; 32]; 6]);
         let (mut any, mut origin) = (0, None);
         for (i, &slot) in compute.sources.iter().enumerate().filter(|&(_, &slot)| slot != ZERO) {
@@ -216,25 +248,25 @@ impl Registers {
                 unknown[i] = taint.flags().map(|flags| flags * 0xff);
             }
         }
-        let evaluate = |guess: [u32; 6], out: &mut [Lanes; 2]| {
-            let file: [Lanes; 6] = std::array::from_fn(|i| {
+        let evaluate = |guess: [u32; 6]| {
+            let mut file: [Lanes; 6] = std::array::from_fn(|i| {
                 std::array::from_fn(|lane| known[i][lane] & !unknown[i][lane] | guess[i] & unknown[i][lane])
             });
-            (compute.formula)(&file, &[0, 1, 2, 3, 4, 5], out);
+            (compute.formula)(&mut file, &[0, 1, 2, 3, 4, 5], [0, 1]);
+            [file[0], file[1]]
         };
-        evaluate([u32::MAX; 6], out);
+        let out = evaluate([u32::MAX; 6]);
         let mut changed = [[0; 32]; 2];
         // Zero, and large numbers of either sign in every format, which differ between operands.
         for guess in
             [[0; 6], [0x7b55_7b55, 0x7a32_7a32, 0x790f_790f, 3, 5, 7], [0xfaaa_faaa, 0xf8cd_f8cd, 2, 1, 4, 6]]
         {
-            let mut other = *out;
-            evaluate(guess, &mut other);
+            let other = evaluate(guess);
             let pairs = other.as_flattened().iter().zip(out.as_flattened());
             changed.as_flattened_mut().iter_mut().zip(pairs).for_each(|(bits, (a, b))| *bits |= a ^ b);
         }
         let always = if compute.strict { any } else { 0 };
-        for ((slot, values), changed) in compute.results.into_iter().zip(&*out).zip(changed) {
+        for ((slot, values), changed) in compute.results.into_iter().zip(&out).zip(changed) {
             if slot != SINK {
                 let taint = Taint::of_flags(&changed, origin.or(Some(at.pc)));
                 self.write_tainted(

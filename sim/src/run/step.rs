@@ -4,7 +4,7 @@ use super::cluster::Cluster;
 use super::finding::{At, Checked};
 use super::warp::Wait;
 use crate::Fault;
-use crate::lanes::{Lanes, Mask, lanes};
+use crate::lanes::{Mask, lanes};
 use crate::program::{Instruction, Mbarrier, Members, Op, Pc, Queue, Slot};
 use crate::races::Mode;
 
@@ -27,16 +27,16 @@ fn has_effect(op: &Op) -> bool {
 }
 
 impl Cluster<'_> {
-    /// Runs a warp for at most `turn` instructions, or until all its lanes wait.
-    pub fn run_warp(&mut self, warp: usize, turn: u32) -> Checked {
-        let (program, mut scratch, mut left) = (self.grid.program, [[0; 32]; 2], turn);
+    /// Runs a warp for at most `slice` instructions, or until all its lanes wait.
+    pub fn run_warp(&mut self, warp: usize, slice: u32) -> Checked {
+        let (program, mut left) = (self.grid.program, slice);
         while left > 0
             && let Some(path) = self.warps[warp].take_ready()
         {
             let mut at = At { warp, pc: path.pc, mask: path.mask };
             loop {
                 left -= 1;
-                match self.step(at, &program.instructions[at.pc as usize], &mut scratch)? {
+                match self.step(at, &program.instructions[at.pc as usize])? {
                     Flow::Next => at.pc += 1,
                     Flow::Jump(target) => at.pc = target,
                     Flow::Placed => break,
@@ -47,19 +47,20 @@ impl Cluster<'_> {
                 }
             }
         }
-        self.tally.instructions += u64::from(turn - left);
+        self.tally.instructions += u64::from(slice - left);
         Ok(())
     }
 
     #[inline(always)]
-    fn step(&mut self, at: At, instruction: &Instruction, scratch: &mut [Lanes; 2]) -> Checked<Flow> {
+    fn step(&mut self, at: At, instruction: &Instruction) -> Checked<Flow> {
         let registers = &mut self.warps[at.warp].registers;
         let mask = instruction.guard.map_or(Ok(at.mask), |guard| registers.test(at, guard))?;
         let active = At { mask, ..at };
         match &instruction.op {
             _ if mask == 0 => {}
-            Op::Compute(compute) => registers.compute(active, compute, scratch)?,
+            Op::Compute(compute) => registers.compute(active, compute)?,
             Op::Move { to, from } => registers.copy(mask, *to, *from),
+            Op::Branch(target) if mask == at.mask => return Ok(Flow::Jump(*target)),
             _ => match self.gather_and_execute(active, instruction)? {
                 Flow::Next => {}
                 flow if mask == at.mask => return Ok(flow),
@@ -189,8 +190,8 @@ impl Cluster<'_> {
             && let Some(&visit) = block.visits.iter().find(|v| v.time > block.exit_clock.get(v.agent))
         {
             let message = "the block exits with nothing to show that an access to its shared memory is over";
-            let part = format!("issued by {} in", self.describe(visit.warp.into()));
-            return Err(at.fault(Fault::EarlyExit, message).with(part, visit.pc));
+            let role = format!("issued by {} in", self.describe(visit.warp.into()));
+            return Err(at.fault(Fault::EarlyExit, message).with(role, visit.pc));
         }
         if block.live_warps == 0 {
             self.log_exit(rank);

@@ -1,6 +1,6 @@
 //! A warp: its registers, and where each of its lanes stands.
 
-use super::access::Bytes;
+use super::bytes::Bytes;
 use super::clock::Clock;
 use super::finding::At;
 use super::queue::WorkQueue;
@@ -76,8 +76,8 @@ impl Warp {
     }
 
     /// Puts `live` lanes at the start of the kernel.
-    pub fn reset(&mut self, live: Mask, register_count: u32) {
-        self.registers.reset();
+    pub fn reset(&mut self, program: &Program, live: Mask, register_count: u32) {
+        self.registers.reset(program.register_slots());
         self.local.reset();
         self.clock.clear();
         self.failed_tests.clear();

@@ -1,19 +1,20 @@
 //! `wgmma`, and the descriptors of its operands in shared memory.
 //!
-//! The product is computed when the warpgroup issues it. What makes it asynchronous is that its accumulators
+//! The MMA is computed when the warpgroup issues it. What makes it asynchronous is that its accumulators
 //! cannot be read, nor its operands in shared memory written, until a wait has covered it.
 
 use std::ops::Range;
 
-use super::access::any_unwritten;
+use super::bytes::{Payload, any_unwritten};
 use super::clock::Clock;
 use super::cluster::Cluster;
 use super::finding::{At, Checked, Finding};
-use super::product::{Left, Right, Spoilt, multiply_add, taint_after, transpose};
+use super::mma::{Core, Left, Right, Spoilt, multiply_add, taint_after, transpose};
 use super::registers::{Registers, Tag};
 use super::shadow::{Access, Kind};
 use super::step::Flow;
 use super::warp::Wait;
+use crate::lanes::{Mask, vectorized};
 use crate::program::{Queue, RANK_SHIFT, SharedMatrix, Slot, Wgmma, WgmmaA, ZERO};
 use crate::{Fault, Swizzle};
 
@@ -30,7 +31,7 @@ struct Layout {
 impl Layout {
     /// The address of the 16 bytes that start at this line and k. They run along k, or if the matrix is
     /// transposed, along the lines. These are the ISA's canonical layouts.
-    #[inline]
+    #[inline(always)]
     fn chunk(&self, line: u32, k: u32) -> u32 {
         let (span, swizzled) = (self.swizzle.span(), self.swizzle != Swizzle::None);
         let offset = if !self.transposed {
@@ -43,9 +44,6 @@ impl Layout {
         self.swizzle.apply(self.start + offset)
     }
 }
-
-/// 8 x 8 elements, as they lie in shared memory.
-type Core = [[u16; 8]; 8];
 
 impl Cluster<'_> {
     /// The warps of a warp's warpgroup.
@@ -77,12 +75,23 @@ impl Cluster<'_> {
         members[1..].iter().for_each(|at| common.meet(&self.warps[at.warp].clock));
         let layout = self.layout(&members, wgmma.b)?;
         let mut rights = vec![Right::ZERO; wgmma.accumulators.len() / 4];
-        for (column, right) in (0..).step_by(8).zip(&mut rights) {
-            let (cores, spoilt) = self.read_lines(leader, &layout, column, access, Some(&common))?;
-            let by_k = if layout.transposed { cores } else { cores.map(|core| transpose(&core)) };
-            right.set(wgmma.format, bytemuck::cast_ref(&by_k), spoilt);
+        let mut lines = Payload::ZERO;
+        for (column, rights) in (0..).step_by(16).zip(rights.chunks_mut(2)) {
+            let spoilt = self.read_lines(
+                leader,
+                &layout,
+                column..column + 8 * rights.len() as u32,
+                (access, Some(&common)),
+                &mut lines,
+            )?;
+            for (index, right) in rights.iter_mut().enumerate() {
+                let (cores, lines) = (cores(&lines.data), spoilt.lines >> (8 * index) & 0xff);
+                let spoilt = if lines == 0 { Spoilt::default() } else { Spoilt { lines, ..spoilt } };
+                right.set(wgmma.format, [cores[2 * index], cores[2 * index + 1]], !layout.transposed, spoilt);
+            }
         }
 
+        let mut left_layout = None;
         let mut left = Left::ZERO;
         for (row, at) in (0..).step_by(16).zip(members) {
             match wgmma.a {
@@ -91,8 +100,10 @@ impl Cluster<'_> {
                     left.load(&self.warps[at.warp].registers, at, wgmma.format, slots)?;
                 }
                 WgmmaA::Shared(matrix) => {
-                    let (rows, spoilt) = self.read_rows(at, &self.layout(&members, matrix)?, row, access)?;
-                    left.set(wgmma.format, &rows, spoilt);
+                    let layout = left_layout.map_or_else(|| self.layout(&members, matrix), Ok)?;
+                    let spoilt = self.read_lines(at, &layout, row..row + 16, (access, None), &mut lines)?;
+                    left.set(wgmma.format, cores(&lines.data), layout.transposed, spoilt);
+                    left_layout = Some(layout);
                 }
             }
             if wgmma.negate {
@@ -149,57 +160,44 @@ impl Cluster<'_> {
         Ok(Layout { start: field(low), leading: field(low >> 16), stride: field(high), swizzle, transposed })
     }
 
-    /// 16 rows of A, from `first`.
-    fn read_rows(
-        &mut self,
-        at: At,
-        layout: &Layout,
-        first: u32,
-        access: Access,
-    ) -> Checked<([[u16; 16]; 16], Spoilt)> {
-        let (mut rows, mut all) = ([[[0; 8]; 2]; 16], Spoilt::default());
-        for (start, rows) in [0, 8].into_iter().zip(rows.as_chunks_mut::<8>().0) {
-            let (cores, spoilt) = self.read_lines(at, layout, first + start, access, None)?;
-            let [low, high] = if layout.transposed { cores.map(|core| transpose(&core)) } else { cores };
-            *rows = std::array::from_fn(|row| [low[row], high[row]]);
-            all = Spoilt { lines: all.lines | spoilt.lines << start, origin: all.origin.or(spoilt.origin) };
-        }
-        Ok((bytemuck::cast(rows), all))
-    }
-
-    /// 8 lines from `first`, in a core for each 8 values of k.
+    /// Reads 8 or 16 lines: for each 8 of them, a core for each 8 values of k.
     fn read_lines(
         &mut self,
         at: At,
         layout: &Layout,
-        first: u32,
-        access: Access,
-        clock: Option<&Clock>,
-    ) -> Checked<([Core; 2], Spoilt)> {
-        let base = (self.warps[at.warp].block as u64) << RANK_SHIFT;
-        let addresses: [u64; 16] = std::array::from_fn(|index| {
-            let (line, k) = if layout.transposed { (0, index) } else { (index % 8, index / 8 * 8) };
-            base + u64::from(layout.chunk(first + line as u32, k as u32))
-        });
-        let (mut cores, mut flags) = ([[[0u16; 8]; 8]; 2], [[[0u16; 8]; 8]; 2]);
-        let (data, unwritten) = (bytemuck::bytes_of_mut(&mut cores), bytemuck::bytes_of_mut(&mut flags));
-        self.for_shared(
-            At { mask: 0xffff, ..at },
-            &addresses,
-            16,
-            (access, clock),
-            |shared, offset, part| {
-                shared.read(offset, &mut data[part.clone()], &mut unwritten[part]);
+        lines: Range<u32>,
+        (access, clock): (Access, Option<&Clock>),
+        into: &mut Payload,
+    ) -> Checked<Spoilt> {
+        let (rank, mask) = (self.warps[at.warp].block, Mask::MAX >> (32 - 2 * lines.len()));
+        let mut addresses = [(rank as u64) << RANK_SHIFT; 32];
+        vectorized(
+            #[inline(always)]
+            || {
+                for (index, address) in (0..32).zip(&mut addresses) {
+                    let (line, k) = if layout.transposed { (0, index % 16) } else { (index % 8, index & 8) };
+                    *address += u64::from(layout.chunk(lines.start + index / 16 * 8 + line, k));
+                }
             },
-        )
-        .map_err(|finding| Finding { at, ..*finding })?;
-        if !any_unwritten(unwritten) {
-            return Ok((cores, Spoilt::default()));
+        );
+        let offsets = (self.touch_lanes(At { mask, ..at }, &addresses, 16, access, clock))
+            .map_err(|finding| Finding { at, ..*finding })?;
+        self.blocks[rank].shared.gather(mask, &offsets, 16, into);
+        if !any_unwritten(&into.unwritten[..32 * lines.len()]) {
+            return Ok(Spoilt::default());
         }
-        let by_line = if layout.transposed { flags.map(|core| transpose(&core)) } else { flags };
-        let lines = (0..8).filter(|&line| by_line.iter().any(|core| core[line] != [0; 8]));
-        Ok((cores, Spoilt { lines: lines.fold(0, |lines, line| lines | 1 << line), origin: Some(at.pc) }))
+        let flags =
+            cores(&into.unwritten).map(|core| if layout.transposed { transpose(core) } else { *core });
+        let is_spoilt =
+            |&line: &usize| flags[line / 8 * 2..][..2].iter().any(|core| core[line % 8] != [0; 8]);
+        let lines = (0..lines.len()).filter(is_spoilt).fold(0, |lines, line| lines | 1 << line);
+        Ok(Spoilt { lines, origin: Some(at.pc) })
     }
+}
+
+/// One half of a payload, which is aligned for them, as cores.
+fn cores(bytes: &[u8; 512]) -> [&Core; 4] {
+    bytemuck::cast_ref::<_, [Core; 4]>(bytes).each_ref()
 }
 
 /// Adds a product to four accumulators, or sets them to it, and leaves them in flight.

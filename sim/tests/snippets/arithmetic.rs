@@ -67,7 +67,7 @@ fn floats() {
 
 /// Results from an H200. Each product is a tie, and the addend is too small to show even in an f64 sum.
 #[test]
-fn a_tiny_addend_breaks_a_tie_as_on_a_card() {
+fn a_tiny_addend_breaks_a_tie_as_on_a_gpu() {
     let cases: [[u32; 4]; 5] = [
         [0xa140_174b, 0x41b6_360c, 0x82c6_c067, 0xa389_c067],
         [0xc199_e7a1, 0x3fc0_519e, 0x007f_ffff, 0xc1e5_7fff],

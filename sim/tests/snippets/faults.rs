@@ -1,4 +1,4 @@
-//! What a report says. The suite plants further faults in the real kernels.
+//! What a report says. The workspace's tests plant further faults in the real kernels.
 
 use ferrofuse_sim::{Chip, Completion, Error, Fault, Launch, Module, Options};
 
@@ -56,6 +56,20 @@ fn a_race_is_found_under_any_schedule_and_names_both_lines() {
             (Fault::Race, [10, 20].map(|line| Some(("kernel.rs".into(), line))))
         );
     }
+}
+
+/// The second warp makes enough accesses for their records to be compacted many times.
+#[test]
+fn an_old_access_is_not_forgotten() {
+    let body = |offset: u32| {
+        format!(
+            "setp.lt.u32 %p0, %t, 32; @%p0 st.shared.u32 [%s+512], 1; @%p0 exit; mov.u32 %r1, 0;
+            again: st.shared.u32 [%s+516], %r1; add.u32 %r1, %r1, 1; setp.lt.u32 %p1, %r1, 20000; @%p1 bra again;
+            ld.shared.u32 %r0, [%s+{offset}];"
+        )
+    };
+    assert!(Run::of(33).launch(&body(516)).is_ok());
+    assert_eq!(Run::of(33).report(&body(512)).fault, Fault::Race);
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! The 16 x 8 x 16 product that both `mma` and `wgmma` are made of.
+//! The 16 x 8 x 16 MMA that both `mma` and `wgmma` are made of.
 //!
 //! In a fragment, each register covers 8 x 8 elements: lane `l` holds elements `2 * (l % 4)` and the next, of
 //! line `l / 4`. The four accumulators hold those two of the first 8 rows, and then of the other 8.
@@ -26,48 +26,72 @@ impl Spoilt {
     }
 }
 
-/// A block of an operand with `W` values in each of 16 rows: rows of A by k, or k by columns of B.
+/// 8 x 8 elements by rows, as they lie in shared memory or in one register of a warp.
+pub type Core = [[u16; 8]; 8];
+
+/// An operand as `CORES` matrices of 8 x 8 values.
 #[derive(Clone)]
-pub struct Factor<const W: usize> {
-    values: [[f32; W]; 16],
-    pub spoilt: Spoilt,
+pub struct Factor<const CORES: usize> {
+    values: [[[f32; 8]; 8]; CORES],
+    spoilt: Spoilt,
 }
 
-pub type Left = Factor<16>;
-pub type Right = Factor<8>;
+/// A, by rows and k. Its cores are the two of the first 8 rows, and then the two of the others.
+pub type Left = Factor<4>;
+/// B, by k and columns.
+pub type Right = Factor<2>;
 
-impl<const W: usize> Factor<W> {
-    pub const ZERO: Self = Self { values: [[0.0; W]; 16], spoilt: Spoilt { lines: 0, origin: None } };
+/// Widens a core, or its transpose.
+#[inline(always)]
+fn widen(format: Half, core: &Core, transposed: bool, values: &mut [[f32; 8]; 8]) {
+    if !transposed {
+        for (value, &bits) in values.as_flattened_mut().iter_mut().zip(core.as_flattened()) {
+            *value = format.widen(bits.into());
+        }
+        return;
+    }
+    let (words, mut result): ([[u32; 4]; 8], _) = (bytemuck::cast(*core), [[0.0; 8]; 8]);
+    for (column, pairs) in words.iter().enumerate() {
+        for (pair, &word) in pairs.iter().enumerate() {
+            result[2 * pair][column] = format.widen(word);
+            result[2 * pair + 1][column] = format.widen(word >> 16);
+        }
+    }
+    *values = result;
+}
 
-    pub fn set(&mut self, format: Half, bits: &[[u16; W]; 16], spoilt: Spoilt) {
+impl<const CORES: usize> Factor<CORES> {
+    pub const ZERO: Self = Self { values: [[[0.0; 8]; 8]; CORES], spoilt: Spoilt { lines: 0, origin: None } };
+
+    pub fn set(&mut self, format: Half, cores: [&Core; CORES], transposed: bool, spoilt: Spoilt) {
         self.spoilt = spoilt;
-        let pairs = self.values.as_flattened_mut().iter_mut().zip(bits.as_flattened());
         vectorized(
             #[inline(always)]
-            || match format {
-                Half::F16 => pairs.for_each(|(value, &bits)| *value = Half::F16.widen(bits.into())),
-                Half::Bf16 => pairs.for_each(|(value, &bits)| *value = Half::Bf16.widen(bits.into())),
+            || {
+                for (core, values) in cores.into_iter().zip(&mut self.values) {
+                    match format {
+                        Half::F16 => widen(Half::F16, core, transposed, values),
+                        Half::Bf16 => widen(Half::Bf16, core, transposed, values),
+                    }
+                }
             },
         );
     }
 
     pub fn negate(&mut self) {
-        self.values.as_flattened_mut().iter_mut().for_each(|value| *value = -*value);
+        self.values.as_flattened_mut().as_flattened_mut().iter_mut().for_each(|value| *value = -*value);
     }
 }
 
 impl Left {
     /// From the four registers of an A fragment, which go by rows and then by k.
     pub fn load(&mut self, registers: &Registers, at: At, format: Half, slots: [Slot; 4]) -> Checked {
-        let (mut rows, mut spoilt) = ([[0; 16]; 16], Spoilt::default());
+        let mut spoilt = Spoilt::default();
         for (index, slot) in slots.into_iter().enumerate() {
-            let ((words, taint), first) = (registers.data(at, slot)?, index % 2 * 8);
-            for (row, words) in rows[first..first + 8].iter_mut().zip(words.as_chunks::<4>().0) {
-                row.as_chunks_mut().0[index / 2] = bytemuck::cast::<_, [u16; 8]>(*words);
-            }
-            spoilt.add(taint, first, at.pc);
+            spoilt.add(registers.data(at, slot)?.1, index % 2 * 8, at.pc);
         }
-        self.set(format, &rows, spoilt);
+        let cores = [0, 2, 1, 3].map(|index| bytemuck::cast_ref(&registers.values[slots[index] as usize]));
+        self.set(format, cores, false, spoilt);
         Ok(())
     }
 }
@@ -75,20 +99,23 @@ impl Left {
 impl Right {
     /// From the two registers of a B fragment, which go by k.
     pub fn load(&mut self, registers: &Registers, at: At, format: Half, slots: [Slot; 2]) -> Checked {
-        let (mut rows, mut spoilt) = ([[0; 8]; 16], Spoilt::default());
-        for (slot, rows) in slots.into_iter().zip(rows.as_chunks_mut().0) {
-            let (words, taint) = registers.data(at, slot)?;
-            *rows = transpose(bytemuck::cast_ref(words));
-            spoilt.add(taint, 0, at.pc);
+        let mut spoilt = Spoilt::default();
+        for slot in slots {
+            spoilt.add(registers.data(at, slot)?.1, 0, at.pc);
         }
-        self.set(format, &rows, spoilt);
+        self.set(
+            format,
+            slots.map(|slot| bytemuck::cast_ref(&registers.values[slot as usize])),
+            true,
+            spoilt,
+        );
         Ok(())
     }
 }
 
 /// Swaps the rows and columns of 8 x 8 elements.
 #[inline]
-pub fn transpose(matrix: &[[u16; 8]; 8]) -> [[u16; 8]; 8] {
+pub fn transpose(matrix: &Core) -> Core {
     // Three perfect shuffles of 64 elements swap the two octal digits of each index.
     let mut elements: [u16; 64] = bytemuck::cast(*matrix);
     for _ in 0..3 {
@@ -99,22 +126,25 @@ pub fn transpose(matrix: &[[u16; 8]; 8]) -> [[u16; 8]; 8] {
     bytemuck::cast(elements)
 }
 
+/// 8 rows of A, or all of B: a core for each 8 values of k.
+type Cores = [[[f32; 8]; 8]; 2];
+
 /// 8 rows of the product. Products of halves are exact in f32, so fusing the addition changes nothing.
 #[cfg(target_arch = "x86_64")]
 #[target_feature(enable = "avx2,fma")]
-fn rows_with_avx2(left: &[[f32; 16]; 8], right: &[[f32; 8]; 16]) -> [[f32; 8]; 8] {
+fn rows_with_avx2(left: &Cores, right: &Cores) -> [[f32; 8]; 8] {
     use std::arch::x86_64::{_mm256_fmadd_ps, _mm256_set1_ps};
-    let mut sums = [_mm256_set1_ps(0.0); 8];
-    for (k, &b) in right.iter().enumerate() {
-        for (sum, a) in sums.iter_mut().zip(left) {
-            *sum = _mm256_fmadd_ps(_mm256_set1_ps(a[k]), bytemuck::cast(b), *sum);
+    let mut accumulators = [_mm256_set1_ps(0.0); 8];
+    for (k, &b) in right.as_flattened().iter().enumerate() {
+        for (accumulator, a) in accumulators.iter_mut().zip(&left[k / 8]) {
+            *accumulator = _mm256_fmadd_ps(_mm256_set1_ps(a[k % 8]), bytemuck::cast(b), *accumulator);
         }
     }
-    bytemuck::cast(sums)
+    bytemuck::cast(accumulators)
 }
 
 #[inline(always)]
-fn rows(left: &[[f32; 16]; 8], right: &[[f32; 8]; 16]) -> [[f32; 8]; 8] {
+fn rows(left: &Cores, right: &Cores) -> [[f32; 8]; 8] {
     #[cfg(target_arch = "x86_64")]
     if crate::lanes::has_avx2() {
         // SAFETY: the CPU was just found to have both features.
@@ -123,9 +153,11 @@ fn rows(left: &[[f32; 16]; 8], right: &[[f32; 8]; 16]) -> [[f32; 8]; 8] {
     portable_rows(left, right)
 }
 
-fn portable_rows(left: &[[f32; 16]; 8], right: &[[f32; 8]; 16]) -> [[f32; 8]; 8] {
-    left.map(|a| {
-        a.iter().zip(right).fold([0.0; 8], |sums, (a, b)| std::array::from_fn(|n| sums[n] + a * b[n]))
+fn portable_rows(left: &Cores, right: &Cores) -> [[f32; 8]; 8] {
+    std::array::from_fn(|row| {
+        let a = left.iter().flat_map(|core| &core[row]);
+        a.zip(right.as_flattened())
+            .fold([0.0; 8], |accumulators, (a, b)| std::array::from_fn(|n| accumulators[n] + a * b[n]))
     })
 }
 
@@ -135,24 +167,25 @@ pub fn multiply_add(left: &Left, right: &Right, file: &mut [Lanes], from: [Slot;
     vectorized(
         #[inline(always)]
         || {
-            let mut sums = [[0; 32]; 4];
+            let mut accumulators = [[0; 32]; 4];
             for half in 0..2 {
                 let product: [[f32; 2]; 32] =
                     bytemuck::cast(rows(&left.values.as_chunks().0[half], &right.values));
                 let (even, odd) = (&file[from[2 * half] as usize], &file[from[2 * half + 1] as usize]);
                 for lane in 0..32 {
-                    sums[2 * half][lane] = (f32::from_bits(even[lane]) + product[lane][0]).to_bits();
-                    sums[2 * half + 1][lane] = (f32::from_bits(odd[lane]) + product[lane][1]).to_bits();
+                    accumulators[2 * half][lane] = (f32::from_bits(even[lane]) + product[lane][0]).to_bits();
+                    accumulators[2 * half + 1][lane] =
+                        (f32::from_bits(odd[lane]) + product[lane][1]).to_bits();
                 }
             }
-            for (slot, sums) in to.into_iter().zip(&sums) {
-                file[slot as usize] = *sums;
+            for (slot, accumulators) in to.into_iter().zip(&accumulators) {
+                file[slot as usize] = *accumulators;
             }
         },
     );
 }
 
-/// The taint of accumulator `index` of the four, after the product at `pc` is added to one with `before`.
+/// The taint of accumulator `index` of the four, after the MMA at `pc` is added to one with `before`.
 #[inline]
 pub fn taint_after(left: &Left, right: &Right, index: usize, before: Taint, pc: Pc) -> Taint {
     let (left, right) = (left.spoilt, right.spoilt);
@@ -172,10 +205,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn every_cpu_gets_the_same_sums() {
+    fn every_cpu_gets_the_same_results() {
         let value = |i: usize| Half::F16.widen(i as u32 * 7919 % 0x4400) * [1.0, -1.0][i % 3 % 2];
-        let (left, right) =
-            (from_fn(|m| from_fn(|k| value(16 * m + k))), from_fn(|k| from_fn(|n| value(99 + 8 * k + n))));
+        let [left, right] = [0, 99].map(|first| bytemuck::cast(from_fn::<_, 128, _>(|i| value(first + i))));
         assert_eq!(rows(&left, &right), portable_rows(&left, &right));
     }
 
