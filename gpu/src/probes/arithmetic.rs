@@ -78,7 +78,7 @@ pub unsafe fn float(p: &ProbeParams) {
     out.bits(a as i32 as u32);
     out.bits(a as u32);
 
-    // The bounds are the ISA's, plus the simulator's own last place. Flushing may part the two at 2^-126.
+    // The bounds are the ISA's, plus the simulator's own last place. Flushing may separate the two at 2^-126.
     out.near(math::ex2(a), 3, f32::MIN_POSITIVE * 1.001);
     out.near(math::rcp(a), 2, f32::MIN_POSITIVE * 1.001);
     out.near(math::lg2(a), 5, 2.0 * f32::EPSILON);

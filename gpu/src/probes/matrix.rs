@@ -23,10 +23,10 @@ pub unsafe fn warp_product(p: &ProbeParams) {
     out.four(transposed);
 
     let dtype = Dtype::from_code(p.dtype);
-    let sums = mma::m16n8k16(dtype, [0.0; 4], a, [b[0], b[1]]);
-    let sums = mma::m16n8k16(dtype, sums, transposed, [b[2], b[3]]);
+    let accumulator = mma::m16n8k16(dtype, [0.0; 4], a, [b[0], b[1]]);
+    let accumulator = mma::m16n8k16(dtype, accumulator, transposed, [b[2], b[3]]);
     for i in 0..4 {
-        out.near(sums[i], 0, p.tolerance);
+        out.near(accumulator[i], 0, p.tolerance);
     }
     if HOPPER {
         warp::sync_warp();
@@ -68,21 +68,21 @@ unsafe fn in_either_type<const TRANSPOSED: bool>(p: &ProbeParams, a: A, b: u64) 
     }
 }
 
-/// Records the product added to itself. The first one overwrites what the accumulators held.
+/// Records the sum of two equal MMAs. The first overwrites what the accumulators held.
 ///
 /// # Safety
 /// Collective over the warpgroup, with the operands ready.
 #[inline(always)]
 unsafe fn twice<const TRANSPOSED: bool>(p: &ProbeParams, dtype: Dtype, a: A, b: u64) {
-    let (mut sums, mut out) = ([[f32::NAN; 8]; 6], Recorder::new(p));
-    sums.as_flattened_mut().iter_mut().for_each(wgmma::fence_accumulator);
+    let (mut accumulator, mut out) = ([[f32::NAN; 8]; 6], Recorder::new(p));
+    accumulator.as_flattened_mut().iter_mut().for_each(wgmma::fence_accumulator);
     wgmma::fence();
-    Width::mma_async::<TRANSPOSED>(&raw mut sums, dtype, a, b, false);
-    Width::mma_async::<TRANSPOSED>(&raw mut sums, dtype, a, b, true);
+    Width::mma_async::<TRANSPOSED>(&raw mut accumulator, dtype, a, b, false);
+    Width::mma_async::<TRANSPOSED>(&raw mut accumulator, dtype, a, b, true);
     wgmma::commit_group();
     wgmma::wait_group::<0>();
     for i in 0..48 {
-        wgmma::fence_accumulator(&mut sums[i / 8][i % 8]);
-        out.near(sums[i / 8][i % 8], 0, p.tolerance);
+        wgmma::fence_accumulator(&mut accumulator[i / 8][i % 8]);
+        out.near(accumulator[i / 8][i % 8], 0, p.tolerance);
     }
 }

@@ -1,4 +1,4 @@
-//! Small kernels for each family of instructions, which hold the simulator to the card's behaviour.
+//! Small kernels for each family of instructions, which hold the simulator to the GPU's behaviour.
 //!
 //! # Safety
 //!

@@ -1,5 +1,6 @@
-//! The simulator itself: it agrees with the card, and it catches faults.
+//! The simulator itself: it agrees with the GPU, and it catches faults.
 
+mod overlap;
 mod planted;
 mod probes;
 mod schedules;
@@ -7,6 +8,7 @@ mod schedules;
 use ferrofuse_tests::Suite;
 
 pub fn register(suite: &mut Suite) {
+    overlap::register(suite);
     planted::register(suite);
     probes::register(suite);
     schedules::register(suite);

@@ -156,7 +156,7 @@ fn faults() -> Vec<Planted> {
             Deadlock,
             &["mbarrier.try_wait"],
         ),
-        removed("turn_never_passed", Attention, r"bar\.arrive[^;]+;", Deadlock, &["bar.sync"]),
+        removed("ping_pong_never_passed", Attention, r"bar\.arrive[^;]+;", Deadlock, &["bar.sync"]),
         removed(
             "registers_never_given_up",
             Attention,
@@ -164,7 +164,7 @@ fn faults() -> Vec<Planted> {
             Deadlock,
             &["setmaxnreg.inc"],
         ),
-        removed("merge_overlaps_its_parts", SplitAttention, r"griddepcontrol\.wait;", Race, &["ld."]),
+        removed("combine_overlaps_its_splits", SplitAttention, r"griddepcontrol\.wait;", Race, &["ld."]),
         edited("blocks_store_one_tile", ManyBlocks, r"%ctaid\.x", "0", Race, &[TMA]),
         edited("blocks_write_one_tile", GemmOnMma, r"%ctaid\.x", "0", Race, &["st.global"]),
         edited(
@@ -175,8 +175,15 @@ fn faults() -> Vec<Planted> {
             Race,
             &["ld.global", "st.global"],
         ),
-        edited("no_wait_for_parts", Cluster, TRY_WAIT, "setp.eq.u32 $2, 0, 0;", EarlyExit, &["st.async"]),
-        edited("part_too_far", Cluster, r"(st\.async\S+ \[[^\]]+)", "$1+262144", OutOfBounds, &["st.async"]),
+        edited("no_wait_for_splits", Cluster, TRY_WAIT, "setp.eq.u32 $2, 0, 0;", EarlyExit, &["st.async"]),
+        edited(
+            "partial_result_too_far",
+            Cluster,
+            r"(st\.async\S+ \[[^\]]+)",
+            "$1+262144",
+            OutOfBounds,
+            &["st.async"],
+        ),
         edited(
             "prefetch_too_long",
             Cluster,
@@ -225,7 +232,7 @@ fn faults() -> Vec<Planted> {
             &[TMA],
         ),
         edited(
-            "mma_sums_left_unset",
+            "mma_accumulator_left_unset",
             GemmOnMma,
             r"(mma\.sync[^;]+, \{)%\w+([^{;]+;)",
             "{ .reg .b32 unset; ${1}unset$2 }",

@@ -1,4 +1,4 @@
-//! Small kernels for each family of instructions give the same results on the card and on the simulator.
+//! Small kernels for each family of instructions give the same results on the GPU and on the simulator.
 //!
 //! A probe's records say which of its source lines made them and how closely they must agree, so a failure
 //! lists each line that differs, with the inputs and both results.
@@ -30,12 +30,12 @@ pub fn register(suite: &mut Suite) {
         ("probe_exchange", || on_bits(2)),
         ("probe_memory", || on_bits(2)),
         ("probe_tensor_copies", tensor_copies),
-        ("probe_warp_product", products),
-        ("probe_warpgroup_product", warpgroup_products),
+        ("probe_warp_product", mmas),
+        ("probe_warpgroup_product", warpgroup_mmas),
         ("probe_print", || on_bits(1)),
     ];
     for (kernel, probes) in families {
-        suite.gpu_only(&format!("{}::{kernel}", name!(card_agrees)), move |Target { device, .. }| {
+        suite.gpu_only(&format!("{}::{kernel}", name!(gpu_agrees)), move |Target { device, .. }| {
             compare(kernel, &probes(), device)
         });
         suite.once(&format!("{}::{kernel}", name!(schedules_agree)), move || {
@@ -146,7 +146,7 @@ fn tensor_copies() -> Vec<Probe> {
 }
 
 /// Both types, on small integers, whose sums are exact, and on fractions.
-fn products() -> Vec<Probe> {
+fn mmas() -> Vec<Probe> {
     let probe = |(dtype, exact)| {
         let mut random = Random::new(7);
         let mut element = || {
@@ -159,7 +159,7 @@ fn products() -> Vec<Probe> {
         };
         let input = (0..WORDS).map(|_| element() | element() << 16).collect();
         let mut probe = Probe::new(format!("{dtype:?}, exact {exact}"), input);
-        // The ISA promises f32 sums, in no given order or rounding: 32 terms, and no partial sum above 32.
+        // The ISA promises f32 accumulation, in no given order or rounding: 32 terms, and no partial sum above 32.
         (probe.params.dtype, probe.params.tolerance) =
             (dtype as u32, if exact { 0.0 } else { 1024.0 * f32::EPSILON });
         probe
@@ -168,7 +168,7 @@ fn products() -> Vec<Probe> {
 }
 
 /// Every swizzle of B, both ways round, with A in shared memory and in registers.
-fn warpgroup_products() -> Vec<Probe> {
+fn warpgroup_mmas() -> Vec<Probe> {
     // The swizzle's code, then the start, leading offset and stride in bytes.
     const ALONG_K: [[u64; 4]; 6] = [
         [0, 0, 128, 256],
@@ -197,7 +197,7 @@ fn warpgroup_products() -> Vec<Probe> {
         (probe.params.a_in_registers, probe.params.b_transposed) = (in_registers.into(), transposed.into());
         probe
     };
-    iproduct!(products(), [false, true], [false, true], 0..6).map(probe).collect()
+    iproduct!(mmas(), [false, true], [false, true], 0..6).map(probe).collect()
 }
 
 fn agree(ours: &Record, theirs: &Record) -> bool {

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use ferrofuse_sim::{Completion, Options, ProgressCallback};
 
-/// The kind of card that a simulated device behaves as.
+/// The kind of GPU that a simulated device behaves as.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum SimulatedCard {
@@ -13,7 +13,7 @@ pub enum SimulatedCard {
     Sm90,
     /// An A100: compute capability 8.0, with 163 KiB.
     Sm80,
-    /// An RTX 30 card: compute capability 8.6, with 99 KiB.
+    /// An RTX 30-series GPU: compute capability 8.6, with 99 KiB.
     Sm86,
 }
 
