@@ -36,7 +36,7 @@ fn merge(stream: &Stream) -> Result<(Plan, Verdict)> {
     let outs = [(); 2].map(|()| normal::<bf16>(random, &shape, 1.0));
     let lses = [(); 2].map(|()| Tensor::from_fn(&lse_shape, || 3.0 * random.normal()));
     let expected =
-        reference::merge(&[0, 1].map(|part| ((&outs[part].data).into(), &lses[part].data[..])), shape)?;
+        reference::merge(&[0, 1].map(|side| ((&outs[side].data).into(), &lses[side].data[..])), shape)?;
 
     let first = (upload(stream, &outs[0])?, upload(stream, &lses[0])?);
     let second = (upload(stream, &outs[1])?, upload(stream, &lses[1])?);

@@ -57,7 +57,6 @@ impl<'a> Target<'a> {
         input.row_factors.iter().try_for_each(|factors| self.list::<f32>(factors))
     }
 
-    #[expect(clippy::mut_from_ref, reason = "each call allocates its own place in the arena")]
     fn keep<T: Element>(&self, buffer: Buffer<T>) -> &mut Buffer<T> {
         self.buffers.alloc(Box::new(buffer)).downcast_mut().expect("it was stored as this type")
     }
