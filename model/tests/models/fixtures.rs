@@ -3,23 +3,16 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use ferrofuse_model::Source;
 use ferrofuse_model::checkpoint::Archive;
 use ferrofuse_tests::skip;
 
-fn variable(name: &str) -> Result<PathBuf> {
+pub fn variable(name: &str) -> Result<PathBuf> {
     let value = std::env::var_os(name).filter(|value| !value.is_empty());
     value.map(PathBuf::from).ok_or_else(|| skip(format!("needs {name}; scripts/test-models sets it up")))
 }
 
 pub fn root() -> Result<PathBuf> {
     variable("FERROFUSE_MODEL_FIXTURES")
-}
-
-/// The model, and the folder of what transformers makes of it.
-pub fn smollm2() -> Result<(Source, PathBuf)> {
-    let folder = root()?.join("smollm2");
-    Ok((Source::open(variable("FERROFUSE_SMOLLM2")?)?, folder))
 }
 
 /// A prompt, the tokens that follow it, and transformers' logits before each of those.

@@ -1,6 +1,6 @@
 //! Tokenizers, chat templates and SmolLM2's answer, against transformers'.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use ferrofuse::{Device, SimulatedCard, SimulatorOptions};
@@ -40,10 +40,16 @@ pub fn register(suite: &mut Suite) {
         });
     }
     suite.once("model::tokenizer::smollm2", || {
-        let (source, folder) = fixtures::smollm2()?;
+        let (source, folder) = open_smollm2()?;
         check_tokenizer(&source.tokenizer()?, &expected(&folder)?)
     });
     suite.each_path("model::smollm2", smollm2);
+}
+
+/// The model, and the folder of what transformers makes of it.
+fn open_smollm2() -> Result<(Source, PathBuf)> {
+    let folder = fixtures::root()?.join("smollm2");
+    Ok((Source::open(fixtures::variable("FERROFUSE_SMOLLM2")?)?, folder))
 }
 
 fn expected(folder: &Path) -> Result<Expected> {
@@ -93,7 +99,7 @@ fn streamed(tokenizer: &Tokenizer, before: &[u32], tokens: &[u32]) -> Result<Str
 
 /// Greedy decoding gives transformers' tokens, logits and text, and stops where it does.
 fn smollm2(target: &Target) -> Outcome {
-    let (source, folder) = fixtures::smollm2()?;
+    let (source, folder) = open_smollm2()?;
     let device = match (target.card, target.arch) {
         (None, _) => target.device.clone(),
         (Some(SimulatedCard::Sm90), ferrofuse::Arch::Sm90a) => {
