@@ -50,7 +50,7 @@ fn blocked_scales_may_be_padded_with_nan() {
 
 #[test]
 fn quantised_weights_are_read_back() {
-    // Every block holds e2m1's values times a power of two, so quantising loses nothing.
+    // Every scale group holds e2m1's values times a power of two, so quantising loses nothing.
     let weights = |shift: usize, size: f64| {
         Tensor::new(BF16, &[24, 32], |index| {
             size * [0.0, 0.5, -1.0, 1.5, 2.0, -3.0, 4.0, -6.0][(index + index / 32 + shift) % 8]

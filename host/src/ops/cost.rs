@@ -5,7 +5,7 @@ use ferrofuse_gpu::abi::MOST_CLUSTER_BLOCKS;
 use crate::runtime::device::DeviceFacts;
 use crate::{Error, Result};
 
-/// Bytes that memory delivers in a cycle, for each SM of the card.
+/// Bytes that memory delivers in a cycle, for each SM of the GPU.
 const MEMORY_RATE: f32 = 17.0;
 /// Cycles from asking memory for a tile to having it, under load.
 const MEMORY_LATENCY: f32 = 1400.0;
@@ -13,18 +13,18 @@ const MEMORY_LATENCY: f32 = 1400.0;
 pub(crate) const L2_RATE: f32 = 62.0;
 /// What one more small launch adds.
 pub(crate) const LAUNCH: f32 = 4500.0;
-/// What a cluster takes to add up its blocks' parts, if they are small.
+/// What a cluster takes to add up its CTAs' partial results, if they are small.
 pub(crate) const EXCHANGE: f32 = 1000.0;
 
 /// What a kernel takes to fetch its tensor maps and fill its pipeline.
 pub(crate) const TMA_START: f32 = 5000.0;
 
-/// A launch, as far as its time goes: equal tiles, each a loop of equal steps.
+/// A launch, as far as its time goes: equal tiles, each a loop of equal steps (K tiles or key tiles).
 #[derive(Clone, Copy)]
 pub(crate) struct Load {
     pub tiles: f32,
     pub steps: f32,
-    /// Blocks that share an SM.
+    /// CTAs that share an SM.
     pub resident: u32,
     /// Cycles for which a step occupies its SM's busiest unit.
     pub step_busy: f32,
@@ -72,7 +72,7 @@ impl Load {
         let slots = sms * self.resident as f32;
         let full = whole(self.tiles / slots) - 1.0;
         let last = self.tiles - full * slots;
-        // Blocks that share an SM hide each other's overhead in a long run, and add to it in a short one.
+        // CTAs that share an SM hide each other's overhead in a long run, and add to it in a short one.
         let overhead = self.overhead * (full / self.resident as f32 + 0.25 + 0.75 * whole(last / sms));
         full * wave(slots) + wave(last) + overhead + self.once
     }
@@ -87,7 +87,7 @@ pub(crate) fn memory_cycles(bytes: f32, device: &DeviceFacts) -> f32 {
     bytes / (MEMORY_RATE * device.sm_count as f32)
 }
 
-/// How many blocks fit on an SM; 0 if one does not. A thread may use `registers`.
+/// How many CTAs fit on an SM; 0 if one does not. A thread may use `registers`.
 pub(crate) fn resident(device: &DeviceFacts, threads: u32, registers: u32, shared_bytes: u32) -> u32 {
     if shared_bytes > device.shared_bytes_per_block {
         return 0;
@@ -153,7 +153,7 @@ pub(crate) struct Workspace {
 }
 
 impl Workspace {
-    /// The offset of a new part.
+    /// The offset of a new region.
     pub fn reserve(&mut self, bytes: u64) -> u64 {
         let offset = self.bytes;
         self.bytes = offset.saturating_add(bytes.min(u64::MAX / 2).next_multiple_of(256));

@@ -1,6 +1,6 @@
 //! Proofs that strided regions share no bytes.
 //!
-//! The exact question is an integer program. These tests settle every layout that slicing and permuting make of
+//! The exact question is an integer program. These tests decide every layout that slicing and permuting make of
 //! one tensor, and answer "may overlap" for the rest.
 
 use super::Region;

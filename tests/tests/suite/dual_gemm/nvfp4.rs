@@ -93,7 +93,7 @@ fn both_scale_layouts(target: &Target) -> Outcome {
     check_cases(target, cases)
 }
 
-/// Each operand is 6 * 448 before its global scale, so the sums are far beyond f16.
+/// Each operand is 6 * 448 before its global scale, so the accumulators are far beyond f16.
 fn global_scales_come_before_narrowing(target: &Target) -> Outcome {
     let cases = iproduct!(TYPES, [(Factor::Host, false), (Factor::Device, true)])
         .map(|(types, (globals, divides))| GemmCase { globals, divides, ..GemmCase::new(types, [1, 1, 16]) });

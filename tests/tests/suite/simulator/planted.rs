@@ -31,7 +31,7 @@ pub fn register(suite: &mut Suite) {
     }
 }
 
-/// A problem to run. The chip has one SM, so that rings wrap and blocks take several tiles.
+/// A problem to run. The chip has one SM, so that rings wrap and CTAs take several tiles.
 #[derive(Clone, Copy, Debug)]
 enum Subject {
     Gemm,
@@ -44,7 +44,7 @@ enum Subject {
     Cluster,
     /// A GEMM on several SMs.
     ManyBlocks,
-    /// Attention on several SMs, whose blocks draw tickets for the tiles of a ragged batch.
+    /// Attention on several SMs, whose CTAs draw tickets for the tiles of a ragged batch.
     WorkList,
 }
 

@@ -8,7 +8,7 @@ use ferrofuse_sim::{Completion, Options, ProgressCallback};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum SimulatedCard {
-    /// An H100 or H200: compute capability 9.0, with 227 KiB of shared memory for a block.
+    /// An H100 or H200: compute capability 9.0, with 227 KiB of shared memory for a thread block.
     #[default]
     Sm90,
     /// An A100: compute capability 8.0, with 163 KiB.
@@ -101,11 +101,11 @@ impl SimulatorOptions {
 pub struct Progress<'a> {
     /// The kernel's name.
     pub kernel: &'a str,
-    /// Blocks that have finished.
+    /// Thread blocks that have finished.
     pub blocks_done: u64,
-    /// Blocks in the grid.
+    /// Thread blocks in the grid.
     pub blocks: u64,
-    /// Tensor-core operations so far, two for each multiply-add. For a persistent kernel, whose blocks all
+    /// Tensor-core operations so far, two for each multiply-add. For a persistent kernel, whose CTAs all
     /// finish at the end, this gives the better estimate.
     pub tensor_flops: u64,
     /// The time since the launch began.
