@@ -92,7 +92,10 @@ class Timer:
             return Entrant(lambda: Burst("", self.checked_burst(peer, captured(), launches)))
 
         try:
-            return {name: entrant(peer) for name, peer in make_peers().items()}
+            peers = make_peers()
+            # Their expected rows may still be under way, and would share the GPU with our first burst.
+            torch.cuda.synchronize()
+            return {name: entrant(peer) for name, peer in peers.items()}
         except Exception as error:
             return {"peers": Entrant(lambda: Burst("", []), error=describe(error))}
 

@@ -1,12 +1,12 @@
-//! NVFP4 matrices, and the order in which the dual GEMM walks their values.
+//! NVFP4 matrices, and the order in which the GEMM walks their values.
 
 use super::Matrix;
 
 /// Values that share a scale.
 pub const BLOCK: u32 = 16;
-/// Values of a row that the dual GEMM decodes in one step: 128 bytes, and 16 scales.
+/// Values of a row that the GEMM decodes at a time, its K tile: 128 bytes, and 16 scales.
 pub const STEP: u32 = 256;
-/// Decoded values are this much too small, which lets one exact multiplication apply the block's scale.
+/// Decoded values are this much too small, which lets one exact multiplication apply the group's scale.
 pub const DECODE_DIVISOR: f32 = 128.0;
 
 params! {

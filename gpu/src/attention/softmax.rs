@@ -125,7 +125,7 @@ impl<T: Float16> Softmax<T> {
         rescale
     }
 
-    /// The first half of [`Self::update`]: raises the running maxima where the scores call for it. Each row decides
+    /// The first half of [`Self::update`]: updates the running maxima where the scores call for it. Each row decides
     /// for itself, so its bits do not depend on the rows that share its warp.
     #[inline(always)]
     pub fn update_max<const N: usize>(

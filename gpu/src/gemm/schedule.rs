@@ -38,6 +38,9 @@ impl Tile {
 }
 
 /// A warp's walk through its CTA's tiles: the one with the CTA's number, and then one in each further wave.
+///
+/// No two tiles share an element of C, which is what "this CTA's" means in the kernels' contracts. The one exception is
+/// offsets that fall: they are reported, and the groups around them may then write the same rows, within C's bounds.
 pub struct Tiles<'a> {
     schedule: &'a Schedule,
     warp: Warp,
@@ -55,7 +58,7 @@ impl Iterator for Tiles<'_> {
         let s = self.schedule;
         let (number, split) = s.splits.split(self.next);
         self.next += thread::grid_dim_x();
-        let (batch, group, rows, row_tile, column_tile) = if s.offsets == 0 {
+        let (batch, group, rows, row_tile, column_tile) = if !s.is_grouped() {
             let (batch, in_batch) = s.batch_tiles.split(number);
             let (band, in_band) = s.band_tiles.split(in_batch);
             let (column_tile, down) =
@@ -92,7 +95,7 @@ impl<'a> Tiles<'a> {
     #[inline(always)]
     pub fn report_bad_offsets(&self) {
         let s = self.schedule;
-        if s.offsets != 0 && s.status != 0 && thread::block_idx_x() == 0 && self.warp.index() == 0 {
+        if s.is_grouped() && s.status != 0 && thread::block_idx_x() == 0 && self.warp.index() == 0 {
             let mut bad = false;
             for first in (0..s.batches).step_by(32) {
                 bad |= self.group_rows(first + lane_id()).is_none();

@@ -86,7 +86,7 @@ impl Recorder {
     }
 }
 
-/// Prints a line from each block.
+/// Prints a line from each CTA.
 ///
 /// # Safety
 /// The format matches the arguments.

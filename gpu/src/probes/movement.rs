@@ -1,4 +1,4 @@
-//! Instructions that move data between lanes, warps, memories and blocks.
+//! Instructions that move data between lanes, warps, memories and CTAs.
 
 use super::{Recorder, inputs, thread_number};
 use crate::abi::probes::{BYTES, ProbeParams, THREADS};
@@ -71,11 +71,11 @@ pub unsafe fn memory(p: &ProbeParams) {
     out.bits(global::atom_add(scratch + 8, a, b % 2 == 0));
 }
 
-/// Tensor copies and mbarriers in a cluster of two. Each block loads one box for itself and one for both,
+/// Tensor copies and mbarriers in a cluster of two. Each CTA loads one box for itself and one for both,
 /// records all three as they lie in shared memory, and stores the first. Its threads also send the other a vector.
 ///
 /// # Safety
-/// Launched as a probe, in a cluster. A block exits only when its peer's copy and arrival have come.
+/// Launched as a probe, in a cluster. A CTA exits only when its peer's copy and arrival have come.
 #[inline(always)]
 pub unsafe fn tensor_copies(p: &ProbeParams) {
     const SLOT: u32 = BYTES / 4;

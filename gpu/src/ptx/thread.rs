@@ -4,6 +4,8 @@ use core::arch::asm;
 
 /// Whether this is the build for Hopper, as opposed to the one for every GPU from Ampere on.
 pub const HOPPER: bool = cfg!(gpu_arch = "sm_90a");
+/// Whether a launch can start before the one ahead has ended, as it can from Hopper on.
+const LAUNCHES_OVERLAP: bool = !cfg!(gpu_arch = "sm_80");
 
 // SAFETY: the signatures are LLVM's, and reading a special register has no precondition.
 intrinsics! {
@@ -97,10 +99,10 @@ pub unsafe fn setmaxnreg_inc<const N: u32>() {
 }
 
 /// `griddepcontrol.wait`: waits until the previous launch has ended and its writes are visible.
-/// Only Hopper launches overlap, so elsewhere this is nothing.
+/// Where launches do not overlap, this is nothing.
 #[inline(always)]
 pub fn griddep_wait() {
-    if HOPPER {
+    if LAUNCHES_OVERLAP {
         // SAFETY: it only delays this thread.
         unsafe { asm!("griddepcontrol.wait;", options(nostack)) }
     }
@@ -109,7 +111,7 @@ pub fn griddep_wait() {
 /// `griddepcontrol.launch_dependents`: lets the next launch start up, if it asked to overlap.
 #[inline(always)]
 pub fn griddep_launch_dependents() {
-    if HOPPER {
+    if LAUNCHES_OVERLAP {
         // SAFETY: an overlapping launch must itself wait before it touches what this one does.
         unsafe { asm!("griddepcontrol.launch_dependents;", options(nostack)) }
     }

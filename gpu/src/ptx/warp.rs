@@ -20,7 +20,7 @@ intrinsics! {
     fn vote_ballot(mask: u32, predicate: bool) -> u32;
 }
 
-/// This thread's place in its warp. Blocks are one-dimensional.
+/// This thread's place in its warp. CTAs are one-dimensional.
 #[inline(always)]
 pub fn lane_id() -> u32 {
     super::thread::thread_idx_x() % 32

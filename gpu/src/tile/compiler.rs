@@ -58,6 +58,6 @@ pub fn pick<const COUNT: usize, E: Copy, const LEN: usize>(
 /// Marks the consumers' branch, so that the producer's code is laid out right after the entry point. It is then
 /// fetched with it, and the first loads do not wait for instructions to come from memory.
 #[inline(always)]
-pub fn lay_out_after_producer() {
+pub fn place_code_after_producers() {
     core::hint::cold_path();
 }

@@ -36,7 +36,7 @@ pub use layout::{Array, InShared, SharedMemory, Vectors};
 pub use register::{
     Accumulator, LeftFragment, Operand, RightFragment, chunk_column, chunk_row, lane_column, lane_row,
 };
-pub use ring::{Consumer, Producer, Ring, Slot};
+pub use ring::{BarriersOnly, Consumer, Producer, Ring, StageRef};
 pub use shared::SharedTile;
 pub use store::StoreBuffer;
 pub use warp::Warp;

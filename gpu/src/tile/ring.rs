@@ -10,6 +10,9 @@ use crate::abi::ring_bytes;
 use crate::ptx::warp::lane_id;
 use crate::ptx::{mbarrier, thread};
 
+/// The stage of a ring that is wanted only for its barriers.
+pub type BarriersOnly = super::Vectors<0>;
+
 /// The stages and their barriers.
 #[derive(Clone, Copy)]
 pub struct Ring<S> {
@@ -20,7 +23,7 @@ pub struct Ring<S> {
 
 /// A stage that its holder may fill, or read. It dereferences to the stage's tiles.
 #[derive(Clone, Copy)]
-pub struct Slot<S> {
+pub struct StageRef<S> {
     tiles: S,
     pub index: u32,
     /// The mbarrier that copies into this stage must count on.
@@ -96,7 +99,7 @@ impl<S: InShared> Ring<S> {
 
     /// # Safety
     /// The ring is published before the first wait, and has one producer. It fills each stage that it acquires, with
-    /// one [`Slot::expect`] or [`Slot::mark_full`], and none of its lanes is still waiting for the stage by then.
+    /// one [`StageRef::expect`] or [`StageRef::mark_full`], and none of its lanes is still waiting for the stage by then.
     #[inline(always)]
     pub unsafe fn producer(self) -> Producer<S> {
         Producer(Position { ring: self, index: 0, phase: 0 })
@@ -121,20 +124,20 @@ const EMPTY: u32 = 8;
 
 impl<S: InShared> Position<S> {
     #[inline(always)]
-    fn slot(&self) -> Slot<S> {
+    fn stage(&self) -> StageRef<S> {
         // SAFETY: the index stays below the count, and each end's contract says when it may touch the tiles.
         let tiles = unsafe { self.ring.stages.get(self.index) };
-        Slot { tiles, index: self.index, full: self.ring.full(self.index) }
+        StageRef { tiles, index: self.index, full: self.ring.full(self.index) }
     }
 
     /// The current stage; moves on to the next.
     #[inline(always)]
-    fn advance(&mut self) -> Slot<S> {
-        let slot = self.slot();
+    fn advance(&mut self) -> StageRef<S> {
+        let stage = self.stage();
         let wraps = self.index + 1 == self.ring.stages.count();
         self.index = if wraps { 0 } else { self.index + 1 };
         self.phase ^= wraps as u32;
-        slot
+        stage
     }
 
     /// Waits for one of the current stage's barriers to complete the phase of this parity.
@@ -148,7 +151,7 @@ impl<S: InShared> Position<S> {
 impl<S: InShared> Producer<S> {
     /// Waits until the next stage is empty. On the first lap each is.
     #[inline(always)]
-    pub fn acquire(&mut self) -> Slot<S> {
+    pub fn acquire(&mut self) -> StageRef<S> {
         self.wait_until_empty();
         self.0.advance()
     }
@@ -164,7 +167,7 @@ impl<S: InShared> Producer<S> {
     /// # Safety
     /// It is empty, as every stage is on the first lap.
     #[inline(always)]
-    pub unsafe fn acquire_unchecked(&mut self) -> Slot<S> {
+    pub unsafe fn acquire_unchecked(&mut self) -> StageRef<S> {
         self.0.advance()
     }
 
@@ -181,7 +184,7 @@ impl<S: InShared> Producer<S> {
 impl<S: InShared> Consumer<S> {
     /// Waits until the next stage is full.
     #[inline(always)]
-    pub fn wait(&mut self) -> Slot<S> {
+    pub fn wait(&mut self) -> StageRef<S> {
         self.0.wait(0, self.0.phase);
         self.0.advance()
     }
@@ -191,8 +194,8 @@ impl<S: InShared> Consumer<S> {
     /// # Safety
     /// Its tiles are not read until then.
     #[inline(always)]
-    pub unsafe fn peek(&self) -> Slot<S> {
-        self.0.slot()
+    pub unsafe fn peek(&self) -> StageRef<S> {
+        self.0.stage()
     }
 
     /// Moves on by `count` stages, which are another consumer's.
@@ -205,14 +208,14 @@ impl<S: InShared> Consumer<S> {
 
     /// Gives a stage back to the producer.
     #[inline(always)]
-    pub fn release(&self, slot: Slot<S>) {
-        self.release_if(slot, true);
+    pub fn release(&self, stage: StageRef<S>) {
+        self.release_if(stage, true);
     }
 
     /// [`Self::release`] if `done`. After a branch instead, ptxas would no longer know the warp to be converged.
     #[inline(always)]
-    pub fn release_if(&self, slot: Slot<S>, done: bool) {
-        let (empty, multicast) = (slot.full + EMPTY, self.0.ring.multicast);
+    pub fn release_if(&self, stage: StageRef<S>, done: bool) {
+        let (empty, multicast) = (stage.full + EMPTY, self.0.ring.multicast);
         // SAFETY: each phase awaits one arrival from this warp, in each CTA that fills the stage. With multicast, that
         // CTA's producer drains the ring before it exits.
         unsafe {
@@ -226,7 +229,7 @@ impl<S: InShared> Consumer<S> {
     }
 }
 
-impl<S> Slot<S> {
+impl<S> StageRef<S> {
     /// The stage will be full once `bytes` have been copied into it.
     ///
     /// # Safety
@@ -249,7 +252,7 @@ impl<S> Slot<S> {
     }
 }
 
-impl<S> Deref for Slot<S> {
+impl<S> Deref for StageRef<S> {
     type Target = S;
 
     #[inline(always)]

@@ -26,7 +26,7 @@ impl Warp {
         Self { index: Self { index: 0 }.uniform(thread::thread_idx_x() / 32) }
     }
 
-    /// This warp's place in its CTA, less any that were [skipped](Self::after).
+    /// This warp's place in its CTA, less any that were [skipped](Self::numbered_after).
     #[inline(always)]
     pub fn index(self) -> u32 {
         self.index
@@ -34,7 +34,7 @@ impl Warp {
 
     /// The same warp, numbered among those that follow the first `warps`.
     #[inline(always)]
-    pub fn after(self, warps: u32) -> Self {
+    pub fn numbered_after(self, warps: u32) -> Self {
         Self { index: self.index - warps }
     }
 

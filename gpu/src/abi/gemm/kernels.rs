@@ -52,14 +52,11 @@ kernels! {
 
     /// 16-bit weights and a few rows of A, as in decoding.
     tiled STREAMING(StreamingParams, StreamingTile) => crate::gemm::mainloop::streaming::run::<
-        T, { TILE.columns as usize / 8 }, { TILE.k_tile() as usize / 32 }, { TILE.tokens as usize / 8 },
-        { TILE.tokens.div_ceil(16) as usize }, { TILE.stages as usize - 1 },
+        T, { TILE.tokens as usize / 8 }, { TILE.tokens.div_ceil(16) as usize },
     >, {
-        gemm_stream_8x8 for All = StreamingTile { tokens: 8, columns: 8, stages: 3 };
-        gemm_stream_16x16 for All = StreamingTile { tokens: 16, columns: 16, stages: 3 };
-        gemm_stream_32x8 for All = StreamingTile { tokens: 32, columns: 8, stages: 3 };
-        gemm_stream_32x16 for All = StreamingTile { tokens: 32, columns: 16, stages: 3 };
-        gemm_stream_32x32 for All = StreamingTile { tokens: 32, columns: 32, stages: 3 };
+        gemm_stream_8 for Sm90a = StreamingTile { tokens: 8 };
+        gemm_stream_16 for Sm90a = StreamingTile { tokens: 16 };
+        gemm_stream_32 for Sm90a = StreamingTile { tokens: 32 };
     }
 
     /// NVFP4 weights, decoded in registers for wgmma.

@@ -6,10 +6,12 @@
 
 pub mod kernels;
 mod output;
+mod streaming;
 mod tiles;
 
 pub use output::{Activation, Bias, EpilogueKind, Factor, Heads, Output, Term};
-pub use tiles::{Consumers, DequantizingTile, MmaTile, StreamingTile, WgmmaTile};
+pub use streaming::{FoldedNorm, StreamingLayout, StreamingParams, StreamingTile};
+pub use tiles::{Consumers, DequantizingTile, MmaTile, WgmmaTile};
 
 use super::nvfp4::Nvfp4Matrix;
 use super::swizzle::PANEL_COLUMNS;
@@ -58,7 +60,7 @@ params! {
         pub last_band: Divisor,
         pub full_bands: u32,
         /// 1 if a persistent CTA walks K backwards on every other tile, and else 0.
-        pub alternates: u32,
+        pub serpentine_k: u32,
     }
 
     /// One slot of 16-bit weights.
@@ -114,36 +116,6 @@ params! {
         pub unused: u32,
     }
 
-    /// An RMSNorm of A that the streaming kernel applies itself.
-    pub struct FoldedNorm {
-        /// K weights of A's type, at a multiple of 16 bytes. It is zero if there is no norm.
-        pub weights: u64,
-        pub eps: f32,
-        pub inverse_k: f32,
-        /// Whether the weights have an offset of 1, rather than 0.
-        pub adds_one: u32,
-        pub unused: u32,
-    }
-
-    /// Rows of A and of the weights are 16-byte aligned and under 4 GiB apart. K is a positive multiple of 8.
-    pub struct StreamingParams {
-        pub a: Matrix,
-        pub weights: [DenseSlot; 2],
-        pub output: Output,
-        pub norm: FoldedNorm,
-        pub heads: Heads,
-        pub m: u32,
-        pub k: u32,
-        /// The columns that are computed, each for both slots.
-        pub columns: u32,
-        /// The slots take turns at runs of this many rows of weights: column `c` is row `c + c / run * run` of each.
-        pub run: Divisor,
-        /// Whether the weights may be read before the launch ahead has ended.
-        pub reads_weights_early: u32,
-        /// Where along K a CTA lets the next launch start.
-        pub trigger_k: u32,
-    }
-
     /// Copies A into the order in which the dequantising main loop decodes weights, padding K with zeros.
     pub struct StageParams {
         /// A 16-bit A has only values.
@@ -171,18 +143,17 @@ params! {
     }
 }
 
+impl Schedule {
+    #[inline(always)]
+    pub const fn is_grouped(&self) -> bool {
+        self.offsets != 0
+    }
+}
+
 impl QuantizedSlot {
     /// The address of the first scale of a row.
     #[inline(always)]
     pub const fn scale_row(&self, group: u32, row: u32) -> u64 {
         self.matrix.scale_row(group, self.first_scale_row + row * self.scale_row_step)
-    }
-}
-
-impl StreamingParams {
-    /// The row that column `column` is in each slot of weights.
-    #[inline(always)]
-    pub const fn row_of(&self, column: u32) -> u32 {
-        column + self.run.quotient(column) * self.run.get()
     }
 }

@@ -1,7 +1,7 @@
 //! The GEMM kernels' tiles, and the resources that follow from them. A tile's columns count once for both slots.
 
 use crate::abi::swizzle::PANEL_ROW_BYTES;
-use crate::abi::{Bounds, Dtype, HOPPER_SHARED_BYTES, inbox_bytes, ring_bytes};
+use crate::abi::{Bounds, HOPPER_SHARED_BYTES, inbox_bytes, ring_bytes};
 
 /// How the consumer warpgroups of the wgmma kernel share its tiles.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -35,6 +35,11 @@ impl WgmmaTile {
         }
     }
 
+    /// The consumer warps that read each stage, and so must release it.
+    pub const fn warps_per_stage(self) -> u32 {
+        4 * self.warpgroups() / self.slabs()
+    }
+
     pub const fn bounds(self) -> Bounds {
         let Self { rows, columns, .. } = self;
         assert!(rows.is_multiple_of(64), "a warpgroup computes 64 rows");
@@ -52,7 +57,7 @@ impl WgmmaTile {
     }
 
     /// Whether it has the registers for a linear layer's epilogue.
-    pub const fn takes_linear(self) -> bool {
+    pub const fn has_linear_epilogue(self) -> bool {
         self.slabs() == 1
     }
 
@@ -170,61 +175,5 @@ impl DequantizingTile {
 
     pub const fn shared_bytes(self) -> u32 {
         self.shared_bytes_for(self.max_warps)
-    }
-}
-
-/// The tile of the streaming kernel: all of at most `tokens` rows of A, by `columns`. The launch chooses how many warps
-/// share its K.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct StreamingTile {
-    pub tokens: u32,
-    pub columns: u32,
-    /// Stages in each warp's ring.
-    pub stages: u32,
-}
-
-impl StreamingTile {
-    pub const MAX_WARPS: u32 = 8;
-    /// A stage is eight vectors of 16 bytes for each lane.
-    pub const STAGE_BYTES: u32 = 8 * 16 * 32;
-
-    /// The elements of K in a stage.
-    pub const fn k_tile(self) -> u32 {
-        Self::STAGE_BYTES / (4 * self.columns)
-    }
-
-    /// Whether there are registers to load the tokens a K tile ahead, and what the epilogue needs before the main loop.
-    pub const fn loads_ahead(self) -> bool {
-        self.tokens <= 16
-    }
-
-    /// Whether the kernel can apply an RMSNorm to A. In f16, an element times its weight could overflow before its row
-    /// is divided by the RMS. The tile with the most tokens in a K tile has no registers for the weights.
-    pub const fn folds_norm(self, dtype: Dtype) -> bool {
-        matches!(dtype, Dtype::Bf16) && self.tokens * self.k_tile() <= 2048
-    }
-
-    /// A token's partial results from one warp: a pair of f32 for each column, and then its sum of squares. The
-    /// padding keeps rows in different banks.
-    pub const fn partial_row_bytes(self) -> u32 {
-        8 * self.columns + 16
-    }
-
-    /// Two CTAs fit an SM, so that one launch can start under another.
-    pub const fn bounds(self) -> Bounds {
-        assert!(self.tokens.is_multiple_of(8) && matches!(self.columns, 8 | 16 | 32));
-        assert!(
-            self.tokens * self.partial_row_bytes() <= self.shared_bytes_for(1),
-            "a ring holds its warp's results"
-        );
-        Bounds { threads: 32 * Self::MAX_WARPS, blocks: 2 }
-    }
-
-    pub const fn shared_bytes_for(self, warps: u32) -> u32 {
-        warps * self.stages * Self::STAGE_BYTES
-    }
-
-    pub const fn shared_bytes(self) -> u32 {
-        self.shared_bytes_for(Self::MAX_WARPS)
     }
 }

@@ -1,4 +1,4 @@
-//! The interface of the probes: small kernels that the suite runs on both a card and the simulator.
+//! The interface of the probes: small kernels that the tests run on both a GPU and the simulator.
 
 pub mod kernels;
 
@@ -6,13 +6,13 @@ use super::TensorMap;
 
 /// The names of probes start with this, and the library does not list them.
 pub const PREFIX: &str = "probe_";
-/// Threads in a block: one warpgroup.
+/// Threads in a CTA: one warpgroup.
 pub const THREADS: u32 = 128;
-/// Blocks in the grid: one cluster, where the probe needs one.
+/// CTAs in the grid: one cluster, where the probe needs one.
 pub const BLOCKS: u32 = 2;
 /// The most records that a thread makes.
 pub const RECORDS: u32 = 96;
-/// The size of the input, of the scratch buffer, and of a block's shared memory.
+/// The size of the input, of the scratch buffer, and of a CTA's shared memory.
 pub const BYTES: u32 = 32 * 1024;
 /// [`Record::places`] for a value that is not a float.
 pub const BITS: u32 = u32::MAX;
@@ -41,7 +41,7 @@ params! {
         pub padding: [u32; 13],
     }
 
-    /// A result, and how closely card and simulator must agree on it.
+    /// A result, and how closely GPU and simulator must agree on it.
     pub struct Record {
         pub value: u32,
         /// The probe's source line that made it.

@@ -16,7 +16,7 @@ use crate::attention::softmax::{Rescale, Softmax};
 use crate::attention::task::{SharedTask, Task};
 use crate::tile::compiler::zero_varying_with;
 use crate::tile::{
-    Accumulator, Barrier, Consumer, Float16, InFlight, Operand, PingPong, SharedTile, Slot, Team, Warp,
+    Accumulator, Barrier, Consumer, Float16, InFlight, Operand, PingPong, SharedTile, StageRef, Team, Warp,
     Warpgroup, Width,
 };
 
@@ -57,6 +57,7 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
         softmax_ping_pong.wait();
         let rescale = softmax.update(warp, &p.scoring, scores);
         scores.fence();
+        // The sum only keeps the pass behind the exponentials.
         softmax_ping_pong.pass_after(softmax.lane_sum());
         rescale
     };
@@ -73,7 +74,7 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
     queries.wait_for_next();
     let k = keys.wait();
     mma_ping_pong.wait();
-    let first_scores = queries.times_transposed(warpgroup, k, Accumulator::ZERO);
+    let first_scores = queries.start_qk(warpgroup, k, Accumulator::ZERO);
     if warpgroup.index() == 0 {
         // SAFETY: there is a task, so the warp that loads V is the barrier's other party.
         unsafe { Barrier::FirstTiles.arrive(FIRST_TILES_THREADS) };
@@ -101,7 +102,7 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
 
         // O += P V for the previous tile. A task's first tile overwrites O instead.
         let accumulator = warpgroup.hand_over(output);
-        let start_output = #[inline(always)]
+        let start_pv = #[inline(always)]
         || {
             let v = values.wait();
             (v, warpgroup.mma_ab_add_if(accumulator, !previous.opens_task, &probabilities, *v))
@@ -110,8 +111,8 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
             // Start S = Q Kᵀ for this tile, and behind it the previous tile's P V.
             let k = keys.wait();
             mma_ping_pong.wait();
-            let next_scores = queries.times_transposed(warpgroup, k, scores);
-            let (v, next_output) = start_output();
+            let next_scores = queries.start_qk(warpgroup, k, scores);
+            let (v, next_output) = start_pv();
             mma_ping_pong.pass();
 
             // This tile's softmax runs under that P V.
@@ -123,7 +124,7 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
             (v, next_output, update_softmax(&mut softmax, &mut scores))
         } else {
             // The stream has ended, and only the last P V is left.
-            let (v, next_output) = start_output();
+            let (v, next_output) = start_pv();
             (v, next_output, Rescale::NONE)
         };
         // This wait stands after the branch, so that it begins a basic block. In the same block as the softmax, ptxas
@@ -132,7 +133,8 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
         values.release(v);
 
         // O is now complete if its task has ended. Otherwise it follows this tile's new running maximum.
-        if tile.opens_task {
+        let previous_task_has_ended = tile.opens_task;
+        if previous_task_has_ended {
             tasks.close(&previous, &previous_softmax, &mut output);
         } else {
             rescale.apply(&mut output);
@@ -145,21 +147,21 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
 /// A place in the stream of key tiles. A task's tiles come from its last keys to its first.
 #[derive(Clone, Copy)]
 struct KeyTile {
-    task: Slot<SharedTask>,
+    task: StageRef<SharedTask>,
     /// False past the last task.
     exists: bool,
     /// Whether it is the first of its task to be computed. This is also true past the last task.
     opens_task: bool,
     first_key: u32,
     /// Where the task's keys start.
-    lowest_key: u32,
+    task_start: u32,
     mask: Mask,
 }
 
 impl KeyTile {
     #[inline(always)]
     fn closes_task(&self) -> bool {
-        self.first_key == self.lowest_key
+        self.first_key == self.task_start
     }
 
     #[inline(always)]
@@ -179,22 +181,22 @@ struct Tasks<'a> {
 impl Tasks<'_> {
     /// A task, and the first of this warp's rows in its sequence.
     #[inline(always)]
-    fn read(&self, slot: Slot<SharedTask>) -> (Task, u32) {
-        let task = slot.read();
+    fn read(&self, stage: StageRef<SharedTask>) -> (Task, u32) {
+        let task = stage.read();
         (task, task.item.tile * self.shape.rows + 16 * self.warp.index())
     }
 
     /// Waits for the next task, and gives its first key tile.
     #[inline(always)]
     fn open_next(&mut self) -> KeyTile {
-        let slot = self.ring.wait();
-        let (task, first_row) = self.read(slot);
+        let stage = self.ring.wait();
+        let (task, first_row) = self.read(stage);
         KeyTile {
-            task: slot,
+            task: stage,
             exists: task.exists(),
             opens_task: true,
             first_key: last_key_tile(self.shape, task.keys),
-            lowest_key: task.keys.start,
+            task_start: task.keys.start,
             mask: Mask::new(self.p, &task, first_row, 16),
         }
     }
@@ -222,7 +224,7 @@ impl Tasks<'_> {
 /// The current task's Q. Where there are registers to spare it moves into them, and otherwise it stays in its stage.
 struct Queries<T, const R: usize, const D: usize> {
     ring: Consumer<SharedTile<T, R, D>>,
-    stage: Slot<SharedTile<T, R, D>>,
+    stage: StageRef<SharedTile<T, R, D>>,
     registers: Operand<T, D>,
     in_registers: bool,
     warp: Warp,
@@ -249,23 +251,23 @@ impl<T: Float16, const R: usize, const D: usize> Queries<T, R, D> {
         }
     }
 
-    /// Starts `Q Kᵀ` for the warpgroup's 64 rows, in the registers of the `spent` scores.
+    /// Starts `Q Kᵀ` for the warpgroup's 64 rows, reusing the registers of `old_scores`.
     #[inline(always)]
-    fn times_transposed<const N: usize>(
+    fn start_qk<const N: usize>(
         &self,
         warpgroup: Warpgroup,
-        k: Slot<SharedTile<T, N, D>>,
-        spent: Accumulator<N>,
+        k: StageRef<SharedTile<T, N, D>>,
+        old_scores: Accumulator<N>,
     ) -> InFlight<Accumulator<N>, N>
     where
         [[f32; 8]; N]: Width,
     {
         if self.in_registers {
-            return warpgroup.mma_abt_over(spent, &self.registers, *k);
+            return warpgroup.mma_abt_over(old_scores, &self.registers, *k);
         }
         // SAFETY: the tile has 64 rows for each consumer warpgroup.
         let own_rows = unsafe { self.stage.rows::<4>(64 * warpgroup.index() + zero_varying_with(k.index)) };
-        warpgroup.mma_abt_over(spent, &own_rows, *k)
+        warpgroup.mma_abt_over(old_scores, &own_rows, *k)
     }
 
     /// Gives Q's stage back if it is no longer needed, now that the scores of `tile` are complete.

@@ -13,11 +13,12 @@ use super::task::SharedTask;
 use crate::abi::attention::{WgmmaParams, WgmmaTile};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::thread;
-use crate::tile::compiler::lay_out_after_producer;
-use crate::tile::{Cta, Float16, Ring, SharedMemory, SharedTile, Team, Vectors, Warp, Width};
+use crate::tile::compiler::place_code_after_producers;
+use crate::tile::{BarriersOnly, Cta, Float16, Ring, SharedMemory, SharedTile, Team, Warp, Width};
 
 const PRODUCER_WARPS: u32 = 4;
-/// The threads that meet at `Barrier::FirstTiles`: the first consumer warpgroup, and the warp that loads V.
+/// The threads that meet at `Barrier::FirstTiles`: the first consumer warpgroup, and the warp that loads V. That warp
+/// waits there, so that the first V does not compete for memory with the first Q and K, which are needed sooner.
 const FIRST_TILES_THREADS: u32 = 128 + 32;
 
 /// What all warps of a CTA know. `D`, `R` and `N` are the head size, the rows of a query tile and the keys of a key
@@ -30,8 +31,8 @@ struct Pipeline<'a, T, const D: usize, const R: usize, const N: usize> {
     keys: Ring<SharedTile<T, N, D>>,
     values: Ring<SharedTile<T, N, D>>,
     tasks: Ring<SharedTask>,
-    /// Only an mbarrier. The warp that loads V waits on it for a tile that it must tidy before the consumers see it.
-    untidy_values: Ring<Vectors<0>>,
+    /// The warp that loads V waits here for a tile whose unused rows it must zero before the consumers see it.
+    value_fixup: Ring<BarriersOnly>,
 }
 
 impl<'a, T: Float16, const D: usize, const R: usize, const N: usize> Pipeline<'a, T, D, R, N> {
@@ -45,7 +46,7 @@ impl<'a, T: Float16, const D: usize, const R: usize, const N: usize> Pipeline<'a
         Self {
             tile,
             p,
-            untidy_values: Ring::new(memory.array(1), memory),
+            value_fixup: Ring::new(memory.array(1), memory),
             tasks: Ring::new(tasks, memory),
             queries: Ring::new(queries, memory),
             keys: Ring::new(keys, memory).with_multicast(p.multicasts(tile)),
@@ -53,7 +54,7 @@ impl<'a, T: Float16, const D: usize, const R: usize, const N: usize> Pipeline<'a
         }
     }
 
-    /// Sets up the rings' barriers, and posts the first task.
+    /// Sets up the rings' barriers, and marks the first task's stage as full. That task is written before the rings are published.
     ///
     /// # Safety
     /// One warp calls it. The rings are published after it, and after the first task has been written.
@@ -63,7 +64,7 @@ impl<'a, T: Float16, const D: usize, const R: usize, const N: usize> Pipeline<'a
         if warp.elect() {
             // SAFETY: one thread comes here, before the rings are published.
             unsafe {
-                self.untidy_values.init(1);
+                self.value_fixup.init(1);
                 // The warps that load K and V read the tasks too.
                 self.tasks.init(consumer_warps + 2);
                 self.queries.init(consumer_warps);
@@ -125,13 +126,13 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
     // contract names, and all of them go through the same tasks and key tiles in the same order.
     unsafe {
         if warp.index() >= PRODUCER_WARPS {
-            lay_out_after_producer();
+            place_code_after_producers();
             match tile.consumers() {
                 1 => thread::setmaxnreg_inc::<216>(),
                 2 => thread::setmaxnreg_inc::<232>(),
                 _ => thread::setmaxnreg_inc::<160>(),
             }
-            consumer::run(pipeline, warp.after(PRODUCER_WARPS));
+            consumer::run(pipeline, warp.numbered_after(PRODUCER_WARPS));
         } else {
             match tile.consumers() {
                 1 | 2 => thread::setmaxnreg_dec::<40>(),

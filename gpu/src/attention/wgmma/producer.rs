@@ -101,9 +101,9 @@ pub unsafe fn load_key_tiles<T: Float16, const D: usize, const R: usize, const N
     let (ring, map) =
         if is_v { (pipeline.values, maps.generic(V_MAP)) } else { (pipeline.keys, maps.generic(K_MAP)) };
     // SAFETY: this warp alone fills its ring, and releases each task after the task's last tile. Only the warp for V
-    // uses `untidy_values`, where it waits for its own copy before it starts another, so no release is needed.
+    // uses `value_fixup`, where it waits for its own copy before it starts another, so no release is needed.
     let (mut ring, mut tasks, mut untidy) =
-        unsafe { (ring.producer(), pipeline.tasks.consumer(warp), pipeline.untidy_values.consumer(warp)) };
+        unsafe { (ring.producer(), pipeline.tasks.consumer(warp), pipeline.value_fixup.consumer(warp)) };
 
     let (mut posted, mut keys_done) = (tasks.wait(), 0);
     // The first V is not needed yet, and across the whole GPU it would compete with the first K for memory.

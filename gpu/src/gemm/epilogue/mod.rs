@@ -93,6 +93,13 @@ fn gated(activation: &Activation, gate: f32, up: f32) -> f32 {
     gate * sigmoid * (up + activation.up_offset)
 }
 
+/// Marks a branch that is not the gated SiLU's, so that that one's code follows the main loop. A short kernel runs its
+/// epilogue only once, and would otherwise wait for each jump's instructions to come from memory.
+#[inline(always)]
+fn place_code_last() {
+    core::hint::cold_path();
+}
+
 /// How many elements of C the two accumulators of a column become.
 #[inline(always)]
 pub fn results(output: &Output) -> u32 {

@@ -3,7 +3,7 @@
 //! The accumulators are only ever read here, a pair at a time. If a branch or a loop changed them, ptxas would copy
 //! them out of the registers that wgmma needs, and the larger tiles would spill.
 
-use super::{Epilogue, gated, store_elements};
+use super::{Epilogue, gated, place_code_last, store_elements};
 use crate::abi::gemm::EpilogueKind;
 use crate::abi::{Dtype, FloatType, Matrix};
 use crate::ptx::global;
@@ -113,14 +113,17 @@ impl<'a, const W: usize> WarpRows<'a, W> {
                 self.store_packed(column, fragments);
             }
         };
-        if schedule.splits.get() > 1 {
+        let is_split = schedule.splits.get() > 1;
+        if !(is_split || may_be_linear && output.kind.is(EpilogueKind::Linear)) {
+            return store(self.column, self.apply_gate(accumulators));
+        }
+        place_code_last();
+        if is_split {
             self.store_partial(accumulators);
-        } else if !(may_be_linear && output.kind.is(EpilogueKind::Linear)) {
-            store(self.column, self.apply_gate(accumulators));
-        } else if self.is_linear_in_pairs::<T>() {
+        } else if self.is_usual_linear::<T>() {
             for slot in 0..2 {
                 let column = self.column + slot as u32 * output.slot_distance;
-                store(column, self.linear_in_pairs::<T>(column, &accumulators[slot]));
+                store(column, self.usual_linear::<T>(column, &accumulators[slot]));
             }
         } else if self.is_plain_f32() {
             for slot in 0..2 {
@@ -139,6 +142,7 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         if output.kind.is(EpilogueKind::Silu) {
             return gate.zip(up, |gate, up| factors.silu(gate, up)).packed(dtype);
         }
+        place_code_last();
         let (biases, mut fragments) =
             ([self.biases(0, self.column), self.biases(1, self.column)], [[0; 4]; W]);
         for fragment in 0..W {
@@ -161,20 +165,20 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         fragments
     }
 
-    /// Whether C and any residual have the operands' type, and the residual can be read a pair at a time.
+    /// Whether C and any residual have the operands' type, and the residual can be read 16 bytes at a time.
     #[inline(always)]
-    fn is_linear_in_pairs<T: Float16>(&self) -> bool {
+    fn is_usual_linear<T: Float16>(&self) -> bool {
         let output = self.epilogue.output;
-        let residual_in_pairs = (output.residual_type.get().narrow() == Some(T::DTYPE))
-            & (output.residual.alignment() >= 4)
-            & output.n.is_multiple_of(2);
+        let residual_is_aligned = (output.residual_type.get().narrow() == Some(T::DTYPE))
+            & (output.residual.alignment() == 16)
+            & output.n.is_multiple_of(8);
         (output.c_type.get().narrow() == Some(T::DTYPE))
-            & ((output.residual.address == 0) | residual_in_pairs)
+            & ((output.residual.address == 0) | residual_is_aligned)
     }
 
     /// A linear layer's results for the slot that starts at `column`, rounded to `T`.
     #[inline(always)]
-    fn linear_in_pairs<T: Float16>(&self, column: u32, products: &Accumulator<W>) -> [[u32; 4]; W] {
+    fn usual_linear<T: Float16>(&self, column: u32, products: &Accumulator<W>) -> [[u32; 4]; W] {
         if self.epilogue.output.biases[0].address == 0 {
             self.linear_with_bias::<T>(column, products, |_| [NO_BIAS; 2])
         } else {
@@ -195,16 +199,34 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         products: &Accumulator<W>,
         bias: impl Fn(usize) -> [f32; 2],
     ) -> [[u32; 4]; W] {
-        let residuals = [self.residual_row(0, column), self.residual_row(1, column)];
-        let (factor, mut results) = (self.epilogue.factors.0[0], Accumulator::<W>::ZERO);
-        for group in 0..Accumulator::<W>::GROUPS {
-            let bias = bias(group);
-            for row in 0..2 {
-                let (address, exists) =
-                    (residuals[row].address + 16 * group as u64, 8 * (group as u32) < residuals[row].columns);
-                // SAFETY: the pair is aligned and in the residual, and only this warp may write it.
-                let residual = unpack(T::DTYPE, unsafe { global::ld_u32_or(address, exists, 0) });
-                results.set_pair(row, group, linear(products.pair(row, group), factor, bias, residual));
+        let Epilogue { output, tile, factors, .. } = self.epilogue;
+        let (row, column) = (self.row + chunk_row(), column + chunk_column());
+        let address = global::base(output.residual.row(tile.batch, row) + 2 * column as u64);
+        let columns = if (output.residual.address != 0) & tile.owns_row(row) {
+            output.n.saturating_sub(column)
+        } else {
+            0
+        };
+        let (mut chunks, mut results) = ([[0; 4]; W], Accumulator::<W>::ZERO);
+        for fragment in 0..W {
+            // SAFETY: the chunk is aligned and in the residual, and only this warp may write it.
+            chunks[fragment] = unsafe {
+                global::ld_v4_or_zero(address + 32 * fragment as u64, 16 * (fragment as u32) < columns)
+            };
+        }
+        for fragment in 0..W {
+            // The transposition is its own inverse.
+            let pairs = self.warp.row_chunk(chunks[fragment]);
+            for group in 2 * fragment..2 * fragment + 2 {
+                let bias = bias(group);
+                for row in 0..2 {
+                    let residual = unpack(T::DTYPE, pairs[group % 2 * 2 + row]);
+                    results.set_pair(
+                        row,
+                        group,
+                        linear(products.pair(row, group), factors.0[0], bias, residual),
+                    );
+                }
             }
         }
         results.packed(T::DTYPE)
@@ -305,14 +327,6 @@ impl<'a, const W: usize> WarpRows<'a, W> {
             loaded[i] = if bias.address != 0 { value } else { NO_BIAS };
         }
         Biases { warp: self.warp, loaded }
-    }
-
-    /// [`Self::lane_row`] of a 16-bit residual, which has no columns if there is none.
-    #[inline(always)]
-    fn residual_row(&self, lower: usize, column: u32) -> LaneRow {
-        let residual = &self.epilogue.output.residual;
-        let row = self.lane_row(residual, 2, lower, column);
-        LaneRow { columns: if residual.address != 0 { row.columns } else { 0 }, ..row }
     }
 
     #[inline(always)]

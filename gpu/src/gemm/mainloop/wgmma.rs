@@ -1,8 +1,9 @@
 //! The 16-bit GEMM on Hopper: persistent and warp-specialised.
 //!
-//! One producer warp loads K tiles of A and of both slots of weights by TMA, into a ring of stages. The consumer
-//! warpgroups multiply them. The two slots lie one above the other in a stage, so one wgmma covers both, and the two
-//! accumulators of a column end up in the same thread.
+//! It multiplies A by two *slots* of weights at once: the gate and up of a gated MLP, or the two halves of a linear
+//! layer. One producer warp loads K tiles of all three by TMA, into a ring of stages, and the consumer warpgroups
+//! multiply them. The slots lie one above the other in a stage, so one wgmma covers both, and the two accumulators of a
+//! column end up in the same thread.
 
 use core::mem::offset_of;
 
@@ -13,9 +14,9 @@ use crate::gemm::epilogue::{Epilogue, WarpRows};
 use crate::gemm::schedule::{Tile, Tiles};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::{thread, tma};
-use crate::tile::compiler::{lay_out_after_producer, rolled};
+use crate::tile::compiler::{place_code_after_producers, rolled};
 use crate::tile::{
-    Accumulator, Array, Barrier, Consumer, Cta, Float16, PingPong, Ring, SharedMemory, SharedTile, Slot,
+    Accumulator, Array, Barrier, Consumer, Cta, Float16, PingPong, Ring, SharedMemory, SharedTile, StageRef,
     StoreBuffer, Team, Warp, Warpgroup, Width, shared_struct,
 };
 
@@ -24,39 +25,42 @@ const WEIGHT_MAPS: [usize; 2] =
     [offset_of!(WgmmaParams, weights), offset_of!(WgmmaParams, weights) + size_of::<TensorMap>()];
 const C_MAP: usize = offset_of!(WgmmaParams, c);
 
+/// The fragments of 16 along K in a stage.
+const K_FRAGMENTS: usize = K_TILE as usize / 16;
 /// The warps before the consumers. The first is the producer, and the others only give up their registers.
 const PRODUCER_WARPS: u32 = 4;
 
 shared_struct! {
     /// One K tile of the operands.
-    struct Stage<T: Float16; const M: usize, const BOTH: usize> {
-        a: SharedTile<T, M, 4>,
+    struct Stage<T: Float16; const M: usize, const MMA_N: usize> {
+        a: SharedTile<T, M, K_FRAGMENTS>,
         /// Slot 0's rows, then slot 1's.
-        weights: SharedTile<T, BOTH, 4>,
+        weights: SharedTile<T, MMA_N, K_FRAGMENTS>,
     }
 }
 
 /// What the producer and the consumers both know.
-struct Kernel<'a, T: Float16, const M: usize, const N: usize, const BOTH: usize> {
+struct Kernel<'a, T: Float16, const M: usize, const N: usize, const MMA_N: usize> {
     shape: WgmmaTile,
     p: &'a WgmmaParams,
     maps: ParamAddress,
-    ring: Ring<Stage<T, M, BOTH>>,
+    ring: Ring<Stage<T, M, MMA_N>>,
     /// One for each consumer warp.
     store_buffers: Array<StoreBuffer<N>>,
 }
 
-/// The kernel. A tile is `M` by `N` fragments, `BOTH` is twice `N`, and a consumer has `SLABS` times 64 rows.
+/// The kernel. A tile is `16 * M` rows by `16 * N` columns, so a wgmma over both slots is `MMA_N = 2 * N` fragments
+/// wide. A consumer issues one for each of its `SLABS` slabs of 64 rows.
 ///
 /// # Safety
 /// Launched as planned.
 #[inline(always)]
-pub unsafe fn run<T: Float16, const M: usize, const N: usize, const BOTH: usize, const SLABS: usize>(
+pub unsafe fn run<T: Float16, const M: usize, const N: usize, const MMA_N: usize, const SLABS: usize>(
     shape: WgmmaTile,
     p: &WgmmaParams,
     maps: ParamAddress,
 ) where
-    [[f32; 8]; BOTH]: Width,
+    [[f32; 8]; MMA_N]: Width,
 {
     // SAFETY: every branch below that holds a collective call depends only on the warp's index and on its tiles.
     let (cta, warp) = unsafe { (Cta::current(), Warp::current()) };
@@ -64,7 +68,7 @@ pub unsafe fn run<T: Float16, const M: usize, const N: usize, const BOTH: usize,
     let stages = memory.array(shape.stages());
     let store_buffers = memory.array(if shape.stores_by_tma() { 4 * shape.warpgroups() } else { 0 });
     let kernel =
-        Kernel::<T, M, N, BOTH> { shape, p, maps, ring: Ring::new(stages, &mut memory), store_buffers };
+        Kernel::<T, M, N, MMA_N> { shape, p, maps, ring: Ring::new(stages, &mut memory), store_buffers };
 
     if warp.index() == 0 && warp.elect() {
         // SAFETY: those are the parameters' tensor maps, and one thread sets the ring up before it is published.
@@ -72,7 +76,7 @@ pub unsafe fn run<T: Float16, const M: usize, const N: usize, const BOTH: usize,
             tma::prefetch_map(maps.generic(A_MAP));
             tma::prefetch_map(maps.generic(WEIGHT_MAPS[0]));
             tma::prefetch_map(maps.generic(WEIGHT_MAPS[1]));
-            kernel.ring.init(4 * shape.warpgroups() / shape.slabs());
+            kernel.ring.init(shape.warps_per_stage());
         }
     }
     // SAFETY: the ring has no multicast.
@@ -85,14 +89,14 @@ pub unsafe fn run<T: Float16, const M: usize, const N: usize, const BOTH: usize,
     unsafe {
         let tiles = Tiles::new(&p.schedule, warp);
         if warp.index() >= PRODUCER_WARPS {
-            lay_out_after_producer();
+            place_code_after_producers();
             match shape.warpgroups() {
                 2 => thread::setmaxnreg_inc::<232>(),
                 3 => thread::setmaxnreg_inc::<152>(),
                 5 => thread::setmaxnreg_inc::<88>(),
                 _ => {}
             }
-            kernel.consume::<SLABS>(warp.after(PRODUCER_WARPS), tiles);
+            kernel.consume::<SLABS>(warp.numbered_after(PRODUCER_WARPS), tiles);
         } else {
             if shape.warpgroups() > 1 {
                 thread::setmaxnreg_dec::<40>();
@@ -104,9 +108,9 @@ pub unsafe fn run<T: Float16, const M: usize, const N: usize, const BOTH: usize,
     }
 }
 
-impl<T: Float16, const M: usize, const N: usize, const BOTH: usize> Kernel<'_, T, M, N, BOTH>
+impl<T: Float16, const M: usize, const N: usize, const MMA_N: usize> Kernel<'_, T, M, N, MMA_N>
 where
-    [[f32; 8]; BOTH]: Width,
+    [[f32; 8]; MMA_N]: Width,
 {
     /// The producer: fills a stage for each K tile of each tile.
     ///
@@ -127,7 +131,7 @@ where
                 }
             }
             // The next tile then starts at the end of K where this one stopped, which is the freshest in L2.
-            backwards ^= self.p.schedule.alternates != 0;
+            backwards ^= self.p.schedule.serpentine_k != 0;
         }
         tiles.report_bad_offsets();
     }
@@ -137,7 +141,7 @@ where
     /// # Safety
     /// One thread calls it, with a stage that it has acquired.
     #[inline(always)]
-    unsafe fn load(&self, stage: Slot<Stage<T, M, BOTH>>, tile: &Tile, k: u32) {
+    unsafe fn load(&self, stage: StageRef<Stage<T, M, MMA_N>>, tile: &Tile, k: u32) {
         let (shape, a_rows) = (self.shape, self.p.a_rows);
         // SAFETY: TMA keeps within the maps, and always delivers whole boxes, so the stage gets the bytes it expects.
         unsafe {
@@ -159,29 +163,30 @@ where
     /// Launched as planned. Every consumer warp calls it, numbered from 0, after the ring is published.
     #[inline(always)]
     unsafe fn consume<const SLABS: usize>(&self, warp: Warp, tiles: Tiles) {
-        let alternate = self.shape.consumers == Consumers::PingPong;
+        let is_ping_pong = self.shape.consumers == Consumers::PingPong;
         // SAFETY: the producer walks the same tiles, so it fills every stage that is waited for, and `multiply` releases
         // a stage only after its MMA has ended. The ping-pong lets a warpgroup start only when every earlier stage has
         // been full, so one that skipped some cannot mistake a barrier's phase.
         let (warpgroup, mut ring) = unsafe { (Warpgroup::of(warp), self.ring.consumer(warp)) };
         // SAFETY: the two warpgroups take the tiles alternately, and `multiply` waits and passes once.
-        let ping_pong = unsafe { PingPong::new(warpgroup, if alternate { 2 } else { 1 }) };
-        let own_rows = if alternate { 0 } else { 64 * warpgroup.index() };
+        let ping_pong = unsafe { PingPong::new(warpgroup, if is_ping_pong { 2 } else { 1 }) };
+        let row_offset = if is_ping_pong { 0 } else { 64 * warpgroup.index() };
         let mut next_warpgroup = 0;
 
         ping_pong.start();
-        if !alternate {
+        if !is_ping_pong {
             self.clear_unloaded_rows(warp, warpgroup);
         }
         for tile in tiles {
-            let first_row = self.first_loaded_row(&tile) + own_rows;
-            if alternate {
+            let first_row = self.first_loaded_row(&tile) + row_offset;
+            if is_ping_pong {
+                let owner = next_warpgroup;
                 next_warpgroup ^= 1;
-                if next_warpgroup == warpgroup.index() {
+                if owner != warpgroup.index() {
                     ring.skip(tile.k_tiles);
                     continue;
                 }
-            } else if self.p.schedule.offsets != 0 && first_row >= tile.row_end {
+            } else if self.p.schedule.is_grouped() && first_row >= tile.row_end {
                 // A group's last tile is often half empty, and then this warpgroup only frees the stages. Without
                 // groups it multiplies anyway, because CTAs that keep in step share their weights in L2.
                 for _ in 0..tile.k_tiles {
@@ -205,11 +210,11 @@ where
                     )
                 }
             };
-            if self.shape.takes_linear() {
+            if self.shape.has_linear_epilogue() {
                 rows(0).prefetch_residual();
             }
             let accumulators =
-                Self::multiply::<SLABS>(warpgroup, &mut ring, ping_pong, own_rows, tile.k_tiles);
+                Self::multiply::<SLABS>(warpgroup, &mut ring, ping_pong, row_offset, tile.k_tiles);
             for slab in 0..SLABS {
                 self.store(warp, rows(slab), &accumulators[slab]);
             }
@@ -222,13 +227,13 @@ where
     #[inline(always)]
     fn multiply<const SLABS: usize>(
         warpgroup: Warpgroup,
-        ring: &mut Consumer<Stage<T, M, BOTH>>,
+        ring: &mut Consumer<Stage<T, M, MMA_N>>,
         ping_pong: PingPong,
-        own_rows: u32,
+        row_offset: u32,
         k_tiles: u32,
-    ) -> [Accumulator<BOTH>; SLABS] {
+    ) -> [Accumulator<MMA_N>; SLABS] {
         // SAFETY: the warpgroup's rows lie within the tile.
-        let a = |stage: Slot<Stage<T, M, BOTH>>| unsafe { stage.a.slabs::<SLABS>(own_rows) };
+        let a = |stage: StageRef<Stage<T, M, MMA_N>>| unsafe { stage.a.slabs::<SLABS>(row_offset) };
 
         ping_pong.wait();
         let mut previous = ring.wait();
@@ -248,13 +253,13 @@ where
 
     /// Applies the epilogue to a warp's rows. Where it can, C leaves by a TMA store that overlaps the next tile.
     #[inline(always)]
-    fn store(&self, warp: Warp, rows: WarpRows<N>, accumulator: &Accumulator<BOTH>) {
+    fn store(&self, warp: Warp, rows: WarpRows<N>, accumulator: &Accumulator<MMA_N>) {
         let by_tma = self.shape.stores_by_tma() && self.p.store_by_tma != 0 && rows.owns_all();
         rows.store_with::<T>(
-            self.shape.takes_linear(),
+            self.shape.has_linear_epilogue(),
             &[accumulator.columns(0), accumulator.columns(N)],
             #[inline(always)]
-            |corner, fragments| {
+            |coordinates, fragments| {
                 if by_tma {
                     // SAFETY: the buffer and all 16 rows are this warp's, and `consume` waits for the store at its end.
                     unsafe {
@@ -262,7 +267,7 @@ where
                             warp,
                             fragments,
                             self.maps.generic(C_MAP),
-                            corner,
+                            coordinates,
                         )
                     };
                 }
@@ -272,7 +277,8 @@ where
         warp.sync();
     }
 
-    /// The row of A at the top of a stage. The last tile moves up to end with A, and stores only its own rows.
+    /// The row of A at the top of a stage. The last tile is shifted up until its last row is A's last, because TMA is
+    /// slow to fill rows with zeros. It stores only the rows that are its own.
     #[inline(always)]
     fn first_loaded_row(&self, tile: &Tile) -> u32 {
         tile.row.min(self.p.schedule.m.saturating_sub(self.p.a_rows))

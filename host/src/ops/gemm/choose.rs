@@ -3,8 +3,8 @@
 use std::cell::RefCell;
 
 use ferrofuse_gpu::abi::gemm::{
-    self as abi, Consumers, DequantizingParams, DequantizingTile, MmaParams, MmaTile, StreamingParams,
-    WgmmaParams, WgmmaTile, kernels,
+    self as abi, Consumers, DequantizingParams, DequantizingTile, MmaParams, MmaTile, StreamingLayout,
+    StreamingParams, WgmmaParams, WgmmaTile, kernels,
 };
 use ferrofuse_gpu::abi::{Dtype, MOST_CLUSTER_BLOCKS, nvfp4};
 
@@ -50,23 +50,21 @@ impl WeightFormat {
 pub(super) enum MainLoop {
     Wgmma(TypedKernel<WgmmaParams>, WgmmaTile),
     Mma(TypedKernel<MmaParams>, MmaTile),
-    Streaming(TypedKernel<StreamingParams>),
+    Streaming(TypedKernel<StreamingParams>, StreamingLayout),
     Dequantizing(TypedKernel<DequantizingParams>, DequantizingTile),
 }
 
 impl MainLoop {
-    /// Those of `arch` that multiply by weights of `format`, in `dtype`.
+    /// The tiled ones of `arch` that multiply by weights of `format`, in `dtype`.
     pub fn all(arch: Arch, dtype: Dtype, format: WeightFormat) -> impl Iterator<Item = Self> {
         let wgmma =
             TypedKernel::tiled(kernels::WGMMA, arch, dtype).map(|(kernel, tile)| Self::Wgmma(kernel, tile));
         let mma = TypedKernel::tiled(kernels::MMA, arch, dtype).map(|(kernel, tile)| Self::Mma(kernel, tile));
-        let streaming =
-            TypedKernel::tiled(kernels::STREAMING, arch, dtype).map(|(kernel, _)| Self::Streaming(kernel));
         let nvfp4 = [kernels::NVFP4_WGMMA, kernels::NVFP4_MMA]
             .into_iter()
             .flat_map(move |tiled| TypedKernel::tiled(tiled, arch, dtype))
             .map(|(kernel, tile)| Self::Dequantizing(kernel, tile));
-        let dense = wgmma.chain(mma).chain(streaming).filter(move |_| format == WeightFormat::Dense);
+        let dense = wgmma.chain(mma).filter(move |_| format == WeightFormat::Dense);
         dense.chain(nvfp4.filter(move |_| format == WeightFormat::Nvfp4))
     }
 
@@ -74,7 +72,7 @@ impl MainLoop {
         match self {
             Self::Wgmma(kernel, _) => kernel.untyped(),
             Self::Mma(kernel, _) => kernel.untyped(),
-            Self::Streaming(kernel) => kernel.untyped(),
+            Self::Streaming(kernel, _) => kernel.untyped(),
             Self::Dequantizing(kernel, _) => kernel.untyped(),
         }
     }
@@ -158,11 +156,11 @@ fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
         of(p.arch).chain(without_tma).filter(|main_loop| tuning::allows_kernel(main_loop.kernel()))
     {
         match main_loop {
-            MainLoop::Wgmma(_, tile) if !(p.is_gated || tile.takes_linear()) => {}
+            MainLoop::Wgmma(_, tile) if !(p.is_gated || tile.has_linear_epilogue()) => {}
             MainLoop::Wgmma(kernel, tile) => search.wgmma(kernel, tile),
             MainLoop::Mma(kernel, tile) => search.mma(kernel, tile),
             MainLoop::Dequantizing(kernel, tile) => search.dequantizing(kernel, tile),
-            // Where it can be used it always is, so it is never priced.
+            // It is not among them, and has a rule of its own.
             MainLoop::Streaming(..) => {}
         }
     }

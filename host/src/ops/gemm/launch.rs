@@ -86,11 +86,12 @@ impl Problem {
         let [first, second] = self
             .dense_slots(plan)
             .map(|slot| map(slot.matrix, [self.k, slot.rows, schedule.batches], [abi::K_TILE, tile.columns]));
-        // TMA writes whole groups of 16 bytes.
+        // TMA writes whole groups of 16 bytes, and its coordinates are signed.
         let store_by_tma = tile.stores_by_tma()
             && self.c_dtype != DType::F32
             && output.c.suits_tma()
             && self.n.is_multiple_of(8)
+            && plan.slot_distance <= 1 << 30
             && plan.finish.is_none();
         Ok(WgmmaParams {
             a: map(self.a.matrix(), [self.k, self.m, self.batch], [abi::K_TILE, a_rows / tile.a_boxes()])?,
@@ -194,8 +195,8 @@ impl Problem {
                         MmaParams { a: self.a.matrix(), weights: self.dense_slots(plan), output, schedule };
                     launcher.launch(kernel, config, &params)
                 }
-                MainLoop::Streaming(kernel) => {
-                    launcher.launch(kernel, config, &self.streaming_params(plan, output, launcher))
+                MainLoop::Streaming(kernel, layout) => {
+                    launcher.launch(kernel, config, &self.streaming_params(plan, layout, output, launcher)?)
                 }
                 MainLoop::Dequantizing(kernel, tile) => {
                     let staged = workspace + plan.stage.map_or(0, |stage| stage.offset);

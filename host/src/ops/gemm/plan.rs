@@ -42,15 +42,18 @@ pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Vec
     let (arch, format) = (device.arch, WeightFormat::of(weights));
     let mut all = Vec::from_iter(MainLoop::all(arch, a.computed_as(), format).map(MainLoop::kernel));
     if arch != Arch::Sm80 {
-        let fallbacks = MainLoop::all(Arch::Sm80, a.computed_as(), format);
-        all.extend(
-            fallbacks.filter(|main_loop| !matches!(main_loop, MainLoop::Streaming(..))).map(MainLoop::kernel),
-        );
+        all.extend(MainLoop::all(Arch::Sm80, a.computed_as(), format).map(MainLoop::kernel));
     }
     let finish = |arch: Arch| TypedKernel::plain(kernels::FINISH, arch).untyped();
     all.push(finish(Arch::Sm80));
     match format {
-        WeightFormat::Dense if arch != Arch::Sm80 => all.push(finish(arch)),
+        WeightFormat::Dense if arch != Arch::Sm80 => {
+            all.push(finish(arch));
+            all.extend(
+                TypedKernel::tiled(kernels::STREAMING, arch, a.computed_as())
+                    .map(|(kernel, _)| kernel.untyped()),
+            );
+        }
         WeightFormat::Dense => {}
         WeightFormat::Nvfp4 => all.push(TypedKernel::plain(kernels::STAGE, arch).untyped()),
     }
@@ -79,22 +82,28 @@ impl Problem {
 }
 
 pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
-    if let Some(choice) = streaming::choose(p, device) {
-        return complete(p, device, (choice, 1), Workspace::default());
-    }
-    let Some((norm, rest)) = p.with_norm_apart(0) else {
-        return complete(p, device, choose::choose(p, device)?, Workspace::default());
-    };
     let mut workspace = Workspace::default();
-    workspace.reserve(2 * u64::from(p.batch * p.m) * norm.out.row_stride);
-    let chosen = match streaming::choose(&rest, device) {
-        Some(choice) => (choice, 1),
-        None => choose::choose(&rest, device)?,
+    let Some((norm, rest)) = p.with_norm_apart(0).filter(|_| !p.streams(device)) else {
+        return complete(p, device, main_loop(p, device)?, workspace);
     };
-    Ok(Plan {
-        norm: Some(operation::Problem::plan(&norm, device)?),
-        ..complete(&rest, device, chosen, workspace)?
-    })
+    workspace.reserve(2 * u64::from(p.batch * p.m) * norm.out.row_stride);
+    let plan = complete(&rest, device, main_loop(&rest, device)?, workspace)?;
+    Ok(Plan { norm: Some(operation::Problem::plan(&norm, device)?), ..plan })
+}
+
+/// The main loop and its splits, for a problem that has no norm or that streams.
+fn main_loop(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
+    /// With more rows than this, wgmma ends a little sooner than the streaming kernel, unless it needs more launches.
+    const MOST_ROWS_ON_MMA: u32 = 16;
+    let Some(streaming) = streaming::choose(p, device) else { return choose::choose(p, device) };
+    let saves_a_launch = p.norm.is_some() || matches!(p.epilogue, Epilogue::Heads { .. });
+    if p.m > MOST_ROWS_ON_MMA
+        && !saves_a_launch
+        && let Ok(tiled @ (_, 1)) = choose::choose(p, device)
+    {
+        return Ok(tiled);
+    }
+    Ok((streaming, 1))
 }
 
 /// The plan for a main loop and its splits.
@@ -113,8 +122,12 @@ fn complete(
     };
     let (schedule, tiles) = schedule(p, device, &choice, columns, splits)?;
     let (arch, rows) = (choice.main_loop.kernel().arch(), u64::from(p.batch * p.m));
-    let persistent = matches!(choice.main_loop, MainLoop::Wgmma(..));
-    let ctas = if persistent { tiles.min(device.sm_count) } else { tiles };
+    let ctas = match choice.main_loop {
+        MainLoop::Wgmma(..) => tiles.min(device.sm_count),
+        // Memory is the limit, so fewer CTAs with equal shares end sooner than more with unequal ones.
+        MainLoop::Streaming(..) => tiles.div_ceil(tiles.div_ceil(device.sm_count)),
+        MainLoop::Mma(..) | MainLoop::Dequantizing(..) => tiles,
+    };
 
     let mut stage = None;
     if matches!(choice.main_loop, MainLoop::Dequantizing(..)) && p.k > 0 {
@@ -178,7 +191,7 @@ fn schedule(
         band: Divisor::new(band),
         last_band: Divisor::new(row_tiles % band),
         full_bands: row_tiles / band,
-        alternates: (!p.batch_invariant).into(),
+        serpentine_k: (!p.batch_invariant).into(),
     };
     Ok((schedule, tiles))
 }

@@ -10,7 +10,7 @@ use crate::gemm::format::WeightFormat;
 use crate::gemm::schedule::{Tile, Tiles};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::{thread, tma};
-use crate::tile::compiler::{lay_out_after_producer, rolled};
+use crate::tile::compiler::{place_code_after_producers, rolled};
 use crate::tile::{
     Accumulator, CopyRing, Cta, Float16, InShared, Ring, SharedTile, Team, Warp, Warpgroup, Width,
 };
@@ -52,7 +52,7 @@ pub unsafe fn run<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
     unsafe {
         layout.tokens.publish(cta);
         if warp.index() >= shape.producer_warps {
-            lay_out_after_producer();
+            place_code_after_producers();
             match shape.max_warps {
                 8 => thread::setmaxnreg_inc::<240>(),
                 12 => thread::setmaxnreg_inc::<160>(),
@@ -64,7 +64,7 @@ pub unsafe fn run<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
                 params,
                 &layout,
                 &tile,
-                warp.after(shape.producer_warps),
+                warp.numbered_after(shape.producer_warps),
             );
         }
         thread::setmaxnreg_dec::<24>();

@@ -1,117 +1,247 @@
-//! The GEMM for a few rows of A, as in decoding, where the time is that of reading the weights once.
+//! The GEMM for a few rows of A, as in decoding, where the time is that of reading the weights once. Hopper only.
 //!
-//! It computes the transpose, `W Aᵀ`, so the rows of A, here called *tokens*, come in steps of 8. A CTA has only 8 to 32
-//! columns, which fills every SM even for a narrow layer. Its warps take alternate K tiles, never wait for each other in
-//! the loop, and add up their partial results at the end.
+//! It computes the transpose, `W Aᵀ`, on `mma.sync`. So the rows of A, here called *tokens*, come in steps of 8, and so
+//! do a tile's columns, which lets even a narrow layer fill every SM. CTAs are persistent. A producer warp loads by TMA.
+//! Each consumer warp multiplies one fragment of weights by one panel of every stage, and at the end of a tile the warps
+//! that had the same fragment add up their partial results.
 //!
-//! Nothing is transposed on the way to the tensor cores. A sum over K may take any order that both operands share, so
-//! each lane simply takes 16 adjacent bytes of its rows from both. The weights wait in a ring of which every lane has its
-//! own part, and the tokens come straight from L2 into registers.
-//!
-//! The kernel is small enough to share an SM with the launch ahead. It fills its rings under that one, and so memory
-//! stays busy while one launch ends and the next begins.
+//! Weights do not depend on the launch ahead. So a CTA starts as soon as that one leaves its SM, and fills its whole ring
+//! with them while the rest of that launch ends. Memory then stays busy between the two.
 
-mod operands;
 mod reduce;
+mod stage;
 
-use operands::{Stage, TokenLoader, Tokens, WeightLoader};
+use core::mem::offset_of;
+
 use reduce::{Finisher, Partials};
+use stage::Stages;
 
+use crate::abi::TensorMap;
 use crate::abi::gemm::{StreamingParams, StreamingTile};
 use crate::ptx::param::ParamAddress;
-use crate::ptx::thread;
-use crate::tile::compiler::rolled;
-use crate::tile::{Accumulator, CopyRing, Cta, Float16, SharedMemory, Team, ThisThread, Warp};
+use crate::ptx::{thread, tma};
+use crate::tile::compiler::place_code_after_producers;
+use crate::tile::{
+    Accumulator, Barrier, BarriersOnly, Cta, Float16, Ring, SharedMemory, StageRef, Team, Warp,
+};
 
-/// The kernel. A tile has `8 * F` columns, which make `F` fragments of weights, and a K tile has `32 * S` elements. There
-/// are `8 * G` tokens, in accumulators `W` fragments wide. `PENDING` stages may still be loading when one is needed.
+const TOKEN_MAP: usize = offset_of!(StreamingParams, a);
+const NORM_MAP: usize = offset_of!(StreamingParams, norm_weights);
+const WEIGHT_MAPS: [usize; 2] =
+    [offset_of!(StreamingParams, weights), offset_of!(StreamingParams, weights) + size_of::<TensorMap>()];
+
+/// What the producer and the consumers both know.
+struct Kernel<'a> {
+    p: &'a StreamingParams,
+    maps: ParamAddress,
+    /// The launch decides what a stage holds, so the ring has only the barriers.
+    ring: Ring<BarriersOnly>,
+    stages: Stages,
+    partials: Partials,
+    normalizes: bool,
+}
+
+/// The kernel. There are up to `8 * G` tokens, in an accumulator that is `W` fragments wide.
 ///
 /// # Safety
 /// Launched as planned.
 #[inline(always)]
-pub unsafe fn run<
-    T: Float16,
-    const F: usize,
-    const S: usize,
-    const G: usize,
-    const W: usize,
-    const PENDING: usize,
->(
-    shape: StreamingTile,
+pub unsafe fn run<T: Float16, const G: usize, const W: usize>(
+    tile: StreamingTile,
     p: &StreamingParams,
-    _: ParamAddress,
+    maps: ParamAddress,
 ) {
-    // SAFETY: a warp's lanes walk the same K tiles, and every thread reaches the one barrier after the loop.
+    // SAFETY: every branch below that holds a collective call depends only on the warp's index and on the parameters.
     let (cta, warp) = unsafe { (Cta::current(), Warp::current()) };
-    let rings =
-        SharedMemory::new(shape.shared_bytes()).array::<Stage>(StreamingTile::MAX_WARPS * shape.stages);
-    let first_column = thread::block_idx_x() * shape.columns;
-    let (mut k, k_stride) = (warp.index() * shape.k_tile(), thread::block_dim_x() / 32 * shape.k_tile());
+    let (layout, mut memory) = (p.layout, SharedMemory::new(tile.shared_bytes()));
+    let (stages, partials) = (Stages::new(layout, &mut memory), Partials::new(tile, layout, &mut memory));
+    let ring = Ring::new(memory.array(layout.stages), &mut memory);
+    let normalizes = StreamingTile::folds_norm(T::DTYPE) && layout.has_norm != 0;
+    let kernel = Kernel { p, maps, ring, stages, partials, normalizes };
 
-    if p.reads_weights_early == 0 {
-        thread::griddep_wait();
-    }
-    // SAFETY: launched as planned, and the launch ahead does not write the weights or has ended. A lane reads only what it
-    // copied itself, and refills a stage only after its MMAs have used it.
-    let (mut ring, mut weights) = unsafe {
-        (
-            CopyRing::new(rings.chunk(warp.index(), shape.stages), ThisThread),
-            WeightLoader::<F, S>::new(p, first_column, k, k_stride),
-        )
-    };
-    for _ in rolled(0..shape.stages - 1) {
-        ring.fill(
-            #[inline(always)]
-            |stage| weights.load_next(stage),
-        );
-    }
-    thread::griddep_wait();
-    // SAFETY: launched as planned, and earlier launches have ended.
-    let mut token_loader = unsafe { TokenLoader::<G, S>::new::<T>(shape, p, k, k_stride) };
-    let mut next: Tokens<G, S> = token_loader.load_next();
-    // The last stage is filled only now, so that memory has work while the first tokens are on their way.
-    ring.fill(
-        #[inline(always)]
-        |stage| weights.load_next(stage),
-    );
-    // SAFETY: as above, and the columns are this CTA's.
-    let start_epilogue = #[inline(always)]
-    || unsafe { Finisher::new(shape, p, first_column) };
-    let early_finisher = if shape.loads_ahead() { Some(start_epilogue()) } else { None };
-
-    let mut accumulators = [Accumulator::<W>::ZERO; F];
-    let mut sums_of_squares = [0.0; G];
-    while k < p.k {
-        if k >= p.trigger_k {
-            thread::griddep_launch_dependents();
-        }
-        let mut tokens = next;
-        if shape.loads_ahead() {
-            next = token_loader.load_next();
-        }
-        if token_loader.normalizes() {
-            tokens.add_squares_to(&mut sums_of_squares);
-            tokens.apply_norm_weights(p.norm.adds_one != 0);
-        }
-        let stage = ring.wait::<PENDING>();
-        tokens.multiply_into::<T, F, W>(warp, stage, &mut accumulators);
-        if !shape.loads_ahead() {
-            next = token_loader.load_next();
-        }
-        ring.fill(
-            #[inline(always)]
-            |stage| weights.load_next(stage),
-        );
-        k += k_stride;
-    }
-    ring.drain();
-
-    let finisher = if let Some(finisher) = early_finisher { finisher } else { start_epilogue() };
-    let partials = Partials::new(shape, rings);
-    // SAFETY: each warp writes only its own ring, whose copies have ended, and the barrier orders that before the reads.
+    let is_producer = warp.index() == layout.consumer_warps();
+    // SAFETY: those are the parameters' tensor maps, and one thread sets the ring up before it is published. Each role is
+    // then played by the warps that its contract names.
     unsafe {
-        partials.write(warp, &accumulators, sums_of_squares);
-        cta.sync();
-        finisher.store(&partials);
+        if is_producer && warp.elect() {
+            tma::prefetch_map(maps.generic(WEIGHT_MAPS[0]));
+            tma::prefetch_map(maps.generic(WEIGHT_MAPS[1]));
+            tma::prefetch_map(maps.generic(TOKEN_MAP));
+            if normalizes {
+                tma::prefetch_map(maps.generic(NORM_MAP));
+            }
+            ring.init(layout.consumer_warps());
+        }
+        ring.publish(cta);
+        if is_producer {
+            kernel.produce(warp);
+        } else {
+            place_code_after_producers();
+            kernel.consume::<T, G, W>(warp);
+        }
+    }
+}
+
+/// A place in a CTA's work: a tile, and the first panel of one of its K tiles.
+#[derive(Clone, Copy)]
+struct Step {
+    tile: u32,
+    panel: u32,
+}
+
+impl Step {
+    #[inline(always)]
+    fn first() -> Self {
+        Self { tile: thread::block_idx_x(), panel: 0 }
+    }
+
+    /// Where its box starts in the map of either slot.
+    #[inline(always)]
+    fn weight_coordinates(self, p: &StreamingParams) -> [u32; 3] {
+        let column = self.tile * p.layout.columns();
+        [0, column + p.weight_run.quotient(column) * p.weight_run.get(), self.panel]
+    }
+
+    #[inline(always)]
+    fn next(self, p: &StreamingParams) -> Self {
+        match self.panel + p.layout.panels {
+            panel if panel < p.k_panels => Self { panel, ..self },
+            _ => Self { tile: self.tile + thread::grid_dim_x(), panel: 0 },
+        }
+    }
+}
+
+impl Kernel<'_> {
+    /// The producer. The first lap's weights load while the launch ahead still runs, and their tokens follow when it has
+    /// ended.
+    ///
+    /// # Safety
+    /// Launched as planned. One warp calls it, after the ring is published.
+    #[inline(always)]
+    unsafe fn produce(&self, warp: Warp) {
+        let p = self.p;
+        // SAFETY: one lane fills each stage. The two ends visit the first lap's stages in turn, and only the earlier one
+        // tells their barriers what to expect.
+        let (mut early_ring, mut ring) = unsafe { (self.ring.producer(), self.ring.producer()) };
+        let (mut step, mut early_stages) = (Step::first(), 0);
+        while early_stages < p.early_stages && step.tile < p.tiles {
+            let stage_ref = early_ring.acquire();
+            if warp.elect() {
+                // SAFETY: the stage is acquired, and the launch ahead does not write the weights.
+                unsafe { self.load_weights(stage_ref, step) };
+            }
+            (step, early_stages) = (step.next(p), early_stages + 1);
+        }
+
+        thread::griddep_wait();
+        let (mut step, mut count) = (Step::first(), 0);
+        while step.tile < p.tiles {
+            // The next launch starts as this one's last loads are issued, so that its first loads queue right behind.
+            if count == p.trigger_step {
+                thread::griddep_launch_dependents();
+            }
+            let stage_ref = ring.acquire();
+            if warp.elect() {
+                // SAFETY: the stage is acquired, and earlier launches have ended.
+                unsafe {
+                    if count >= early_stages {
+                        self.load_weights(stage_ref, step);
+                    }
+                    self.load_tokens(stage_ref, step);
+                }
+            }
+            (step, count) = (step.next(p), count + 1);
+        }
+        thread::griddep_launch_dependents();
+    }
+
+    /// Tells a stage's barrier what to expect, and starts loading the weights, those of the norm too.
+    ///
+    /// # Safety
+    /// One thread calls it, with a stage that it has acquired, and [`Self::load_tokens`] follows.
+    #[inline(always)]
+    unsafe fn load_weights(&self, stage_ref: StageRef<BarriersOnly>, step: Step) {
+        let (p, stage) = (self.p, self.stages.get(stage_ref.index));
+        let coordinates = step.weight_coordinates(p);
+        // SAFETY: TMA keeps within the maps, and always delivers whole boxes, so the stage gets the bytes it expects.
+        unsafe {
+            stage_ref.expect(p.layout.loaded_bytes());
+            for i in 0..2 {
+                let (to, map) = (stage.weights(i as u32), self.maps.generic(WEIGHT_MAPS[i]));
+                tma::load_3d(to, map, coordinates, stage_ref.full);
+            }
+            if self.normalizes {
+                tma::load_3d(
+                    stage.norm_weights(),
+                    self.maps.generic(NORM_MAP),
+                    [0, 0, step.panel],
+                    stage_ref.full,
+                );
+            }
+        }
+    }
+
+    /// # Safety
+    /// After [`Self::load_weights`] for the same stage, in the same thread.
+    #[inline(always)]
+    unsafe fn load_tokens(&self, stage_ref: StageRef<BarriersOnly>, step: Step) {
+        let stage = self.stages.get(stage_ref.index);
+        // SAFETY: as in `load_weights`.
+        unsafe {
+            tma::load_3d(stage.tokens(), self.maps.generic(TOKEN_MAP), [0, 0, step.panel], stage_ref.full)
+        };
+    }
+
+    /// A consumer: the main loop, and its share of the epilogue.
+    ///
+    /// # Safety
+    /// Launched as planned. Every consumer warp calls it, after the ring is published.
+    #[inline(always)]
+    unsafe fn consume<T: Float16, const G: usize, const W: usize>(&self, warp: Warp) {
+        let (p, threads) = (self.p, 32 * self.p.layout.consumer_warps());
+        let (panel, fragment) = p.fragments.split(warp.index());
+        // SAFETY: the producer takes the same steps, and a stage is released after a fence that orders its reads before the next TMA load.
+        let (mut ring, reader) =
+            unsafe { (self.ring.consumer(warp), self.stages.reader::<G>(fragment, panel)) };
+        // The warps of a panel all have the same tokens, and share the work of finding their RMS.
+        let own_groups = (0..G as u32)
+            .fold(0, |groups, group| groups | ((p.fragments.split(group).1 == fragment) as u32) << group);
+        let mut sums_of_squares = [0.0; G];
+
+        thread::griddep_wait();
+        let mut tile = thread::block_idx_x();
+        while tile < p.tiles {
+            // SAFETY: launched as planned, earlier launches have ended, and the tile is this CTA's.
+            let finisher = unsafe { Finisher::new(p, tile) };
+            // The tokens' RMS is the same for every tile, so the first one finds it.
+            let measured = if self.normalizes && tile == thread::block_idx_x() { own_groups } else { 0 };
+
+            let mut accumulator = Accumulator::<W>::ZERO;
+            let mut first_panel = 0;
+            while first_panel < p.k_panels {
+                let stage_ref = ring.wait();
+                let stage = self.stages.get(stage_ref.index);
+                let (weights, mut tokens) = (reader.weights(stage), reader.tokens(stage));
+                if self.normalizes {
+                    tokens.add_squares_to(&mut sums_of_squares, measured);
+                    tokens.apply_norm_weights(reader.norm_weights(stage), p.norm.adds_one != 0);
+                }
+                weights.multiply::<T, G, W>(warp, &tokens, &mut accumulator);
+                tma::fence_proxy_async();
+                warp.sync();
+                ring.release(stage_ref);
+                first_panel += p.layout.panels;
+            }
+
+            // SAFETY: the first barrier ends the reads of the last tile's partial results, and the second follows every
+            // warp's write of this tile's.
+            unsafe {
+                Barrier::Consumers.sync(threads);
+                self.partials.write(warp, [fragment, panel], &accumulator, (sums_of_squares, own_groups));
+                Barrier::Consumers.sync(threads);
+                finisher.store(&self.partials, self.normalizes);
+            }
+            tile += thread::grid_dim_x();
+        }
     }
 }

@@ -1,57 +1,57 @@
-//! The end of the streaming kernel: the warps' partial results are added up in their order, and go through the epilogue.
+//! The end of a tile in the streaming kernel: the panels' partial results are added up in their order, and go through
+//! the epilogue.
 
-use super::operands::Stage;
-use crate::abi::gemm::{StreamingParams, StreamingTile};
+use crate::abi::gemm::{StreamingLayout, StreamingParams, StreamingTile};
 use crate::gemm::epilogue::{Column, Factors, HeadPair, results};
 use crate::ptx::math::{fma, rsqrt};
 use crate::ptx::{shared, thread};
-use crate::tile::{Accumulator, Array, Team, Warp, lane_column, lane_row};
+use crate::tile::{Accumulator, SharedMemory, Warp, lane_column, lane_row};
 
-/// The warps' partial results. Each warp's take the place of its ring.
+/// For each panel and token, a pair of f32 for each column, and then the token's sum of squares.
 pub struct Partials {
-    shape: StreamingTile,
-    rings: Array<Stage>,
+    tile: StreamingTile,
+    layout: StreamingLayout,
+    address: u32,
 }
 
 impl Partials {
     #[inline(always)]
-    pub fn new(shape: StreamingTile, rings: Array<Stage>) -> Self {
-        Self { shape, rings }
+    pub fn new(tile: StreamingTile, layout: StreamingLayout, memory: &mut SharedMemory) -> Self {
+        Self { tile, layout, address: memory.bytes(layout.partial_bytes(tile), 16) }
     }
 
-    /// Where a warp's pair for a token and a column lies. The token's sum of squares follows the last column.
     #[inline(always)]
-    fn address(&self, warp: u32, token: u32, column: u32) -> u32 {
-        self.rings.chunk(warp, self.shape.stages).address()
-            + token * self.shape.partial_row_bytes()
-            + 8 * column
+    fn address(&self, panel: u32, token: u32, column: u32) -> u32 {
+        self.address + (panel * self.tile.tokens + token) * self.layout.partial_row_bytes() + 8 * column
     }
 
+    /// Writes a warp's accumulator, and its sums of squares for the groups of tokens whose bits are set.
+    ///
     /// # Safety
-    /// The copies of all the warp's lanes have ended, and nobody else touches its ring meanwhile.
+    /// This warp alone has that fragment and panel, and barriers order every read before or after this.
     #[inline(always)]
-    pub unsafe fn write<const F: usize, const W: usize, const G: usize>(
+    pub unsafe fn write<const W: usize, const G: usize>(
         &self,
         warp: Warp,
-        accumulators: &[Accumulator<W>; F],
-        sums_of_squares: [f32; G],
+        [fragment, panel]: [u32; 2],
+        accumulator: &Accumulator<W>,
+        (sums_of_squares, own_groups): ([f32; G], u32),
     ) {
-        warp.sync();
         for group in 0..G {
             let (first, sum_of_squares) = (8 * group as u32, warp.sum::<4>(sums_of_squares[group]));
+            let slots = [accumulator.pair_bits(0, group), accumulator.pair_bits(1, group)];
             // SAFETY: each pair is this lane's alone. The four lanes of a token store the same sum in separate words.
             unsafe {
-                for fragment in 0..F {
-                    let slots = [0, 1].map(|slot| accumulators[fragment].pair_bits(slot, group));
-                    for i in 0..2 {
-                        let (token, column) =
-                            (first + lane_column() + i as u32, 8 * fragment as u32 + lane_row());
-                        shared::st_v2(self.address(warp.index(), token, column), [slots[0][i], slots[1][i]]);
-                    }
+                for i in 0..2 {
+                    let address =
+                        self.address(panel, first + lane_column() + i as u32, 8 * fragment + lane_row());
+                    shared::st_v2(address, [slots[0][i], slots[1][i]]);
                 }
-                let address =
-                    self.address(warp.index(), first + lane_row(), self.shape.columns) + 2 * lane_column();
-                shared::st_u32(address, sum_of_squares.to_bits());
+                if own_groups >> group & 1 != 0 {
+                    let address =
+                        self.address(panel, first + lane_row(), self.layout.columns()) + 2 * lane_column();
+                    shared::st_u32(address, sum_of_squares.to_bits());
+                }
             }
         }
     }
@@ -62,29 +62,29 @@ impl Partials {
     /// They are in the tile, and a barrier follows every warp's [`Self::write`].
     #[inline(always)]
     unsafe fn total(&self, token: u32, column: u32) -> ([f32; 2], f32) {
-        let (warps, mut sums) = (thread::block_dim_x() / 32, [0.0; 3]);
-        for warp in 0..StreamingTile::MAX_WARPS {
-            // A warp that the launch does not have is read as its last, so that no load waits behind a branch.
-            let address = |column: u32| self.address(warp.min(warps - 1), token, column);
+        let mut sums = [0.0; 3];
+        for panel in 0..self.layout.panels {
+            let address = |column: u32| self.address(panel, token, column);
             // SAFETY: the caller's promise.
             let ([a, b], c) =
-                unsafe { (shared::ld_v2(address(column)), shared::ld_u32(address(self.shape.columns))) };
+                unsafe { (shared::ld_v2(address(column)), shared::ld_u32(address(self.layout.columns()))) };
             for i in 0..3 {
-                sums[i] += if warp < warps { f32::from_bits([a, b, c][i]) } else { 0.0 };
+                sums[i] += f32::from_bits([a, b, c][i]);
             }
         }
         ([sums[0], sums[1]], sums[2])
     }
 }
 
-/// A thread's share of the epilogue: one column of the tile, for tokens that lie evenly apart.
+/// A consumer thread's share of a tile's epilogue: one column, for tokens that lie evenly apart.
 pub struct Finisher<'a> {
-    shape: StreamingTile,
     p: &'a StreamingParams,
-    column: Column<'a>,
-    /// The row of weights that the column is in slot 0, if it `exists`.
-    row: u32,
+    epilogue: Column<'a>,
+    /// The column within the tile, and where in C its first result goes, if it `exists`.
+    column: u32,
+    c_column: u32,
     exists: bool,
+    first_token: u32,
     first: Fetched,
 }
 
@@ -99,62 +99,63 @@ impl<'a> Finisher<'a> {
     /// Starts fetching what the first token needs, so that it arrives under the main loop.
     ///
     /// # Safety
-    /// Launched as planned, earlier launches have ended, and the columns from `first_column` on are this CTA's.
+    /// Launched as planned, earlier launches have ended, and `tile` is this CTA's.
     #[inline(always)]
-    pub unsafe fn new(shape: StreamingTile, p: &'a StreamingParams, first_column: u32) -> Self {
-        let column = first_column + thread::thread_idx_x() % shape.columns;
-        let (row, exists) = (p.row_of(column), column < p.columns);
+    pub unsafe fn new(p: &'a StreamingParams, tile: u32) -> Self {
+        let (first_token, _) = p.fragments.split(thread::thread_idx_x() / 8);
+        let column = thread::thread_idx_x() - first_token * p.layout.columns();
+        let in_layer = tile * p.layout.columns() + column;
+        let c_column = in_layer + p.output_run.quotient(in_layer) * p.output_run.get();
         // SAFETY: the caller's promise.
-        let column = unsafe { Column::new(&p.output, Factors::read(&p.output, 0), [0, 0], row) };
+        let epilogue = unsafe { Column::new(&p.output, Factors::read(&p.output, 0), [0, 0], c_column) };
         let first = Fetched { residuals: [0.0; 2], head_pair: HeadPair::NOWHERE };
-        let finisher = Self { shape, p, column, row, exists, first };
-        Self { first: finisher.fetch(thread::thread_idx_x() / shape.columns), ..finisher }
+        let finisher =
+            Self { p, epilogue, column, c_column, exists: in_layer < p.columns, first_token, first };
+        Self { first: finisher.fetch(first_token), ..finisher }
     }
 
     #[inline(always)]
     fn fetch(&self, token: u32) -> Fetched {
-        let (p, exists) = (self.p, self.exists & (token < self.p.m));
+        let (p, exists) = (self.p, self.exists & (token < self.p.layout.tokens));
         // SAFETY: this thread alone has this column of the token.
         unsafe {
             if p.heads.q.address != 0 {
-                Fetched {
-                    residuals: [0.0; 2],
-                    head_pair: HeadPair::locate(&p.heads, p.run, token, self.row, exists),
-                }
+                let head_pair = HeadPair::locate(&p.heads, p.output_run, token, self.c_column, exists);
+                Fetched { residuals: [0.0; 2], head_pair }
             } else {
                 let residuals =
-                    [self.column.residual(0, token, exists), self.column.residual(1, token, exists)];
+                    [self.epilogue.residual(0, token, exists), self.epilogue.residual(1, token, exists)];
                 Fetched { residuals, head_pair: HeadPair::NOWHERE }
             }
         }
     }
 
+    /// Stores the results. If the kernel `normalizes`, each token's are first divided by its RMS.
+    ///
     /// # Safety
     /// A barrier follows every warp's [`Partials::write`].
     #[inline(always)]
-    pub unsafe fn store(&self, partials: &Partials) {
-        let (p, thread, columns) = (self.p, thread::thread_idx_here(), self.shape.columns);
-        let (mut token, mut next) = (thread / columns, self.first);
-        while token < p.m {
-            let (fetched, next_token) = (next, token + thread::block_dim_x() / columns);
-            if next_token < p.m {
+    pub unsafe fn store(&self, partials: &Partials, normalizes: bool) {
+        let (p, epilogue) = (self.p, &self.epilogue);
+        let (mut token, mut next) = (self.first_token, self.first);
+        while token < p.layout.tokens {
+            let (fetched, next_token) = (next, token + 4 * p.layout.panels);
+            if next_token < p.layout.tokens {
                 next = self.fetch(next_token);
             }
-            // SAFETY: the caller's promise, and the planner gives a tile no more tokens than it has.
-            let ([first, second], sum_of_squares) = unsafe { partials.total(token, thread % columns) };
-            let scale = if p.norm.weights == 0 {
-                1.0
-            } else {
-                rsqrt(fma(sum_of_squares, p.norm.inverse_k, p.norm.eps))
-            };
-            let values = [0, 1].map(|result| self.column.value(result, [first * scale, second * scale]));
+            // SAFETY: the caller's promise.
+            let ([first, second], sum_of_squares) = unsafe { partials.total(token, self.column) };
+            let scale =
+                if normalizes { rsqrt(fma(sum_of_squares, p.norm.inverse_k, p.norm.eps)) } else { 1.0 };
+            let accumulators = [first * scale, second * scale];
+            let values = [epilogue.value(0, accumulators), epilogue.value(1, accumulators)];
             // SAFETY: this thread alone has this column of the token.
             unsafe {
                 if p.heads.q.address != 0 {
                     fetched.head_pair.rotate_and_store(&p.output, values);
                 } else {
-                    self.column.store(0, token, self.exists, values[0] + fetched.residuals[0]);
-                    self.column.store(
+                    epilogue.store(0, token, self.exists, values[0] + fetched.residuals[0]);
+                    epilogue.store(
                         1,
                         token,
                         self.exists & (results(&p.output) == 2),
