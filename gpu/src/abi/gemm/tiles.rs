@@ -56,9 +56,10 @@ impl WgmmaTile {
         Bounds { threads: 128 * (self.warpgroups() + 1), blocks: 1 }
     }
 
-    /// Whether it has the registers for a linear layer's epilogue.
+    /// Whether it has the registers for a linear layer's epilogue. A ping-pong consumer does not,
+    /// nor does one of five.
     pub const fn has_linear_epilogue(self) -> bool {
-        self.slabs() == 1
+        self.slabs() == 1 && self.warpgroups() <= 3
     }
 
     /// The TMA boxes in which A's rows are loaded. One has at most 256 rows.
