@@ -3,7 +3,7 @@
 //! The accumulators are only ever read here, a pair at a time. If a branch or a loop changed them, ptxas would copy
 //! them out of the registers that wgmma needs, and the larger tiles would spill.
 
-use super::{Epilogue, gated, place_code_last, store_elements};
+use super::{Epilogue, gated, keep_polarity, store_elements};
 use crate::abi::gemm::EpilogueKind;
 use crate::abi::{Dtype, FloatType, Matrix};
 use crate::ptx::global;
@@ -114,10 +114,9 @@ impl<'a, const W: usize> WarpRows<'a, W> {
             }
         };
         let is_split = schedule.splits.get() > 1;
-        if !(is_split || may_be_linear && output.kind.is(EpilogueKind::Linear)) {
+        if keep_polarity(!(is_split | may_be_linear & output.kind.is(EpilogueKind::Linear))) {
             return store(self.column, self.apply_gate(accumulators));
         }
-        place_code_last();
         if is_split {
             self.store_partial(accumulators);
         } else if self.is_usual_linear::<T>() {
@@ -139,10 +138,9 @@ impl<'a, const W: usize> WarpRows<'a, W> {
     fn apply_gate(&self, [gate, up]: &[Accumulator<W>; 2]) -> [[u32; 4]; W] {
         let Epilogue { output, factors, .. } = self.epilogue;
         let dtype = if output.c_type.is(FloatType::F16) { Dtype::F16 } else { Dtype::Bf16 };
-        if output.kind.is(EpilogueKind::Silu) {
+        if !keep_polarity(!output.kind.is(EpilogueKind::Silu)) {
             return gate.zip(up, |gate, up| factors.silu(gate, up)).packed(dtype);
         }
-        place_code_last();
         let (biases, mut fragments) =
             ([self.biases(0, self.column), self.biases(1, self.column)], [[0; 4]; W]);
         for fragment in 0..W {

@@ -5,7 +5,7 @@
 
 use core::ops::Range;
 
-use super::{Column, Epilogue, place_code_last, results, store_elements};
+use super::{Column, Epilogue, keep_polarity, results, store_elements};
 use crate::abi::gemm::{DequantizingTile, EpilogueKind};
 use crate::abi::{Dtype, FloatType};
 use crate::ptx::{global, shared, thread};
@@ -102,10 +102,9 @@ impl<'a> WarpColumns<'a> {
     /// Stores C.
     #[inline(always)]
     pub fn store<const N: usize>(&self, accumulator: &Accumulator<N>) {
-        if self.epilogue.output.kind.is(EpilogueKind::Silu) {
+        if keep_polarity(self.epilogue.output.kind.is(EpilogueKind::Silu)) {
             self.store_result(self.epilogue, accumulator);
         } else {
-            place_code_last();
             self.for_each_result(
                 #[inline(always)]
                 |finish| self.store_result(finish, accumulator),
@@ -160,7 +159,6 @@ impl<'a> WarpColumns<'a> {
         if self.epilogue.output.kind.is(EpilogueKind::Silu) {
             self.store_owned_pieces::<N>(self.epilogue, &exchange);
         } else {
-            place_code_last();
             self.for_each_result(
                 #[inline(always)]
                 |finish| self.store_owned_pieces::<N>(finish, &exchange),
