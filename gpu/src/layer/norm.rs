@@ -9,11 +9,11 @@ use core::hint::cold_path;
 use super::row::{Chunk, Packed, Row, round, widen};
 use super::wait_for_earlier_launch;
 use crate::abi::layer::CHUNK;
-use crate::abi::layer::norm::{HELD_CHUNKS, Params, Weights};
+use crate::abi::layer::norm::{HELD_CHUNKS, Params, SHARED_BYTES, Weights};
 use crate::abi::{Dtype, FloatType};
 use crate::ptx::warp::lane_id;
 use crate::ptx::{global, math, shared, thread};
-use crate::tile::{Cta, Team, Warp};
+use crate::tile::{Cta, SharedMemory, Team, Vectors, Warp};
 
 /// The kernel.
 ///
@@ -196,12 +196,15 @@ unsafe fn sum_over_row(value: f32, threads: u32) -> f32 {
     if threads <= 32 {
         return of_warp;
     }
+    // SAFETY: the launch has these bytes, and they are read only after the barrier.
+    let words: Vectors<{ SHARED_BYTES as usize / 16 }> =
+        unsafe { SharedMemory::new(SHARED_BYTES).array(1).get(0) };
     if lane_id() == 0 {
         // SAFETY: the word is this warp's, and nobody reads it before the barrier.
-        unsafe { shared::st_u32(shared::base() + 4 * warp.index(), of_warp.to_bits()) };
+        unsafe { shared::st_u32(words.word_address(warp.index()), of_warp.to_bits()) };
     }
     cta.sync();
     // SAFETY: every warp has written its word.
-    let of_each = unsafe { shared::ld_u32(shared::base() + 4 * lane_id().min(threads / 32 - 1)) };
+    let of_each = unsafe { shared::ld_u32(words.word_address(lane_id().min(threads / 32 - 1))) };
     warp.sum::<32>(if lane_id() < threads / 32 { f32::from_bits(of_each) } else { 0.0 })
 }

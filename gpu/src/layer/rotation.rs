@@ -8,9 +8,9 @@ use core::hint::cold_path;
 
 use super::row::Chunk;
 use crate::abi::layer::CHUNK;
-use crate::abi::layer::rope::{Angles, THREADS};
+use crate::abi::layer::rope::{Angles, SHARED_BYTES, THREADS};
 use crate::ptx::{global, math, shared, thread};
-use crate::tile::{Team, Warp};
+use crate::tile::{SharedMemory, Team, Vectors, Warp};
 
 pub struct Rotation {
     cos: Chunk,
@@ -48,7 +48,10 @@ impl Pairing {
 
 #[inline(always)]
 fn word(value: u32, thread: u32) -> u32 {
-    shared::base() + 4 * (value * THREADS + thread)
+    // SAFETY: the launch has these bytes, and `apply` reads them only between its barriers.
+    let words: Vectors<{ SHARED_BYTES as usize / 16 }> =
+        unsafe { SharedMemory::new(SHARED_BYTES).array(1).get(0) };
+    words.word_address(value * THREADS + thread)
 }
 
 #[inline(always)]

@@ -63,12 +63,10 @@ impl Row {
             cold_path();
             let exists = |i: usize| (i as u32) < self.len.saturating_sub(column);
             let values: Chunk = match self.float.narrow() {
-                // SAFETY: the values that exist lie within the row.
                 None => from_fn(|i| {
                     // SAFETY: a value that exists is in the row.
                     f32::from_bits(unsafe { global::ld_u32_or(address + 4 * i as u64, exists(i), 0) })
                 }),
-                // SAFETY: as above.
                 Some(dtype) => from_fn(|i| {
                     // SAFETY: a value that exists is in the row.
                     unpack(dtype, unsafe { global::ld_u16_or(address + 2 * i as u64, exists(i), 0) })[0]

@@ -11,9 +11,9 @@ mod runs;
 use codec::{GlobalScale, largest_finite};
 use runs::Runs;
 
-use crate::abi::quantize::{CONVERT_THREADS, ConvertParams, Scaling};
+use crate::abi::quantize::{CONVERT_SHARED_BYTES, CONVERT_THREADS, ConvertParams, Scaling};
 use crate::ptx::{global, shared, thread};
-use crate::tile::{Cta, Team, Warp};
+use crate::tile::{Cta, SharedMemory, Team, Vectors, Warp};
 
 /// Writes each CTA's largest finite magnitude, the first step in measuring a global scale.
 ///
@@ -126,11 +126,14 @@ unsafe fn cta_max(value: u32) -> u32 {
     let warp_max =
         |value: u32| (0..5).fold(value, |value, step| value.max(warp.shuffle_xor(value, 1 << step)));
     let (value, lane) = (warp_max(value), thread::thread_idx_x() % 32);
+    // SAFETY: the launch has these bytes, and they are read only after the barrier.
+    let words: Vectors<{ CONVERT_SHARED_BYTES as usize / 16 }> =
+        unsafe { SharedMemory::new(CONVERT_SHARED_BYTES).array(1).get(0) };
     if lane == 0 {
         // SAFETY: shared memory has a word for each warp.
-        unsafe { shared::st_u32(shared::base() + thread::thread_idx_x() / 32 * 4, value) };
+        unsafe { shared::st_u32(words.word_address(thread::thread_idx_x() / 32), value) };
     }
     cta.sync();
     // SAFETY: the barrier orders each word's one write before this read.
-    warp_max(unsafe { shared::ld_u32(shared::base() + lane % (CONVERT_THREADS / 32) * 4) })
+    warp_max(unsafe { shared::ld_u32(words.word_address(lane % (CONVERT_THREADS / 32))) })
 }

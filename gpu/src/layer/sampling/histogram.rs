@@ -2,14 +2,28 @@
 
 use super::logits::Maximum;
 use super::{exchange, join, split};
-use crate::abi::layer::sampling::MAX_TILES;
+use crate::abi::layer::sampling::{MAX_TILES, SHARED_BYTES};
 use crate::ptx::warp::lane_id;
 use crate::ptx::{shared, thread};
-use crate::tile::{Cta, Team, Warp};
+use crate::shared_struct;
+use crate::tile::{Cta, SharedMemory, Team, Vectors, Warp};
 
-/// Offsets in shared memory: the buckets come first, then a word for each warp, then the result of a search.
-const WARP_WORDS: u32 = 8 * MAX_TILES;
-const FOUND: u32 = WARP_WORDS + 8 * 32;
+shared_struct! {
+    struct Storage {
+        /// Two words for each thread.
+        buckets: Vectors<{ MAX_TILES as usize / 2 }>,
+        /// Two words for each warp.
+        warp_words: Vectors<16>,
+        /// The result of a search.
+        found: Vectors<1>,
+    }
+}
+
+#[inline(always)]
+fn storage() -> Storage {
+    // SAFETY: the launch has these bytes, and each read below names the barrier that precedes it.
+    unsafe { SharedMemory::new(SHARED_BYTES).array(1).get(0) }
+}
 
 /// One of a sequence of amounts, which cut up the numbers from 1 to their total.
 #[derive(Clone, Copy)]
@@ -70,7 +84,7 @@ impl Histogram {
 
     #[inline(always)]
     fn bucket(index: u32) -> u32 {
-        shared::base() + 8 * (index & (thread::block_dim_x() - 1))
+        storage().buckets.word_address(2 * (index & (thread::block_dim_x() - 1)))
     }
 
     /// The best of all threads' maxima.
@@ -114,9 +128,9 @@ impl Histogram {
         // SAFETY: one thread writes, the barrier orders the reads after it, and a `take` precedes the next write.
         let [low, high, bucket, _] = unsafe {
             let found = [low, high, thread::thread_idx_x(), 0];
-            shared::st_v4_if(shared::base() + FOUND, found, interval.contains(target));
+            shared::st_v4_if(storage().found.vector_address(0), found, interval.contains(target));
             self.cta.sync();
-            shared::ld_v4(shared::base() + FOUND)
+            storage().found.read(0)
         };
         (bucket, join([low, high]))
     }
@@ -124,14 +138,14 @@ impl Histogram {
     /// Gives lane `w` of every warp the `words` of warp `w`, or zeros if there is no such warp.
     #[inline(always)]
     fn gather_from_warps(self, words: [u32; 2]) -> [u32; 2] {
-        let (first, warps) = (shared::base() + WARP_WORDS, thread::block_dim_x() / 32);
+        let (all, warps) = (storage().warp_words, thread::block_dim_x() / 32);
         if lane_id() == 0 {
             // SAFETY: the word is this warp's, and the first barrier of `take` follows its last readers.
-            unsafe { shared::st_v2(first + 8 * self.warp.index(), words) };
+            unsafe { shared::st_v2(all.word_address(2 * self.warp.index()), words) };
         }
         self.cta.sync();
         // SAFETY: every warp has written its word.
-        let gathered = unsafe { shared::ld_v2(first + 8 * lane_id().min(warps - 1)) };
+        let gathered = unsafe { shared::ld_v2(all.word_address(2 * lane_id().min(warps - 1))) };
         if lane_id() < warps { gathered } else { [0; 2] }
     }
 }
