@@ -79,7 +79,12 @@ impl WorkList {
     /// The list serves only calls that agree with this one in their element type, heads and head size, their numbers
     /// of sequences and of ragged tokens, the kind of cache and its page size, their bounds on the lengths, their
     /// mask, their splits and their batch invariance. Layers with different windows need a list each.
+    ///
+    /// # Errors
+    /// Those of the call, and [`Error::Capture`] while `stream` is being captured: make the list before that.
     pub fn new(stream: &Stream, call: &Attention<'_>) -> Result<Self> {
+        // A capture would only record the fills, and leave the list holding whatever its memory held.
+        stream.refuse_in_capture("make a work list")?;
         let problem = call.check_without_list()?;
         let layout =
             operation::Problem::plan(&problem, &stream.device().facts)?.and_then(|plan| plan.main.lists);
@@ -93,7 +98,8 @@ impl WorkList {
     ///
     /// Update the list whenever the lengths or offsets have changed. Until then, calls that use it stay within their
     /// tensors, but may work with either the old values or the new. An update never allocates or waits, and can be
-    /// captured in a graph.
+    /// captured in a graph. It then takes effect only when the graph is replayed, and before its first update has run a
+    /// list is empty, so a call that uses it may leave its output unwritten.
     pub fn update(&mut self, stream: &Stream, call: &Attention<'_>) -> Result<()> {
         let (problem, list) = (call.check_without_list()?, self.lend());
         let given =

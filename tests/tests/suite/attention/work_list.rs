@@ -10,6 +10,7 @@ use super::UNEVEN_KEYS;
 
 pub fn register(suite: &mut Suite) {
     register!(suite.each_path: serves_every_layer, follows_updates_in_a_graph, stale_lists_stay_in_bounds, bad_lengths);
+    register!(suite.each_path: is_not_made_in_a_capture);
     register!(suite.once: foreign_lists_are_refused);
 }
 
@@ -99,6 +100,17 @@ fn follows_updates_in_a_graph(target: &Target) -> Outcome {
         unsafe { graph.replay(&stream) }?;
         case.verify(&inputs, &layer.loaded.finish()?)
     })
+}
+
+/// The fill that empties a new list would not run until the graph did.
+fn is_not_made_in_a_capture(target: &Target) -> Outcome {
+    let ([case, _], stream) = (steps(target, Keys::Paged(16)), target.stream()?);
+    let mut tensors = case.tensors();
+    let call = case.builder(&mut tensors)?;
+    // SAFETY: the stream is this thread's alone.
+    let result = unsafe { stream.capture(|| WorkList::new(&stream, &call).map(drop)) };
+    ensure!(matches!(result, Err(Error::Capture { .. })), "a capture gave {result:?}");
+    Ok(WorkList::new(&stream, &call).map(drop)?)
 }
 
 /// With a list from another step, or one whose update never ran, a call keeps within its memory.
