@@ -63,7 +63,7 @@ mod runtime;
 #[doc(hidden)]
 pub mod testing;
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError, TryLockError};
 
 pub use activation::Activation;
 pub use element::{DType, Element, Float, Float16, Index};
@@ -93,4 +93,13 @@ pub use runtime::stream::{Event, Graph, Stream};
 /// Locks a mutex even after a panic in another thread: all guarded state here is valid at every step.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// As [`lock`], but gives `None` instead of waiting for another thread.
+fn try_lock<T>(mutex: &Mutex<T>) -> Option<MutexGuard<'_, T>> {
+    match mutex.try_lock() {
+        Ok(guard) => Some(guard),
+        Err(TryLockError::Poisoned(poisoned)) => Some(poisoned.into_inner()),
+        Err(TryLockError::WouldBlock) => None,
+    }
 }

@@ -8,7 +8,7 @@ use super::copy::runs;
 use super::{Allocation, Argument, Arguments, Layout};
 use crate::runtime::backend::Launcher;
 use crate::runtime::stream::{Access, Users};
-use crate::{ArgumentKind, Device, Element, Result, Stream, View, ViewMut, lock};
+use crate::{ArgumentKind, Device, Element, Result, Stream, View, ViewMut, lock, try_lock};
 
 /// Page-locked host memory, which the device copies to and from while the host goes on.
 ///
@@ -60,9 +60,10 @@ impl<T: Element> PinnedBuffer<T> {
         self.len == 0
     }
 
-    /// Whether every copy that was queued to or from this buffer is done. It never waits.
+    /// Whether every copy that was queued to or from this buffer is known to be done. It never waits, so it may be
+    /// false while another thread is in a call on this buffer.
     pub fn is_ready(&self) -> bool {
-        lock(&self.memory.users).are_over()
+        try_lock(&self.memory.users).is_some_and(|users| users.are_over())
     }
 
     /// Waits for the queued copies into this buffer, and lends its elements.
@@ -159,5 +160,30 @@ impl<T: Element> fmt::Debug for PinnedBuffer<T> {
             .field("dtype", &T::DTYPE)
             .field("len", &self.len)
             .finish_non_exhaustive()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::mpsc;
+    use std::thread;
+    use std::time::Duration;
+
+    use super::*;
+    use crate::SimulatorOptions;
+
+    #[test]
+    fn is_ready_does_not_wait_for_a_thread_that_waits() -> Result<()> {
+        let buffer = PinnedBuffer::<u32>::zeros(&Device::simulator(SimulatorOptions::new()), 1)?;
+        let (sender, receiver) = mpsc::channel();
+        let answer = thread::scope(|scope| {
+            // `as_slice` holds this lock for as long as it waits.
+            let _waiting = lock(&buffer.memory.users);
+            scope.spawn(|| sender.send(buffer.is_ready()));
+            receiver.recv_timeout(Duration::from_secs(30))
+        });
+        assert_eq!(answer, Ok(false));
+        assert!(buffer.is_ready());
+        Ok(())
     }
 }

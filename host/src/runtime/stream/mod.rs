@@ -164,7 +164,12 @@ impl Stream {
         let one_call = (*raw == RawStream::PER_THREAD).then(|| Timeline::new(device.backend.clone(), *raw));
         let timeline = one_call.as_ref().unwrap_or(timeline);
         let admit = |memory: &Allocation, access, tail: &mut Option<Tail>| {
-            let waited = lock(&memory.users).admit(timeline, access);
+            let users = &mut *lock(&memory.users);
+            let waited = users.admit(timeline, access);
+            if waited.is_ok() && one_call.is_some() && memory.was_split() {
+                // A thread with the other half would mark an open timeline on its own stream of that name.
+                users.end_use(timeline, access);
+            }
             if !matches!(waited, Ok(false)) {
                 *tail = None;
             }
@@ -223,5 +228,31 @@ impl Drop for Queue {
 impl fmt::Debug for Stream {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Stream").field("device", self.device()).field("handle", &self.as_raw()).finish()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::SimulatorOptions;
+    use crate::runtime::memory::Arguments;
+
+    /// An open timeline is never over, however idle its stream is. An event that this thread recorded is.
+    #[test]
+    fn split_memory_never_holds_an_open_per_thread_timeline() -> Result<()> {
+        let device = Device::simulator(SimulatorOptions::new());
+        // SAFETY: this is `CU_STREAM_PER_THREAD`, and nothing captures it.
+        let stream = unsafe { Stream::from_raw(&device, std::ptr::without_provenance_mut(2)) };
+        let mut buffer = Buffer::<f32>::zeros(&stream, &[8])?;
+        let (half, _) = buffer.view_mut().split_at(0, 4)?;
+        let memory = half.region.allocation().expect("a buffer owns its memory");
+        for argument in [half.region.output("half"), half.region.input("half")] {
+            stream.enqueue(Arguments::of(&[argument]).uses(), |_| {
+                stream.synchronize()?;
+                assert!(lock(&memory.users).are_over());
+                Ok(())
+            })?;
+        }
+        Ok(())
     }
 }

@@ -7,6 +7,7 @@
 //!
 //! The one exception is a read that [`Launcher::may_read_early`] allows. For that a stream remembers its
 //! [`Tail`]: what its last launch can write. Whatever else the library queues, or waits for, forgets the tail.
+//! A launch that reads nothing early needs no tail, so the NVFP4 conversions are dependent launches even without one.
 
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
@@ -52,9 +53,12 @@ impl Stream {
     /// copy, a fill, an event, a replay or a wait for another stream starts as usual. Nothing overlaps on
     /// `CU_STREAM_PER_THREAD`, or with the kernels for Ampere.
     ///
+    /// The Hopper kernels of [`Quantize`](crate::Quantize) and [`Dequantize`](crate::Dequantize) are the exception.
+    /// Whatever the stream and this setting, they may start under any kernel ahead, but touch no memory until it ends.
+    ///
     /// Other libraries' kernels may be queued on the [raw handle](Self::as_raw) between calls. If one of them
     /// writes a `Buffer` through its [address](crate::View::address), call this method again after queueing it:
-    /// the next call then overlaps nothing.
+    /// the next call then reads nothing early.
     ///
     /// ```
     /// use ferrofuse::{Buffer, Device, DualGemm, SimulatorOptions, bf16};
@@ -73,7 +77,7 @@ impl Stream {
         self.forget_tail();
     }
 
-    /// Keeps the next call from overlapping anything.
+    /// Keeps the next call from relying on what is ahead of it.
     pub(super) fn forget_tail(&self) {
         *lock(&self.0.tail) = None;
     }

@@ -6,7 +6,7 @@
 use std::sync::{Arc, Mutex};
 
 use crate::runtime::backend::{BackendEvent, RawStream, Recorder};
-use crate::{Error, Result, lock};
+use crate::{Error, Result, lock, try_lock};
 
 /// The work queued on one stream. It outlives the stream for as long as memory remembers it.
 pub(crate) struct Timeline {
@@ -83,9 +83,9 @@ impl Timeline {
         Ok(true)
     }
 
-    /// Whether all its work is known to be done, so that memory can forget it.
+    /// Whether all its work is known to be done, so that memory can forget it. It never waits.
     fn is_over(&self) -> bool {
-        matches!(&*lock(&self.state), State::Sealed(end) if end.as_ref().is_none_or(|end| end.is_reached()))
+        matches!(try_lock(&self.state).as_deref(), Some(State::Sealed(end)) if end.as_ref().is_none_or(|end| end.is_reached()))
     }
 }
 
@@ -101,7 +101,8 @@ pub(crate) enum Access {
 ///
 /// A use is noted before its work is queued. The borrow of the buffer spans both, so no conflicting use can
 /// come between them. In a buffer that was split, another thread's use of the other half can, and then follows
-/// this timeline too early. So there each use is admitted a second time, once its work is queued.
+/// this timeline too early. So there each use is admitted a second time, once its work is queued. On the
+/// per-thread stream, which only its own thread can mark, both admissions are also ended at once.
 #[derive(Default)]
 pub(crate) struct Users {
     writer: Option<Arc<Timeline>>,
