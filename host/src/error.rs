@@ -45,7 +45,7 @@ pub enum Error {
         /// The bytes that it was given.
         given: usize,
     },
-    /// A kernel met a bad index in device memory. See [`Status`](crate::Status).
+    /// A kernel met a bad index, or bad logits, in device memory. See [`Status`](crate::Status).
     #[error("a kernel met {0}")]
     BadIndex(Faults),
     /// The arguments are valid, but no kernel for this device takes them.

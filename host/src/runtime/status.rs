@@ -2,12 +2,13 @@
 
 use std::fmt;
 
-use ferrofuse_gpu::abi::status;
+use ferrofuse_gpu::abi::{layer, status};
 
 use crate::runtime::memory::{Arguments, Region};
 use crate::{Buffer, Error, Result, Stream};
 
-/// A word of device memory in which kernels report bad lengths, offsets, page ids, positions, slots and token ids.
+/// A word of device memory in which kernels report bad lengths, offsets, page ids, positions, slots and token ids,
+/// and logits that are not finite.
 ///
 /// The host cannot check those without waiting for the device. A kernel that meets one stays inside its
 /// tensors and finishes, with or without a `Status`, but the rows that depend on it hold no meaningful result.
@@ -60,7 +61,7 @@ impl Status {
     }
 }
 
-/// A kind of bad index that a kernel can meet in device memory.
+/// A kind of bad index or value that a kernel can meet in device memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Fault {
@@ -80,10 +81,12 @@ pub enum Fault {
     Slot,
     /// A token id is negative, or not below the size of the vocabulary.
     TokenId,
+    /// A row of logits holds NaN or +inf, or has no finite logit.
+    Logits,
 }
 
 impl Fault {
-    const ALL: [Self; 8] = [
+    const ALL: [Self; 9] = [
         Self::KvLength,
         Self::QOffsets,
         Self::KvOffsets,
@@ -92,6 +95,7 @@ impl Fault {
         Self::Position,
         Self::Slot,
         Self::TokenId,
+        Self::Logits,
     ];
 
     fn bit(self) -> u32 {
@@ -104,6 +108,7 @@ impl Fault {
             Self::Position => status::POSITION,
             Self::Slot => status::SLOT,
             Self::TokenId => status::TOKEN_ID,
+            Self::Logits => layer::sampling::BAD_LOGITS,
         }
     }
 }
@@ -121,6 +126,7 @@ impl fmt::Display for Fault {
             Self::Position => "a bad position in `positions` (negative, or outside the table)",
             Self::Slot => "a bad slot in `slots` (outside the cache, and not -1)",
             Self::TokenId => "a bad token id in `tokens` (negative, or outside the vocabulary)",
+            Self::Logits => "a bad row in `logits` (with NaN or +inf, or with no finite logit)",
         })
     }
 }
@@ -158,5 +164,17 @@ impl fmt::Display for Faults {
             return f.write_str("no bad index");
         }
         f.write_str(&self.iter().map(|fault| fault.to_string()).collect::<Vec<_>>().join(" and "))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_fault_has_a_bit_of_its_own() {
+        for fault in Fault::ALL {
+            assert_eq!(Vec::from_iter(Faults(fault.bit()).iter()), [fault]);
+        }
     }
 }

@@ -7,7 +7,7 @@ mod memory;
 mod sampling;
 
 use attention::WorkLists;
-use ferrofuse::{DType, Graph, PinnedBuffer, Sample, Stream, bf16, f16};
+use ferrofuse::{DType, Fault, Graph, PinnedBuffer, Sample, Stream, bf16, f16};
 use forward::{Pass, forward};
 use memory::{CHUNK, Memory, Sizes};
 pub use sampling::Sampling;
@@ -115,7 +115,7 @@ impl<'m> Decoder<'m> {
     /// The logits, `[batch, vocab_size]`, from which the latest tokens were chosen.
     pub fn logits(&self) -> Result<Vec<f32>> {
         self.refuse_if_ahead()?;
-        self.latest_logits()
+        Ok(self.memory.logits.view().slice(1, ..self.model.config.vocab_size)?.to_vec(&self.stream)?)
     }
 
     /// Goes on from these tokens, one for each sequence, in place of the latest.
@@ -128,11 +128,13 @@ impl<'m> Decoder<'m> {
         self.memory.set_tokens(&self.stream, tokens)
     }
 
-    /// Waits for the queued work, and fails if a kernel met a bad index or the latest logits are not finite.
+    /// Waits for the queued work, and fails if any step since the last check met a bad index, or chose a token from
+    /// logits that hold NaN or +inf or have no finite value. The tokens from that step on mean nothing.
     pub fn check(&mut self) -> Result<()> {
-        self.memory.status.check(&self.stream)?;
-        if self.latest_logits()?.iter().all(|logit| logit.is_finite()) {
-            return Ok(());
+        match self.memory.status.check(&self.stream) {
+            // A bad index may be the cause of bad logits, so it is named if there is one.
+            Err(ferrofuse::Error::BadIndex(faults)) if faults.iter().eq([Fault::Logits]) => {}
+            other => return Ok(other?),
         }
         let dtype = self.model.dtype();
         Err(Error::BadInput(format!(
@@ -145,10 +147,6 @@ impl<'m> Decoder<'m> {
             refuse!("a decoder that runs ahead has already gone on from its latest tokens");
         }
         Ok(())
-    }
-
-    fn latest_logits(&self) -> Result<Vec<f32>> {
-        Ok(self.memory.logits.view().slice(1, ..self.model.config.vocab_size)?.to_vec(&self.stream)?)
     }
 
     /// Uploads the chunk of a prompt that begins at position `start`.
@@ -208,10 +206,12 @@ impl<'m> Decoder<'m> {
 
     /// Chooses each sequence's next token. Its position makes each draw a new one.
     fn sample(&mut self) -> ferrofuse::Result<()> {
-        let (Memory { logits, tokens, positions, .. }, batch) = (&mut self.memory, ..self.prompt_lens.len());
+        let (Memory { logits, tokens, positions, status, .. }, batch) =
+            (&mut self.memory, ..self.prompt_lens.len());
         let logits = logits.view().slice(1, ..self.model.config.vocab_size)?;
         let sample = Sample::new(logits, tokens.view_mut().slice(0, batch)?)
-            .counters(positions.view().slice(0, batch)?);
+            .counters(positions.view().slice(0, batch)?)
+            .status(status);
         self.sampling.configure(sample).run(&self.stream)
     }
 

@@ -14,6 +14,7 @@ pub fn register(suite: &mut Suite) {
     suite.each_path("model::decoder::seeds", seeds);
     suite.each_path("model::decoder::benchmark_graphs_match_generation", benchmark_graphs);
     suite.each_path("model::decoder::refusals", refusals);
+    suite.each_path("model::decoder::an_overflow_at_one_step_is_an_error", overflow);
     suite.alone("model::decoder::memory_is_weights_cache_and_activations", memory);
 }
 
@@ -88,15 +89,40 @@ fn benchmark_graphs(target: &Target) -> Outcome {
     Ok(timed.check()?)
 }
 
+/// Only token 7 reaches the MLP's huge weights. The cache stays finite, so the step after it has good logits again.
+fn overflow(target: &Target) -> Outcome {
+    let stream = target.stream()?;
+    let model = Model::from_fn(&stream, Config::from_json(SMALL)?, |name, mut tensor| {
+        let value = |index: usize| match (name.rsplit('.').nth(1), index / 64, index % 64) {
+            (Some("embed_tokens"), token, 0) => f32::from(token == 7),
+            (Some("gate_proj" | "up_proj"), _, 0) => 1e30,
+            (Some("o_proj"), ..) => 0.0,
+            _ => 0.125,
+        };
+        tensor.copy_from_slice(&stream, &Vec::from_iter((0..tensor.len()).map(value).map(bf16::from_f32)))
+    })?;
+    let run = |middle: u32| -> Result<_> {
+        let mut decoder = Decoder::new(&model, &[2], 3, Sampling::default())?;
+        decoder.prefill(&[[1, 2]])?;
+        decoder.next_tokens()?;
+        for token in [middle, 3] {
+            decoder.replace_tokens(&[token])?;
+            decoder.next_tokens()?;
+        }
+        ensure!(decoder.logits()?.iter().all(|logit| logit.is_finite()), "the last step overflowed");
+        Ok(decoder.check())
+    };
+    run(5)??;
+    refused(run(7)?, "the logits are not finite")
+}
+
+pub fn refused<T>(result: ferrofuse_model::Result<T>, words: &str) -> Outcome {
+    let error = result.err().filter(ferrofuse_model::Error::is_bad_input).map(|error| error.to_string());
+    ensure!(error.as_ref().is_some_and(|error| error.contains(words)), "{error:?} does not say {words:?}");
+    Ok(())
+}
+
 fn refusals(target: &Target) -> Outcome {
-    fn refused<T>(result: ferrofuse_model::Result<T>, words: &str) -> Outcome {
-        let error = result.err().filter(ferrofuse_model::Error::is_bad_input).map(|error| error.to_string());
-        ensure!(
-            error.as_ref().is_some_and(|error| error.contains(words)),
-            "{error:?} does not say {words:?}"
-        );
-        Ok(())
-    }
     let model = small_model(target)?;
     let new = |lens: &[usize], new_tokens| Decoder::new(&model, lens, new_tokens, Sampling::default());
     refused(new(&[], 1), "at least one prompt")?;

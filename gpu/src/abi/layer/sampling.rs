@@ -13,6 +13,9 @@ pub const MAXIMA_THREADS: u32 = 256;
 pub const MAXIMUM_BYTES: u32 = 8;
 /// A 64-bit bucket for each thread, a 64-bit word for each warp, and 16 bytes for the result of a search.
 pub const SHARED_BYTES: u32 = 8 * MAX_TILES + 8 * 32 + 16;
+/// The bit of the status word for a row that holds NaN or +inf, or has no finite logit. It follows the bits of
+/// [`status`](crate::abi::status).
+pub const BAD_LOGITS: u32 = 256;
 
 params! {
     /// A token's *mass* is its probability over the most likely token's, as an integer in units of `1 / top_mass`.
@@ -23,6 +26,8 @@ params! {
         pub tokens: u64,
         /// Zero if every counter is 0.
         pub counters: u64,
+        /// Zero if there is no status word.
+        pub status: u64,
         pub seed: u64,
         /// Top-p times 2^64, or `u64::MAX` to keep all.
         pub top_p: u64,

@@ -94,11 +94,18 @@ impl Logits {
     /// beyond the vocabulary, is -inf. All lanes make the same number of visits.
     #[inline(always)]
     pub fn for_each_chunk(self, tile: u32, mut visit: impl FnMut(u32, Chunk)) {
+        self.for_each_raw_chunk(tile, |first, chunk| {
+            visit(first, from_fn(|i| math::max(chunk[i], f32::NEG_INFINITY)));
+        });
+    }
+
+    /// As [`Self::for_each_chunk`], but a NaN stays NaN.
+    #[inline(always)]
+    pub fn for_each_raw_chunk(self, tile: u32, mut visit: impl FnMut(u32, Chunk)) {
         let (mut run, end) = (self.first_token(tile), self.first_token(tile + 1).min(self.row.len()));
         while run < end {
             let first = run + lane_id() * CHUNK;
-            let chunk = self.row.load(first, f32::NEG_INFINITY);
-            visit(first, from_fn(|i| math::max(chunk[i], f32::NEG_INFINITY)));
+            visit(first, self.row.load(first, f32::NEG_INFINITY));
             run += RUN;
         }
     }

@@ -16,10 +16,10 @@ use draw::Distribution;
 use histogram::Histogram;
 use logits::{Logits, Maximum};
 
-use super::{load_index, wait_for_earlier_launch};
-use crate::abi::layer::sampling::{MAXIMA_THREADS, MAXIMUM_BYTES, Params};
+use super::{load_index, report, wait_for_earlier_launch};
+use crate::abi::layer::sampling::{BAD_LOGITS, MAXIMA_THREADS, MAXIMUM_BYTES, Params};
 use crate::ptx::warp::lane_id;
-use crate::ptx::{global, thread};
+use crate::ptx::{global, math, thread};
 use crate::tile::Warp;
 
 #[inline(always)]
@@ -44,8 +44,11 @@ pub unsafe fn find_maxima(p: &Params) {
     // SAFETY: the row exists.
     let logits = unsafe { Logits::of_row(p, row) };
     let (mut largest, mut token) = (f32::NEG_INFINITY, logits.first_token(tile));
-    logits.for_each_chunk(tile, |first, chunk| {
+    let mut largest_or_nan = f32::NEG_INFINITY;
+    logits.for_each_raw_chunk(tile, |first, chunk| {
         for i in 0..chunk.len() {
+            largest_or_nan = math::max_nan(largest_or_nan, chunk[i]);
+            // A NaN fails the comparison, and so counts as -inf.
             (largest, token) =
                 if chunk[i] > largest { (chunk[i], first + i as u32) } else { (largest, token) };
         }
@@ -53,6 +56,8 @@ pub unsafe fn find_maxima(p: &Params) {
     let maximum = Maximum::new(largest, token).over(warp);
     // SAFETY: the workspace has a place for each tile, which is its warp's.
     unsafe { global::st_v2_if(maximum_address(p, row, tile), maximum.to_words(), lane_id() == 0) };
+    // SAFETY: it is the caller's status word.
+    unsafe { report(p.status, if largest_or_nan < f32::INFINITY { 0 } else { BAD_LOGITS }) };
 }
 
 /// The second kernel, with a CTA for each row. Its size is a power of two, and no less than the number of tiles.
@@ -74,7 +79,8 @@ pub unsafe fn choose(p: &Params) {
     }
     let top = histogram.maximum(own);
 
-    let (token, is_chosen) = if (p.scale_log2 == 0.0) | (top.logit() == f32::NEG_INFINITY) {
+    let all_are_masked = top.logit() == f32::NEG_INFINITY;
+    let (token, is_chosen) = if (p.scale_log2 == 0.0) | all_are_masked {
         (top.token(), thread::thread_idx_x() == 0)
     } else {
         // SAFETY: the row exists.
@@ -87,6 +93,8 @@ pub unsafe fn choose(p: &Params) {
     };
     // SAFETY: one thread of the row's CTA holds the chosen token.
     unsafe { global::st_u32_if(p.tokens + 4 * row as u64, token, is_chosen) };
+    // SAFETY: it is the caller's status word.
+    unsafe { report(p.status, if all_are_masked & is_chosen { BAD_LOGITS } else { 0 }) };
 }
 
 /// Exchanges 64 bits between lanes, as two words.

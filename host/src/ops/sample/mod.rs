@@ -6,7 +6,7 @@ use problem::Problem;
 
 use crate::ops::operation::{Call, operation_methods};
 use crate::runtime::memory::{Arguments, Region};
-use crate::{ArgumentKind, Device, Float, Index, Result, View, ViewMut};
+use crate::{ArgumentKind, Device, Float, Index, Result, Status, View, ViewMut};
 
 /// Chooses a token from each row of logits: greedily, or at random with a temperature, top-k and top-p.
 ///
@@ -18,7 +18,7 @@ use crate::{ArgumentKind, Device, Float, Index, Result, View, ViewMut};
 /// the options, the [seed](Self::seed), the row's index and its [counter](Self::counters), and of nothing else.
 ///
 /// A NaN counts as -inf, and a logit of -inf is never chosen, so either masks a token. A row that holds nothing else
-/// gives token 0. Logits of +inf share all the probability equally.
+/// gives token 0. Logits of +inf share all the probability equally. A [status](Self::status) word tells of such rows.
 ///
 /// ```
 /// use ferrofuse::{Buffer, Device, Sample, SimulatorOptions};
@@ -44,6 +44,7 @@ pub struct Sample<'a> {
     top_p: f32,
     seed: u64,
     counters: Option<Region<'a>>,
+    status: Option<Region<'a>>,
 }
 
 impl<'a> Sample<'a> {
@@ -53,7 +54,7 @@ impl<'a> Sample<'a> {
         tokens: impl Into<ViewMut<'a, I>>,
     ) -> Self {
         let (logits, tokens) = (logits.into().region, tokens.into().region);
-        Self { logits, tokens, temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0, counters: None }
+        Self { logits, tokens, temperature: 0.0, top_k: 0, top_p: 1.0, seed: 0, counters: None, status: None }
     }
 
     /// Draws from `softmax(logits / temperature)`. The default, 0, is greedy whatever the other options are.
@@ -90,6 +91,13 @@ impl<'a> Sample<'a> {
         self
     }
 
+    /// Reports [`Fault::Logits`](crate::Fault::Logits) in `status` if a row holds NaN or +inf, or has no finite logit.
+    /// The tokens are the same with it as without. A -inf beside a finite logit is a mask, and no fault.
+    pub fn status(mut self, status: &'a Status) -> Self {
+        self.status = Some(status.region());
+        self
+    }
+
     /// Loads the kernels, so that no later call waits for the driver's compiler.
     pub fn warm_up(device: &Device) -> Result<()> {
         device.load_all(&Problem::kernels(&device.facts).map(|kernel| kernel.untyped()))
@@ -104,6 +112,7 @@ impl Call for Sample<'_> {
     fn arguments(&self) -> Arguments<'_> {
         let mut all = Arguments::of(&[self.logits.input("logits"), self.tokens.output("tokens")]);
         all.add(&[self.counters.as_ref().map(|counters| counters.input("counters"))]);
+        all.add(&[self.status.as_ref().map(|status| status.input("status"))]);
         all
     }
 
@@ -133,6 +142,7 @@ impl Call for Sample<'_> {
             top_p: (top_p < 1.0).then_some(top_p),
             seed,
             counters: counters.map(|it| it.vector(batch, "a counter for each row")).transpose()?,
+            status: self.status.map(|status| status.address),
         };
         Ok((batch > 0).then_some(problem))
     }

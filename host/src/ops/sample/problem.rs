@@ -32,6 +32,7 @@ pub(crate) struct Problem {
     pub top_p: Option<f32>,
     pub seed: u64,
     pub counters: Option<u64>,
+    pub status: Option<u64>,
 }
 
 pub(crate) struct Plan {
@@ -80,6 +81,7 @@ impl operation::Problem for Problem {
             maxima: workspace,
             tokens: self.tokens,
             counters: self.counters.unwrap_or(0),
+            status: self.status.unwrap_or(0),
             seed: self.seed,
             top_p: self.top_p.map_or(u64::MAX, |p| (f64::from(p) * 2f64.powi(64)) as u64),
             tiles: Divisor::new(plan.tiles_per_row),

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use anyhow::{Result, ensure};
-use ferrofuse::DType;
+use ferrofuse::{Buffer, DType, Fault, Float, Sample, Status, bf16, f16};
 use ferrofuse_tests::layer::SampleCase;
 use ferrofuse_tests::{Case, FLOAT_TYPES, Floats, Layout, Loaded, Outcome, Suite, Target};
 use ferrofuse_tests::{check_all, check_cases, name, register, same};
@@ -15,7 +15,7 @@ const INF: f32 = f32::INFINITY;
 pub fn register(suite: &mut Suite) {
     suite.seeded(&name!(random), 1000, 80, |target, seed| SampleCase::draw(seed).check(target).map(drop));
     register!(suite.each_path: the_lowest_index_wins, large_vocabularies, support, extreme_temperatures);
-    register!(suite.each_path: distribution, each_part_of_the_key_matters, empty, graph);
+    register!(suite.each_path: distribution, each_part_of_the_key_matters, empty, graph, bad_rows_are_reported);
     register!(suite.alone: far_strides);
 }
 
@@ -49,6 +49,42 @@ fn the_lowest_index_wins(target: &Target) -> Outcome {
         let tokens = case.check_with(target, &(logits.clone(), vec![0; rows.len()]))?;
         same("tokens", &tokens, &rows.map(|(.., token)| token))
     })
+}
+
+/// One bad row among good ones is reported wherever its bad logit lies, and the report changes no token.
+fn bad_rows_are_reported(target: &Target) -> Outcome {
+    fn check<T: Float>(target: &Target, convert: fn(f32) -> T) -> Outcome {
+        const VOCABULARY: usize = 515;
+        // What fills the middle row, the token that differs from that, and whether the row is bad.
+        let rows = [
+            (1.0, (7, -INF), false),
+            (-INF, (514, -60_000.0), false),
+            (1.0, (0, f32::NAN), true),
+            (1.0, (514, f32::NAN), true),
+            (1.0, (300, INF), true),
+            (f32::NAN, (0, f32::NAN), true),
+            (-INF, (0, -INF), true),
+        ];
+        let stream = &target.stream()?;
+        check_all(itertools::iproduct!(rows, [0.0, 1.0]), |((fill, (token, logit), is_bad), temperature)| {
+            let mut values = [0.5, fill, 0.5].map(|value| [convert(value); VOCABULARY]);
+            values[1][token] = convert(logit);
+            let logits = Buffer::from_slice(stream, values.as_flattened(), &[3, VOCABULARY])?;
+            let (mut tokens, mut status) = (Buffer::<i32>::zeros(stream, &[3])?, Status::new(stream)?);
+            Sample::new(&logits, &mut tokens).temperature(temperature).run(stream)?;
+            let bare = tokens.to_vec(stream)?;
+            Sample::new(&logits, &mut tokens).temperature(temperature).status(&status).run(stream)?;
+            let faults = status.take(stream)?;
+            ensure!(
+                faults.iter().eq(is_bad.then_some(Fault::Logits)),
+                "{logit} among {fill} gave {faults:?}"
+            );
+            same("tokens", &tokens.to_vec(stream)?, &bare)
+        })
+    }
+    check(target, f16::from_f32)?;
+    check(target, bf16::from_f32)?;
+    check(target, |value| value)
 }
 
 /// Llama 3's vocabulary, and Gemma 3's, whose tiles have two runs.
