@@ -13,6 +13,7 @@ use crate::json::Object;
 use crate::weights::Layout;
 
 const CONFIG: &str = "config.json";
+const ADAPTER_CONFIG: &str = "adapter_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const TOKENIZER_FILES: [&str; 4] =
     ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
@@ -40,6 +41,12 @@ impl Source {
         let place = Place::find(model.as_ref())?;
         let json = Object::read(&place.require(CONFIG)?)?;
         let config = Config::read(&json)?;
+        if let Some(adapter) = place.file(ADAPTER_CONFIG)? {
+            refuse!(
+                "{} describes an adapter, which would be ignored; merge it into the weights first",
+                adapter.display()
+            );
+        }
         let generation = place.json(GENERATION_CONFIG)?;
         let eos_tokens = eos_tokens(&generation)?.or(eos_tokens(&json)?).unwrap_or_default();
         Ok(Self { place, config, eos_tokens })

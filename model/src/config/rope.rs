@@ -38,10 +38,16 @@ impl Rope {
     pub(super) fn read(config: &Object, head_dim: usize, positions: usize) -> Result<Self> {
         let older = config.object("rope_scaling")?.filter(|scaling| scaling.keys().next().is_some());
         let json = older.or(config.object("rope_parameters")?).unwrap_or_default();
-        let type_key = if json.has("rope_type") { "rope_type" } else { "type" };
+        let type_key = if json.get("rope_type").is_some() { "rope_type" } else { "type" };
         let kind = json.text(type_key)?.unwrap_or("default");
         if !["default", "linear", "llama3", "yarn"].contains(&kind) {
             return Err(json.fault(type_key, "only default, linear, llama3 and yarn are supported"));
+        }
+        if json.text("type")?.is_some_and(|older| older != kind) {
+            return Err(json.fault("type", format!("it must agree with `rope_type`, which is {kind}")));
+        }
+        if json.get(type_key).is_none() && json.positive("factor")?.is_some_and(|factor| factor != 1.0) {
+            return Err(json.fault("rope_type", "a `factor` needs a kind of scaling"));
         }
         if let Some(key) = json.keys().find(|key| !KEYS.contains(key)) {
             return Err(json.fault(key, "that key is not supported"));

@@ -26,7 +26,11 @@ const FEATURES: &[(&str, Neutral, &[&str])] = &[
     ("scaled residuals", Off, &["scale_depth"]),
     ("scaled logits", One, &["logit_scale", "logits_scaling"]),
     ("partial rotary embeddings", One, &["partial_rotary_factor", "rotary_pct"]),
-    ("other position embeddings", Off, &["alibi", "no_rope_layers", "rope_interleaved", "use_mrope"]),
+    (
+        "other position embeddings",
+        Off,
+        &["alibi", "no_rope_layers", "rope_interleaved", "rope_traditional", "use_mrope"],
+    ),
     ("attention in chunks", Off, &["attention_chunk_size", "dual_chunk_attention_config"]),
     ("models that are not causal", One, &["is_causal"]),
     ("models that are not causal", Off, &["use_bidirectional_attention"]),

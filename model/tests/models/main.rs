@@ -1,6 +1,7 @@
 //! The decoder and the tokenizer against transformers, on the fixtures that `scripts/test-models` makes, and the
 //! decoder against itself.
 
+mod config;
 mod decoder;
 mod fixtures;
 #[cfg(feature = "text")]
@@ -16,6 +17,7 @@ fn main() -> ExitCode {
         transformers::register(suite);
         #[cfg(feature = "text")]
         text::register(suite);
+        config::register(suite);
         decoder::register(suite);
     })
 }
