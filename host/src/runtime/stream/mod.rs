@@ -245,9 +245,10 @@ mod tests {
         let stream = unsafe { Stream::from_raw(&device, std::ptr::without_provenance_mut(2)) };
         let mut buffer = Buffer::<f32>::zeros(&stream, &[8])?;
         let (half, _) = buffer.view_mut().split_at(0, 4)?;
-        let memory = half.region.allocation().expect("a buffer owns its memory");
         for argument in [half.region.output("half"), half.region.input("half")] {
-            stream.enqueue(Arguments::of(&[argument]).uses(), |_| {
+            let arguments = Arguments::of(&[argument]);
+            let (memory, _) = arguments.uses().next().expect("a buffer owns its memory");
+            stream.enqueue(arguments.uses(), |_| {
                 stream.synchronize()?;
                 assert!(lock(&memory.users).are_over());
                 Ok(())
