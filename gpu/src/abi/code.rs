@@ -3,7 +3,7 @@
 use core::fmt;
 use core::marker::PhantomData;
 
-/// An enum without fields. [`coded!`] declares one.
+/// An enum without fields. `coded!` declares one.
 pub trait Coded: Copy + 'static {
     /// Every variant, in order.
     const ALL: &[Self];
