@@ -11,6 +11,7 @@ use crate::abi::nvfp4::{BLOCK as SCALE_GROUP, STEP as K_TILE};
 use crate::ptx::math::prmt;
 use crate::ptx::warp::lane_id;
 use crate::ptx::{global, thread};
+use crate::tile::compiler::keep_polarity;
 use crate::tile::{Warp, load};
 
 const K_TILES: usize = STAGE_K_TILES as usize;
@@ -34,10 +35,11 @@ pub unsafe fn run(p: &StageParams) {
     let ((batch, row), first_k_tile) = (p.m.split(any_row), within * STAGE_K_TILES);
     let source =
         Source { p, batch, row, first: first_k_tile * K_TILE + lane_id() % 4 * 64 + lane_id() / 4 * 8 };
-    let pairs = match p.format.get() {
-        ActivationFormat::Float16 => source.read_float16(),
-        ActivationFormat::Nvfp4 => source.read_nvfp4(),
+    let is_nvfp4 = match p.format.get() {
+        ActivationFormat::Float16 => false,
+        ActivationFormat::Nvfp4 => true,
     };
+    let pairs = if keep_polarity(is_nvfp4) { source.read_nvfp4() } else { source.read_float16() };
     let to =
         p.staged + (any_row * p.k_tiles + first_k_tile) as u64 * 2 * K_TILE as u64 + 16 * lane_id() as u64;
     for i in 0..K_TILES {

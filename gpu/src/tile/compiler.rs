@@ -61,3 +61,11 @@ pub fn pick<const COUNT: usize, E: Copy, const LEN: usize>(
 pub fn place_code_after_producers() {
     core::hint::cold_path();
 }
+
+/// `condition`, hidden from LLVM, which would otherwise choose the branch's polarity. ptxas orders code by that, whatever
+/// the order in the PTX. Each use is written so that the common case comes first in the SASS: a short kernel runs most of
+/// its code only once, and after a long jump it waits for instructions to come from memory.
+#[inline(always)]
+pub fn keep_polarity(condition: bool) -> bool {
+    opaque(condition as u32) > 0
+}

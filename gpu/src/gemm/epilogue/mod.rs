@@ -23,7 +23,6 @@ use super::schedule::Tile;
 use crate::abi::gemm::{Activation, EpilogueKind, Factor, Output, Schedule};
 use crate::ptx::global;
 use crate::ptx::math::{ex2, fma, max_nan, min_nan, rcp};
-use crate::tile::compiler::as_written;
 
 /// The epilogue of one tile.
 #[derive(Clone, Copy)]
@@ -92,14 +91,6 @@ fn gated(activation: &Activation, gate: f32, up: f32) -> f32 {
     let up = max_nan(min_nan(up, activation.limit), -activation.limit);
     let sigmoid = rcp(1.0 + ex2(gate * fma(activation.cubic * gate, gate, activation.linear)));
     gate * sigmoid * (up + activation.up_offset)
-}
-
-/// `condition`, hidden from LLVM, which would otherwise choose the branch's polarity. ptxas orders code by that alone, and
-/// ignores `cold_path`. Each use is written so that, in the SASS, the gated SiLU follows the main loop. A short kernel
-/// runs its epilogue only once, and after a long jump it would wait for instructions to come from memory.
-#[inline(always)]
-fn keep_polarity(condition: bool) -> bool {
-    as_written(condition as u32) > 0
 }
 
 /// How many elements of C the two accumulators of a column become.

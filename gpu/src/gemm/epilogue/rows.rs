@@ -3,13 +3,13 @@
 //! The accumulators are only ever read here, a pair at a time. If a branch or a loop changed them, ptxas would copy
 //! them out of the registers that wgmma needs, and the larger tiles would spill.
 
-use super::{Epilogue, gated, keep_polarity, store_elements};
+use super::{Epilogue, gated, store_elements};
 use crate::abi::gemm::EpilogueKind;
 use crate::abi::{Dtype, FloatType, Matrix};
 use crate::ptx::global;
 use crate::ptx::math::fma;
 use crate::ptx::warp::lane_id_here;
-use crate::tile::compiler::{pick, rolled, zero_varying_with};
+use crate::tile::compiler::{keep_polarity, pick, rolled, zero_varying_with};
 use crate::tile::{
     Accumulator, Float16, Warp, chunk_column, chunk_row, float, lane_column, lane_row, unpack,
 };

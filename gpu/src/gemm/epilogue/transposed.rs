@@ -5,11 +5,11 @@
 
 use core::ops::Range;
 
-use super::{Column, Epilogue, keep_polarity, results, store_elements};
+use super::{Column, Epilogue, results, store_elements};
 use crate::abi::gemm::{DequantizingTile, EpilogueKind};
 use crate::abi::{Dtype, FloatType};
 use crate::ptx::{global, shared, thread};
-use crate::tile::compiler::{as_written, rolled};
+use crate::tile::compiler::{as_written, keep_polarity, rolled};
 use crate::tile::{
     Accumulator, Array, Barrier, Exchange, InShared, Inbox, SharedMemory, Team, Warp, lane_column, lane_row,
     pack,
