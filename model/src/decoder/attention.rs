@@ -17,13 +17,16 @@ pub(super) fn attention<'a, T: Float16>(
     window: Option<usize>,
 ) -> Result<Attention<'a>> {
     let shape = [pass.sequences, pass.q_len, q.shape()[1], q.shape()[2]];
-    Ok(Attention::new(q.as_view().reshape(&shape)?, k, v, attended.reborrow().reshape(&shape)?)
+    let call = Attention::new(q.as_view().reshape(&shape)?, k, v, attended.reborrow().reshape(&shape)?)
         .causal(true)
         .window(window.map(|keys| keys - 1), None)
         .page_table(indices.page_table)
         .kv_lens(indices.kv_lens)
         .max_kv_len(pass.max_kv_len)
-        .status(indices.status))
+        .status(indices.status);
+    // A prompt's partial results would take more memory than a small model's activations. Splitting would gain little,
+    // since only a prompt's last chunk can have few queries and many keys.
+    Ok(if pass.q_len > 1 { call.splits(1) } else { call })
 }
 
 /// A work list for each size of window. The default has none, and leaves each call to schedule itself.
