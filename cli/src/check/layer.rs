@@ -103,7 +103,7 @@ fn cache_append(stream: &Stream) -> Result<(Plan, Verdict)> {
 }
 
 fn qkv_projection(stream: &Stream, has_qk_norm: bool) -> Result<(Plan, Verdict)> {
-    let (k, heads @ [q_heads, kv_heads, _], random) = (264, [4, 2, HEAD_DIM], &mut Random::new(0));
+    let (k, heads @ [q_heads, kv_heads, _], random) = (320, [4, 2, HEAD_DIM], &mut Random::new(0));
     let (n, table) = ((q_heads + 2 * kv_heads) * HEAD_DIM, [TABLE[0], HEAD_DIM / 2]);
     let (x, weights) = (normal::<bf16>(random, &[TOKENS, k], 3.0), normal::<bf16>(random, &[n, k], 0.06));
     let (norms, bias) = ([k, HEAD_DIM].map(|len| normal::<bf16>(random, &[len], 1.0)), floats(random, &[n]));

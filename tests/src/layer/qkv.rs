@@ -79,7 +79,7 @@ impl QkvCase {
         let (dtype, quantized, most) =
             (random.pick(&HALF_TYPES), random.one_in(6), random.pick(&[8, 32, 90]));
         let head_dim = random.maybe(2, &[64, 128]).unwrap_or(8 * random.size(20));
-        let (tokens, unit) = (random.size(most), if quantized { 16 } else { random.pick(&[8, 8, 8, 1]) });
+        let (tokens, unit) = (random.size(most), if quantized { 16 } else { random.pick(&[64, 64, 8, 1]) });
         let present = [!random.one_in(3), random.one_in(3)];
         Self {
             seed,

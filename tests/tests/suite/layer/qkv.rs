@@ -2,7 +2,7 @@
 
 use anyhow::ensure;
 use ferrofuse::DType::{Bf16, F16, F32};
-use ferrofuse::Fault;
+use ferrofuse::{Arch, Fault};
 use ferrofuse_tests::layer::{Cache, Norm, QkvCase, Table};
 use ferrofuse_tests::{Case, Outcome, Suite, Target, check_all, check_cases, name, register};
 use itertools::iproduct;
@@ -12,7 +12,7 @@ use crate::determinism::replays;
 
 pub fn register(suite: &mut Suite) {
     suite.seeded(&name!(random), 600, 64, |target, seed| QkvCase::draw(seed).check(target).map(drop));
-    register!(suite.each_path: model_families, a_decode_step_is_one_launch, bad_positions_and_slots, empty, graph);
+    register!(suite.each_path: model_families, launches_of_a_decode_step, bad_positions_and_slots, empty, graph);
     register!(suite.gpu_only: llama_8b);
 }
 
@@ -30,18 +30,26 @@ fn families(shape: [usize; 2], heads: [usize; 3]) -> [QkvCase; 5] {
 }
 
 fn model_families(target: &Target) -> Outcome {
-    check_cases(target, [1, 19, 150].into_iter().flat_map(|tokens| families([tokens, 136], [3, 1, 64])))
+    let shapes = [[1, 192], [19, 192], [1, 136], [19, 136], [150, 136]];
+    check_cases(target, shapes.into_iter().flat_map(|shape| families(shape, [3, 1, 64])))
 }
 
-fn a_decode_step_is_one_launch(target: &Target) -> Outcome {
-    let plan = QkvCase::new(Bf16, [1, 2048], [32, 8, 64]).plan(&target.device)?;
-    ensure!(plan.kernels().count() == 1 && plan.workspace_bytes() == 0, "the plan is {plan:?}");
+/// Only Hopper has the kernel whose epilogue stores heads.
+fn is_one_launch_on_hopper(target: &Target, case: &QkvCase) -> Outcome {
+    let plan = case.plan(&target.device)?;
+    let is_one_launch = plan.kernels().count() == 1 && plan.workspace_bytes() == 0;
+    ensure!(is_one_launch == (target.arch == Arch::Sm90a), "the plan is {plan:?}");
     Ok(())
+}
+
+fn launches_of_a_decode_step(target: &Target) -> Outcome {
+    is_one_launch_on_hopper(target, &QkvCase::new(Bf16, [1, 2048], [32, 8, 64]))
 }
 
 /// The first token is bad, the third is padding, and the others must get their results.
 fn bad_positions_and_slots(target: &Target) -> Outcome {
-    let [one_launch, _, several, ..] = families([4, 32], [2, 1, 16]);
+    let [one_launch, _, several, ..] = families([4, 64], [2, 1, 16]);
+    is_one_launch_on_hopper(target, &one_launch)?;
     let (rows, slots) = (Table::new(16).rows, one_launch.cache.slots());
     check_all(iproduct!([one_launch, several], 0..4), |(case, index)| {
         let with_indices = |position: i32, slot: i32| {
