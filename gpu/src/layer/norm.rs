@@ -13,6 +13,7 @@ use crate::abi::layer::norm::{HELD_CHUNKS, Params, SHARED_BYTES, Weights};
 use crate::abi::{Dtype, FloatType};
 use crate::ptx::warp::lane_id;
 use crate::ptx::{global, math, shared, thread};
+use crate::tile::compiler::as_written;
 use crate::tile::{Cta, SharedMemory, Team, Vectors, Warp};
 
 /// The kernel.
@@ -192,7 +193,7 @@ pub(super) fn sum_over_lanes(warp: Warp, mut value: f32, lanes: u32) -> f32 {
 unsafe fn sum_over_row(value: f32, threads: u32) -> f32 {
     // SAFETY: the CTA acts together.
     let (warp, cta) = unsafe { (Warp::current(), Cta::current()) };
-    let of_warp = sum_over_lanes(warp, value, threads);
+    let of_warp = sum_over_lanes(warp, value, as_written(threads));
     if threads <= 32 {
         return of_warp;
     }

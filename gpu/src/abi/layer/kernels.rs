@@ -25,7 +25,7 @@ kernels! {
 
     /// Finds the largest logit of each tile of the vocabulary.
     plain SAMPLE_MAXIMA(sampling::Params) => crate::layer::sampling::find_maxima, {
-        layer_sample_maxima for All = Resources::threads(sampling::MAXIMA_THREADS).ctas_per_sm(8);
+        layer_sample_maxima for All = Resources::threads(sampling::MAXIMA_THREADS).ctas_per_sm(6);
     }
 
     /// Chooses each row's token, starting from those maxima.

@@ -159,8 +159,14 @@ pub unsafe fn run<
                 let mask = mask.of_tile(common, first_key + warp_key, || recall(shape, shared.task, m));
                 mask.apply(&common.scoring, &mut scores[m]);
                 let (rescale, offsets) = softmax[m].update_max(warp, &common.scoring, &mut scores[m]);
-                rescale.apply(&mut output[m]);
+                // Rescaling first lets the exponentials overlap the MMAs. A warp with more rows lacks the registers.
+                if M == 1 {
+                    rescale.apply(&mut output[m]);
+                }
                 softmax[m].exponentiate(&common.scoring, &mut scores[m], offsets);
+                if M > 1 {
+                    rescale.apply(&mut output[m]);
+                }
                 probabilities[m] = scores[m].rounded();
             }
 
