@@ -28,6 +28,8 @@ use super::{Archs, Bounds, Dtype};
 /// Every family. Its name is the `--cfg family` that `lib.rs` and `abi/mod.rs` test.
 pub const FAMILIES: &[Family] = &[
     Family { name: "gemm", groups: super::gemm::kernels::GROUPS },
+    Family { name: "dequantizing", groups: super::gemm::dequantizing::kernels::GROUPS },
+    Family { name: "streaming", groups: super::gemm::streaming::kernels::GROUPS },
     Family { name: "attention", groups: super::attention::kernels::GROUPS },
     Family { name: "quantize", groups: super::quantize::kernels::GROUPS },
     Family { name: "layer", groups: super::layer::kernels::GROUPS },

@@ -5,9 +5,12 @@
 
 #![deny(unsafe_op_in_unsafe_fn)]
 
-mod epilogue;
+pub mod epilogue;
+#[cfg(family = "gemm")]
 pub mod finish;
+#[cfg(any(family = "dequantizing", family = "streaming"))]
 pub mod format;
 pub mod mainloop;
-mod schedule;
+pub mod schedule;
+#[cfg(family = "dequantizing")]
 pub mod stage_a;

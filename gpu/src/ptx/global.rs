@@ -157,6 +157,7 @@ macro_rules! predicated {
 }
 
 predicated! {
+    ld_u8_or, st_u8_if = "u8";
     ld_u16_or, st_u16_if = "u16";
     ld_u32_or, st_u32_if = "u32";
 }

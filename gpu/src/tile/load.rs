@@ -72,14 +72,15 @@ impl RowLoader {
             row_stride: matrix.row_stride,
             rows_left: rows.end.wrapping_sub(rows.start + row) as i32,
             bytes_left: bytes.end.saturating_sub(byte),
-            alignment: matrix.alignment(),
+            // Rows that are 2-byte aligned load in pairs of bytes, which an odd length would overrun.
+            alignment: if bytes.end % 2 == 1 && matrix.alignment() == 2 { 1 } else { matrix.alignment() },
         }
     }
 
     /// Starts loading the next panel into `rows` of `tile`, shared among `threads`.
     ///
     /// # Safety
-    /// The ranges given to [`Self::new`] are readable, and their bytes even. `rows` starts at a multiple of 8.
+    /// The ranges given to [`Self::new`] are readable. `rows` starts at a multiple of 8.
     /// `threads / 8` divides its length, and is 4 or a multiple of 8. The rows are a free stage of a `CopyRing`.
     #[inline(always)]
     pub unsafe fn load_next<T: Element, const R: usize, const C: usize>(

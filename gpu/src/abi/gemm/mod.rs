@@ -4,35 +4,30 @@
 //! A gated GEMM puts the gate in slot 0 and up in slot 1. A linear layer puts the first half of its weights in slot 0
 //! and the second half in slot 1. Only the epilogue knows which it is.
 
+pub mod dequantizing;
+#[cfg(any(family = "gemm", not(target_arch = "nvptx64")))]
 pub mod kernels;
 mod output;
-mod streaming;
+#[cfg(any(family = "streaming", not(target_arch = "nvptx64")))]
+pub mod streaming;
 mod tiles;
 
+pub use dequantizing::{
+    ActivationFormat, DequantizingParams, DequantizingTile, STAGE_K_TILES, STAGE_THREADS, StageParams,
+};
 pub use output::{Activation, Bias, EpilogueKind, Factor, Heads, Output, Term};
+#[cfg(any(family = "streaming", not(target_arch = "nvptx64")))]
 pub use streaming::{FoldedNorm, StreamingLayout, StreamingParams, StreamingTile};
-pub use tiles::{Consumers, DequantizingTile, MmaTile, WgmmaTile};
+pub use tiles::{Consumers, MmaTile, WgmmaTile};
 
 use super::nvfp4::Nvfp4Matrix;
 use super::swizzle::PANEL_COLUMNS;
-use super::{Code, Divisor, Matrix, TensorMap};
+use super::{Divisor, Matrix, TensorMap};
 
 /// Elements of K in a K tile of the 16-bit kernels.
 pub const K_TILE: u32 = PANEL_COLUMNS;
 /// Threads in a CTA of the kernel that finishes a split K.
 pub const FINISH_THREADS: u32 = 256;
-/// The most threads in a CTA of the kernel that stages A, and the K tiles of a row that each warp takes.
-pub const STAGE_THREADS: u32 = 512;
-pub const STAGE_K_TILES: u32 = 4;
-
-coded! {
-    /// How the kernel that stages A finds it.
-    pub enum ActivationFormat {
-        Float16,
-        Nvfp4,
-    }
-}
-
 params! {
     /// How the problem is cut into tiles. Tiles run down bands of rows, so that those in flight share their operands
     /// in L2.
@@ -102,34 +97,6 @@ params! {
         pub weights: [DenseSlot; 2],
         pub output: Output,
         pub schedule: Schedule,
-    }
-
-    pub struct DequantizingParams {
-        /// The staged A, for Hopper: `[panels, batches * m, 64]`.
-        pub tokens_map: TensorMap,
-        pub tokens: Matrix,
-        pub weights: [QuantizedSlot; 2],
-        pub output: Output,
-        pub schedule: Schedule,
-        /// The K tiles that lie wholly within K, if values are 16-byte aligned and scales 4-byte aligned; else 0.
-        pub whole_k_tiles: u32,
-        pub unused: u32,
-    }
-
-    /// Copies A into the order in which the dequantising main loop decodes weights, padding K with zeros.
-    pub struct StageParams {
-        /// A 16-bit A has only values.
-        pub a: Nvfp4Matrix,
-        /// `[batches * m, k_tiles * 256]`, contiguous; bf16 if A is NVFP4.
-        pub staged: u64,
-        pub m: Divisor,
-        /// Warps for each row.
-        pub row_warps: Divisor,
-        pub k: u32,
-        pub k_tiles: u32,
-        /// `batches * m`.
-        pub rows: u32,
-        pub format: Code<ActivationFormat>,
     }
 
     /// Adds up the partial results of a split K, and applies the epilogue.

@@ -1,6 +1,10 @@
 //! The main loops. Each is a whole kernel: it finds its tiles, multiplies along K, and calls the epilogue.
 
+#[cfg(family = "dequantizing")]
 pub mod dequantizing;
+#[cfg(family = "gemm")]
 pub mod mma;
+#[cfg(family = "streaming")]
 pub mod streaming;
+#[cfg(family = "gemm")]
 pub mod wgmma;

@@ -60,10 +60,13 @@ impl MainLoop {
         let wgmma =
             TypedKernel::tiled(kernels::WGMMA, arch, dtype).map(|(kernel, tile)| Self::Wgmma(kernel, tile));
         let mma = TypedKernel::tiled(kernels::MMA, arch, dtype).map(|(kernel, tile)| Self::Mma(kernel, tile));
-        let nvfp4 = [kernels::NVFP4_WGMMA, kernels::NVFP4_MMA]
-            .into_iter()
-            .flat_map(move |tiled| TypedKernel::tiled(tiled, arch, dtype))
-            .map(|(kernel, tile)| Self::Dequantizing(kernel, tile));
+        let nvfp4 = [
+            ferrofuse_gpu::abi::gemm::dequantizing::kernels::NVFP4_WGMMA,
+            ferrofuse_gpu::abi::gemm::dequantizing::kernels::NVFP4_MMA,
+        ]
+        .into_iter()
+        .flat_map(move |tiled| TypedKernel::tiled(tiled, arch, dtype))
+        .map(|(kernel, tile)| Self::Dequantizing(kernel, tile));
         let dense = wgmma.chain(mma).filter(move |_| format == WeightFormat::Dense);
         dense.chain(nvfp4.filter(move |_| format == WeightFormat::Nvfp4))
     }

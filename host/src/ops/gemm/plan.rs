@@ -50,12 +50,17 @@ pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Vec
         WeightFormat::Dense if arch != Arch::Sm80 => {
             all.push(finish(arch));
             all.extend(
-                TypedKernel::tiled(kernels::STREAMING, arch, a.computed_as())
-                    .map(|(kernel, _)| kernel.untyped()),
+                TypedKernel::tiled(
+                    ferrofuse_gpu::abi::gemm::streaming::kernels::STREAMING,
+                    arch,
+                    a.computed_as(),
+                )
+                .map(|(kernel, _)| kernel.untyped()),
             );
         }
         WeightFormat::Dense => {}
-        WeightFormat::Nvfp4 => all.push(TypedKernel::plain(kernels::STAGE, arch).untyped()),
+        WeightFormat::Nvfp4 => all
+            .push(TypedKernel::plain(ferrofuse_gpu::abi::gemm::dequantizing::kernels::STAGE, arch).untyped()),
     }
     if a != DType::Nvfp4 {
         all.push(norm::Problem::kernel(device).untyped());
@@ -137,7 +142,7 @@ fn complete(
         let rounds = warps.div_ceil(full * device.sm_count);
         let each = if rounds > 1 { warps.div_ceil(rounds * device.sm_count) } else { full };
         stage = Some(Staging {
-            kernel: TypedKernel::plain(kernels::STAGE, arch),
+            kernel: TypedKernel::plain(ferrofuse_gpu::abi::gemm::dequantizing::kernels::STAGE, arch),
             offset: workspace.reserve(u64::from(units) * u64::from(2 * nvfp4::STEP)),
             ctas: warps.div_ceil(each),
             threads: 32 * each,

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use ferrofuse_gpu::abi::gemm::{
-    FoldedNorm, Output, StreamingLayout, StreamingParams, StreamingTile, kernels,
+    FoldedNorm, Output, StreamingLayout, StreamingParams, StreamingTile, streaming::kernels,
 };
 use ferrofuse_gpu::abi::swizzle::{PANEL_COLUMNS, PANEL_ROW_BYTES};
 use ferrofuse_gpu::abi::{Divisor, Matrix, TensorMap, ring_bytes};

@@ -1,5 +1,7 @@
 //! Parameters and shared-memory layout of the streaming kernel.
 
+pub mod kernels;
+
 use super::{Heads, Output};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
 use crate::abi::{Bounds, Divisor, Dtype, HOPPER_SHARED_BYTES, TensorMap, ring_bytes};
