@@ -39,8 +39,13 @@ pure! {
     fn cvt_f16x2(high: f32, low: f32) -> u32 = "cvt.rn.f16x2.f32 {}, {}, {};";
     /// Rounds two values into a pair of bf16.
     fn cvt_bf16x2(high: f32, low: f32) -> u32 = "cvt.rn.bf16x2.f32 {}, {}, {};";
+    /// Rounds two values into a pair of e4m3 in the low half, saturating at 448. Hopper only.
+    fn cvt_e4m3x2(high: f32, low: f32) -> u32 =
+        "{{ .reg .b16 pair; cvt.rn.satfinite.e4m3x2.f32 pair, {1}, {2}; cvt.u32.u16 {0}, pair; }}";
     /// Widens the f16 in the low half.
     fn cvt_f32_f16(pair: u32) -> f32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.f32.f16 {0}, l; }}";
+    /// Widens the two e4m3 codes in the low half. Hopper only.
+    fn cvt_f16x2_e4m3x2(codes: u32) -> u32 = "{{ .reg .b16 l, h; mov.b32 {{l, h}}, {1}; cvt.rn.f16x2.e4m3x2 {0}, l; }}";
     /// `a * b + c` on pairs of f16, keeping subnormals.
     fn fma_f16x2(a: u32, b: u32, c: u32) -> u32 = "fma.rn.f16x2 {}, {}, {}, {};";
     /// `a * b + c` on pairs of bf16, keeping subnormals.

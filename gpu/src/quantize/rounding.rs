@@ -1,6 +1,7 @@
 //! Correctly rounded division, and rounding to e2m1 and e4m3, which Hopper and Ampere have no instructions for.
 
-use crate::ptx::math::{fma, max, rcp};
+use crate::ptx::math::{fma, max};
+pub use crate::tile::Reciprocal;
 
 pub const E4M3_ONE: u32 = 0x38;
 pub const E4M3_NAN: u32 = 0x7f;
@@ -11,35 +12,6 @@ const ROUNDER: f32 = power_of_two(23);
 #[inline(always)]
 const fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((127 + exponent) as u32) << 23)
-}
-
-/// A divisor, ready for any number of divisions of three instructions each. `div.rn` would be a call.
-#[derive(Clone, Copy)]
-pub struct Reciprocal {
-    divisor: f32,
-    reciprocal: f32,
-}
-
-impl Reciprocal {
-    #[inline(always)]
-    pub fn of(divisor: f32) -> Self {
-        let estimate = rcp(divisor);
-        Self { divisor, reciprocal: fma(fma(estimate, -divisor, 1.0), estimate, estimate) }
-    }
-
-    /// As [`of`](Self::of), worked out by the compiler.
-    #[inline(always)]
-    pub const fn of_constant(divisor: f32) -> Self {
-        Self { divisor, reciprocal: 1.0 / divisor }
-    }
-
-    /// `x / divisor`. One correction by the exact remainder rounds it correctly (Markstein), unless that remainder
-    /// underflows. A quotient that overflows is NaN.
-    #[inline(always)]
-    pub fn divide(self, x: f32) -> f32 {
-        let estimate = x * self.reciprocal;
-        fma(fma(estimate, self.divisor, -x), -self.reciprocal, estimate)
-    }
 }
 
 /// Divides finite magnitudes by any finite or infinite one. Quotients from 2^-10 to 448 are correctly rounded.

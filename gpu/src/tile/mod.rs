@@ -15,11 +15,13 @@
 mod barrier;
 pub mod compiler;
 mod copy_ring;
+pub mod e4m3;
 mod element;
 mod exchange;
 pub mod float;
 mod layout;
 pub mod load;
+mod reciprocal;
 mod register;
 mod ring;
 mod shared;
@@ -33,6 +35,7 @@ pub use copy_ring::CopyRing;
 pub use element::{Bf16, E2M1, E4M3, Element, F16, Float16, pack, unpack};
 pub use exchange::{Exchange, Inbox};
 pub use layout::{Array, InShared, SharedMemory, Vectors};
+pub use reciprocal::Reciprocal;
 pub use register::{
     Accumulator, LeftFragment, Operand, RightFragment, chunk_column, chunk_row, lane_column, lane_row,
 };

@@ -17,6 +17,7 @@
 
 mod attention;
 mod compare;
+pub mod e4m3;
 mod gemm;
 mod layer;
 mod merge;

@@ -13,12 +13,12 @@ pub(super) const BLOCK: usize = 16;
 /// The magnitudes of e2m1's codes 0 to 7. Bit 3 is the sign.
 const E2M1: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
 const E2M1_GRID: Precision = Precision { digits: 2, least_exponent: 0, largest: 6.0 };
-const E4M3_GRID: Precision = Precision { digits: 4, least_exponent: -6, largest: 448.0 };
+pub(super) const E4M3_GRID: Precision = Precision { digits: 4, least_exponent: -6, largest: 448.0 };
 const E4M3_ONE: u8 = 0x38;
-const E4M3_NAN: u8 = 0x7F;
+pub(super) const E4M3_NAN: u8 = 0x7F;
 
 /// The value of every e4m3fn byte with a clear sign bit, rising.
-const E4M3: [f32; 128] = {
+pub(super) const E4M3: [f32; 128] = {
     let mut table = [f32::NAN; 128];
     let mut byte = 0;
     while byte < E4M3_NAN as usize {
@@ -110,7 +110,7 @@ fn quantize_group(
 }
 
 /// The index in `table` of `magnitude` rounded to `grid`, saturating. A NaN (0 / 0) gives index 0.
-fn encode(magnitude: f32, grid: Precision, table: &[f32]) -> u8 {
+pub(super) fn encode(magnitude: f32, grid: Precision, table: &[f32]) -> u8 {
     let rounded = grid.round(f64::from(magnitude).clamp(0.0, grid.largest));
     table.partition_point(|&value| f64::from(value) < rounded) as u8
 }
