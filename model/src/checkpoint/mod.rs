@@ -3,8 +3,10 @@
 mod archive;
 pub mod memory;
 mod stored;
+mod weight;
 mod whole;
 
 pub use archive::Archive;
 pub use stored::Stored;
+pub use weight::{FP8_BLOCK, Fp8Scaling, GlobalScale, Int4Packing, Weight, WeightFormat};
 pub use whole::{Checkpoint, folder, same_file};
