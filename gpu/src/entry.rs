@@ -44,6 +44,15 @@ macro_rules! kernels {
             kernels!(@typed concat!(stringify!($name), "_bf16"), Bf16, archs!($($arch)|+), $params, $run);
         };)+
     };
+    (@group untyped ($params:ty, $tile_type:ty) $run:expr, { $($name:ident for $($arch:ident)|+ = $tile:expr;)+ }) => {
+        $(const _: () = {
+            #[allow(unused_imports, reason = "it is there for the table's use")]
+            use $crate::entry::fragments;
+            const TILE: $tile_type = $tile;
+            kernels!(@entry stringify!($name), archs!($($arch)|+), $params,
+                |p| $run(TILE, &p, param_address!(stringify!($name))));
+        };)+
+    };
 
     (@typed $name:expr, $element:ident, $archs:expr, $params:ty, $run:expr) => {
         const _: () = {

@@ -40,7 +40,7 @@ pub mod tile;
 // Each family of kernels is compiled apart, so that an edit to one does not rebuild the others.
 #[cfg(family = "attention")]
 pub mod attention;
-#[cfg(any(family = "gemm", family = "dequantizing", family = "streaming"))]
+#[cfg(any(family = "gemm", family = "fp8", family = "dequantizing", family = "streaming"))]
 pub mod gemm;
 #[cfg(family = "layer")]
 pub mod layer;

@@ -43,6 +43,25 @@ impl Half {
     }
 }
 
+/// How an MMA reads 16 bits of an operand. A sum over K may take any order, so an MMA on 32 e4m3 values is two on 16:
+/// one takes the low byte of every 16 bits, and the other the high byte.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Multiplicand {
+    Half(Half),
+    E4m3 { shift: u32 },
+}
+
+impl Multiplicand {
+    /// The value that it takes from the low 16 bits.
+    #[inline(always)]
+    pub fn widen(self, bits: u32) -> f32 {
+        match self {
+            Self::Half(half) => half.widen(bits),
+            Self::E4m3 { shift } => widen_e4m3(bits >> shift),
+        }
+    }
+}
+
 #[inline(always)]
 fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((exponent + 127) as u32) << 23)

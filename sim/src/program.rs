@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use crate::Location;
 use crate::lanes::Lanes;
-use crate::numeric::Half;
+use crate::numeric::Multiplicand;
 use crate::syntax::{Header, Lines};
 
 /// An index into a warp's register file, of 32 bits per lane. Constants and special registers have slots
@@ -272,7 +272,7 @@ pub struct Matrices {
 
 /// `mma.sync.m16n8k16`.
 pub struct Mma {
-    pub format: Half,
+    pub format: Multiplicand,
     pub d: [Slot; 4],
     pub a: [Slot; 4],
     pub b: [Slot; 2],
@@ -292,9 +292,10 @@ pub enum WgmmaA {
     Shared(SharedMatrix),
 }
 
-/// `wgmma.mma_async.m64nNk16`.
+/// `wgmma.mma_async.m64nNk16`, or `k32` on e4m3.
 pub struct Wgmma {
-    pub format: Half,
+    /// One for each 16 values of K.
+    pub formats: &'static [Multiplicand],
     pub accumulators: Vec<Slot>,
     pub a: WgmmaA,
     pub b: SharedMatrix,

@@ -26,7 +26,13 @@ pub mod swizzle;
 // The host sees every family of kernels. A compilation for the GPU sees only its own.
 #[cfg(any(family = "attention", not(target_arch = "nvptx64")))]
 pub mod attention;
-#[cfg(any(family = "gemm", family = "dequantizing", family = "streaming", not(target_arch = "nvptx64")))]
+#[cfg(any(
+    family = "gemm",
+    family = "fp8",
+    family = "dequantizing",
+    family = "streaming",
+    not(target_arch = "nvptx64")
+))]
 pub mod gemm;
 #[cfg(any(family = "layer", not(target_arch = "nvptx64")))]
 pub mod layer;

@@ -19,6 +19,8 @@
 //! to its name. The function may be generic over the element type `T` and over the row's `TILE`, and is called with
 //! the tile, the parameters and their address. The tile's `bounds()` and `shared_bytes()` give its resources.
 //!
+//! An `untyped` group is a `tiled` one without `T`. Each of its rows is compiled once, under its own name.
+//!
 //! A `plain` group has one row, and becomes a [`Plain`] constant. Its function is called with the parameters.
 
 use core::marker::PhantomData;
@@ -191,6 +193,13 @@ macro_rules! kernels {
         pub const $group: $crate::abi::table::Tiled<$params, $tile_type> =
             $crate::abi::table::Tiled::new([$(concat!(stringify!($name), "_f16")),+][0], &[$($tile, $tile),+]);
     };
+    (@constant untyped $(#[$doc:meta])* $group:ident ($params:ty, $tile_type:ty) {
+        $($name:ident for $($arch:ident)|+ = $tile:expr;)+
+    }) => {
+        $(#[$doc])*
+        pub const $group: $crate::abi::table::Tiled<$params, $tile_type> =
+            $crate::abi::table::Tiled::new([$(stringify!($name)),+][0], &[$($tile),+]);
+    };
 
     (@variants plain { $name:ident for $($arch:ident)|+ = $resources:expr; }) => {
         &[Variant { name: stringify!($name), dtype: None, archs: archs!($($arch)|+), resources: $resources }]
@@ -200,6 +209,14 @@ macro_rules! kernels {
             kernels!(@variant $name "_f16" F16, archs!($($arch)|+), $tile),
             kernels!(@variant $name "_bf16" Bf16, archs!($($arch)|+), $tile),
         )+]
+    };
+    (@variants untyped { $($name:ident for $($arch:ident)|+ = $tile:expr;)+ }) => {
+        &[$(Variant {
+            name: stringify!($name),
+            dtype: None,
+            archs: archs!($($arch)|+),
+            resources: Resources { bounds: $tile.bounds(), shared_bytes: $tile.shared_bytes() },
+        },)+]
     };
     (@variant $name:ident $suffix:literal $dtype:ident, $archs:expr, $tile:expr) => {
         Variant {

@@ -38,6 +38,20 @@ macro_rules! issue {
     };
 }
 
+/// [`issue`] for e4m3 operands in shared memory, which cannot be transposed.
+macro_rules! issue_e4m3 {
+    ($width:ident, $d:ident [$($i:literal)*], $a:ident, $b:ident, $add:ident) => {
+        asm!(
+            concat!(
+                "{{ .reg .pred p; setp.ne.u32 p, {add}, 0;\n\twgmma.mma_async.sync.aligned.m64",
+                stringify!($width), "k32.f32.e4m3.e4m3 {{{0}", $(", {", $i, "}",)* "}}, {a}, {b}, p, 1, 1; }}",
+            ),
+            inout(reg32) $d[0], $(inout(reg32) $d[$i],)*
+            a = in(reg64) $a, b = in(reg64) $b, add = in(reg32) $add as u32, options(nostack),
+        )
+    };
+}
+
 /// An accumulator of `16 * W` columns, for which the instruction exists.
 pub trait Width {
     /// `wgmma.mma_async.m64nNk16`: `d = a * b`, or `d += a * b` if `add`. `b` is a descriptor; its
@@ -47,6 +61,12 @@ pub trait Width {
     /// Collective over the warpgroup, after a [`fence`]. Until a [`wait_group`] covers it, the operands
     /// stay as they are and only further wgmma of this shape touch `d`, which is initialised if `add`.
     unsafe fn mma_async<const TRANSPOSED_B: bool>(d: *mut Self, dtype: Dtype, a: A, b: u64, add: bool);
+
+    /// `wgmma.mma_async.m64nNk32` on e4m3. Both operands are descriptors of rows that run along K.
+    ///
+    /// # Safety
+    /// As [`Self::mma_async`].
+    unsafe fn mma_async_e4m3(d: *mut Self, a: u64, b: u64, add: bool);
 }
 
 /// Implements [`Width`] for each width; a row lists the registers it adds to the row above.
@@ -62,6 +82,12 @@ macro_rules! widths {
                     Dtype::F16 => issue!("f16", $width, d [$($known)* $($new)*], a, b, add),
                     Dtype::Bf16 => issue!("bf16", $width, d [$($known)* $($new)*], a, b, add),
                 }
+            }
+
+            #[inline(always)]
+            unsafe fn mma_async_e4m3(d: *mut Self, a: u64, b: u64, add: bool) {
+                let d = &mut *d.cast::<[MaybeUninit<f32>; 8 * $w]>();
+                issue_e4m3!($width, d [$($known)* $($new)*], a, b, add)
             }
         }
         widths!([$($known)* $($new)*] $($rest)*);

@@ -20,8 +20,8 @@ pub struct SharedTile<T, const R: usize, const C: usize> {
 
 impl<T: Element, const R: usize, const C: usize> InShared for SharedTile<T, R, C> {
     const BYTES: u32 = Self::PANELS * Self::ROWS * PANEL_ROW_BYTES;
-    /// TMA and wgmma swizzle by address, in a pattern of 1,024 bytes. Narrower types are copied and read by threads.
-    const ALIGN: u32 = if T::BITS == 16 { 1024 } else { PANEL_ROW_BYTES };
+    /// TMA and wgmma swizzle by address, in a pattern of 1,024 bytes. 4-bit types are copied and read by threads.
+    const ALIGN: u32 = if T::BITS >= 8 { 1024 } else { PANEL_ROW_BYTES };
 
     #[inline(always)]
     unsafe fn at(address: u32) -> Self {
@@ -176,12 +176,17 @@ impl<T: Float16, const R: usize, const C: usize> SharedTile<T, R, C> {
         let [a, b, c, d] = unsafe { shared::ldmatrix_trans(address) };
         [RightFragment::from_pairs([a, b]), RightFragment::from_pairs([c, d])]
     }
+}
 
+impl<T: Element, const R: usize, const C: usize> SharedTile<T, R, C> {
     /// wgmma's descriptor of the tile from fragment (`r`, `c`) on. Its fields, in units of 16 bytes, are the address,
     /// the distance between panels and that between groups of 8 rows; then comes the swizzle.
     #[inline(always)]
     pub(super) fn descriptor(self, r: usize, c: usize) -> u64 {
-        let offset = c as u32 / 4 * self.panel_bytes + 16 * r as u32 * PANEL_ROW_BYTES + c as u32 % 4 * 32;
+        let byte = 2 * c as u32 * T::BITS;
+        let offset = byte / PANEL_ROW_BYTES * self.panel_bytes
+            + 16 * r as u32 * PANEL_ROW_BYTES
+            + byte % PANEL_ROW_BYTES;
         // What does not depend on the stage is kept apart, so that only an addition is left in a loop.
         let fixed = (shared::base() & 0x3ffff) / 16 + ((self.panel_bytes / 16) << 16);
         let low = as_written(as_written(fixed) + (self.address - shared::base()) / 16) + offset / 16;

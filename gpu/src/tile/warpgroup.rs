@@ -4,7 +4,7 @@
 
 use core::mem::MaybeUninit;
 
-use super::{Accumulator, Float16, Operand, SharedTile, Warp};
+use super::{Accumulator, E4M3, Float16, Operand, SharedTile, Warp};
 pub use crate::ptx::wgmma::Width;
 use crate::ptx::wgmma::{self, A};
 
@@ -153,6 +153,35 @@ impl Warpgroup {
         [[f32; 8]; N]: Width,
     {
         accumulator.issue::<true, T, K, _>(a, |k| b.descriptor(k, 0), add)
+    }
+
+    /// Starts `a bᵀ` on e4m3. The tensor cores add these products with fewer bits than f32 has, so `K` should be short.
+    #[inline(always)]
+    pub fn mma_abt_e4m3<const N: usize, const K: usize>(
+        self,
+        a: SharedTile<E4M3, 4, K>,
+        b: SharedTile<E4M3, N, K>,
+    ) -> InFlight<Accumulator<N>, N>
+    where
+        [[f32; 8]; N]: Width,
+    {
+        const { assert!(K.is_multiple_of(2), "an instruction takes two fragments along K") };
+        let mut product = MaybeUninit::<Accumulator<N>>::uninit();
+        let registers = product.as_mut_ptr().cast::<[[f32; 8]; N]>();
+        // SAFETY: the contract of a `Warpgroup` is that of the instructions, and the first one sets every register.
+        unsafe {
+            wgmma::fence();
+            for step in 0..K / 2 {
+                Width::mma_async_e4m3(
+                    registers,
+                    a.descriptor(0, 2 * step),
+                    b.descriptor(0, 2 * step),
+                    step > 0,
+                );
+            }
+            wgmma::commit_group();
+        }
+        InFlight(product)
     }
 
     /// Waits until every MMA but the latest has ended, so that their operands can be released.

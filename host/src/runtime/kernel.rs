@@ -149,6 +149,14 @@ impl<P> TypedKernel<P> {
         )
     }
 
+    /// [`Self::tiled`], for a kernel that has no element type compiled in.
+    #[allow(dead_code)]
+    pub fn untyped_tiles<T: Copy>(tiled: Tiled<P, T>, arch: Arch) -> impl Iterator<Item = (Self, T)> + Clone {
+        tiled.rows().filter_map(move |(row, tile)| {
+            Some((Self { kernel: Kernel::of(row, arch)?, params: PhantomData }, tile))
+        })
+    }
+
     /// The kernel without its type, for a [`Plan`](crate::Plan) or for loading.
     pub fn untyped(self) -> &'static Kernel {
         self.kernel

@@ -2,7 +2,7 @@
 
 use super::memory::grouping;
 use super::reader::{Decoded, Reader, Type, UNKNOWN};
-use crate::numeric::Half;
+use crate::numeric::{Half, Multiplicand};
 use crate::program::{Matrices, Members, Mma, Op, Pair, Queue, SharedMatrix, Slot, Wgmma, WgmmaA};
 
 fn whole_warp(reader: &mut Reader<'_>) {
@@ -47,7 +47,7 @@ fn format(reader: &mut Reader<'_>) -> Decoded<Half> {
 
 pub fn mma(reader: &mut Reader<'_>) -> Decoded<Op> {
     whole_warp(reader);
-    let format = format(reader)?;
+    let format = Multiplicand::Half(format(reader)?);
     if !["m16n8k16", "row", "col", "f32"].iter().all(|modifier| reader.has(modifier)) {
         return Err("the only form it knows is `.m16n8k16.row.col` with f32 accumulators".into());
     }
@@ -63,16 +63,31 @@ pub fn wgmma(reader: &mut Reader<'_>) -> Decoded<Op> {
     if reader.one_of(&["fence", "mma_async"]).ok_or(UNKNOWN)? == "fence" {
         return Ok(Op::WgmmaFence);
     }
-    let columns =
-        reader.modifier(|shape| shape.strip_prefix("m64n")?.strip_suffix("k16")?.parse::<usize>().ok());
-    let columns = columns.filter(|n| n % 8 == 0 && (8..=256).contains(n)).ok_or("unknown shape")?;
-    let (format, accumulators) = (format(reader)?, registers(reader.results()?, columns / 2)?);
+    let (columns, k) = reader
+        .modifier(|shape| {
+            let (columns, k) = shape.strip_prefix("m64n")?.split_once('k')?;
+            Some((columns.parse::<usize>().ok()?, k.parse::<usize>().ok()?))
+        })
+        .filter(|(columns, _)| columns % 8 == 0 && (8..=256).contains(columns))
+        .ok_or("unknown shape")?;
+    let formats: &[Multiplicand] = match k {
+        16 if format(reader)? == Half::F16 => &[Multiplicand::Half(Half::F16)],
+        16 => &[Multiplicand::Half(Half::Bf16)],
+        32 if ["f32", "e4m3", "e4m3"].iter().all(|modifier| reader.has(modifier)) => {
+            &[Multiplicand::E4m3 { shift: 0 }, Multiplicand::E4m3 { shift: 8 }]
+        }
+        _ => return Err("it multiplies only f16 or bf16 with `k16`, or e4m3 with `k32`, into f32".into()),
+    };
+    let accumulators = registers(reader.results()?, columns / 2)?;
     let (a, b, accumulate) = (reader.sources()?, reader.source()?, reader.predicate()?);
     let negate = reader.immediate()? != reader.immediate()?;
+    // Only 16-bit operands can be transposed.
+    let mut shared = |descriptor| -> Decoded<_> {
+        Ok(SharedMatrix { descriptor, transposed: k == 16 && reader.immediate()? == 1 })
+    };
     let a = match a[..] {
-        [descriptor] => WgmmaA::Shared(SharedMatrix { descriptor, transposed: reader.immediate()? == 1 }),
+        [descriptor] => WgmmaA::Shared(shared(descriptor)?),
         _ => WgmmaA::Registers(fragment(a)?),
     };
-    let b = SharedMatrix { descriptor: b, transposed: reader.immediate()? == 1 };
-    Ok(Op::Wgmma(Box::new(Wgmma { format, accumulators, a, b, accumulate, negate })))
+    Ok(Op::Wgmma(Box::new(Wgmma { formats, accumulators, a, b: shared(b)?, accumulate, negate })))
 }

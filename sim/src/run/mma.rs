@@ -6,7 +6,7 @@
 use super::finding::{At, Checked};
 use super::registers::{Registers, Taint};
 use crate::lanes::{Lanes, Mask, lanes, mask_of, vectorized};
-use crate::numeric::Half;
+use crate::numeric::{Half, Multiplicand};
 use crate::program::{Pc, Slot};
 
 /// The rows of A, or the columns of B, that have an unwritten element.
@@ -43,7 +43,7 @@ pub type Right = Factor<2>;
 
 /// Widens a core, or its transpose.
 #[inline(always)]
-fn widen(format: Half, core: &Core, transposed: bool, values: &mut [[f32; 8]; 8]) {
+fn widen(format: Multiplicand, core: &Core, transposed: bool, values: &mut [[f32; 8]; 8]) {
     if !transposed {
         for (value, &bits) in values.as_flattened_mut().iter_mut().zip(core.as_flattened()) {
             *value = format.widen(bits.into());
@@ -63,15 +63,22 @@ fn widen(format: Half, core: &Core, transposed: bool, values: &mut [[f32; 8]; 8]
 impl<const CORES: usize> Factor<CORES> {
     pub const ZERO: Self = Self { values: [[[0.0; 8]; 8]; CORES], spoilt: Spoilt { lines: 0, origin: None } };
 
-    pub fn set(&mut self, format: Half, cores: [&Core; CORES], transposed: bool, spoilt: Spoilt) {
+    pub fn set(&mut self, format: Multiplicand, cores: [&Core; CORES], transposed: bool, spoilt: Spoilt) {
         self.spoilt = spoilt;
         vectorized(
             #[inline(always)]
             || {
                 for (core, values) in cores.into_iter().zip(&mut self.values) {
                     match format {
-                        Half::F16 => widen(Half::F16, core, transposed, values),
-                        Half::Bf16 => widen(Half::Bf16, core, transposed, values),
+                        Multiplicand::Half(Half::F16) => {
+                            widen(Multiplicand::Half(Half::F16), core, transposed, values)
+                        }
+                        Multiplicand::Half(Half::Bf16) => {
+                            widen(Multiplicand::Half(Half::Bf16), core, transposed, values)
+                        }
+                        Multiplicand::E4m3 { shift } => {
+                            widen(Multiplicand::E4m3 { shift }, core, transposed, values)
+                        }
                     }
                 }
             },
@@ -85,7 +92,7 @@ impl<const CORES: usize> Factor<CORES> {
 
 impl Left {
     /// From the four registers of an A fragment, which go by rows and then by k.
-    pub fn load(&mut self, registers: &Registers, at: At, format: Half, slots: [Slot; 4]) -> Checked {
+    pub fn load(&mut self, registers: &Registers, at: At, format: Multiplicand, slots: [Slot; 4]) -> Checked {
         let mut spoilt = Spoilt::default();
         for (index, slot) in slots.into_iter().enumerate() {
             spoilt.add(registers.data(at, slot)?.1, index % 2 * 8, at.pc);
@@ -98,7 +105,7 @@ impl Left {
 
 impl Right {
     /// From the two registers of a B fragment, which go by k.
-    pub fn load(&mut self, registers: &Registers, at: At, format: Half, slots: [Slot; 2]) -> Checked {
+    pub fn load(&mut self, registers: &Registers, at: At, format: Multiplicand, slots: [Slot; 2]) -> Checked {
         let mut spoilt = Spoilt::default();
         for slot in slots {
             spoilt.add(registers.data(at, slot)?.1, 0, at.pc);

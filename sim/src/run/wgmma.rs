@@ -19,6 +19,7 @@ use crate::program::{Queue, RANK_SHIFT, SharedMatrix, Slot, Wgmma, WgmmaA, ZERO}
 use crate::{Fault, Swizzle};
 
 /// Where a descriptor puts a matrix of 16-bit elements, whose "lines" are the rows of A or the columns of B.
+/// Two e4m3 values count as one element.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Layout {
     start: u32,
@@ -74,40 +75,48 @@ impl Cluster<'_> {
         let mut common = self.warps[leader.warp].clock.clone();
         members[1..].iter().for_each(|at| common.meet(&self.warps[at.warp].clock));
         let layout = self.layout(&members, wgmma.b)?;
-        let mut rights = vec![Right::ZERO; wgmma.accumulators.len() / 4];
+        // For each 8 columns, one for each format.
+        let passes = wgmma.formats.len();
+        let mut rights = vec![Right::ZERO; wgmma.accumulators.len() / 4 * passes];
         let mut lines = Payload::ZERO;
-        for (column, rights) in (0..).step_by(16).zip(rights.chunks_mut(2)) {
+        for (column, rights) in (0..).step_by(16).zip(rights.chunks_mut(2 * passes)) {
             let spoilt = self.read_lines(
                 leader,
                 &layout,
-                column..column + 8 * rights.len() as u32,
+                column..column + 8 * (rights.len() / passes) as u32,
                 (access, Some(&common)),
                 &mut lines,
             )?;
-            for (index, right) in rights.iter_mut().enumerate() {
+            for (index, rights) in rights.chunks_mut(passes).enumerate() {
                 let (cores, lines) = (cores(&lines.data), spoilt.lines >> (8 * index) & 0xff);
                 let spoilt = if lines == 0 { Spoilt::default() } else { Spoilt { lines, ..spoilt } };
-                right.set(wgmma.format, [cores[2 * index], cores[2 * index + 1]], !layout.transposed, spoilt);
+                for (right, &format) in rights.iter_mut().zip(wgmma.formats) {
+                    right.set(format, [cores[2 * index], cores[2 * index + 1]], !layout.transposed, spoilt);
+                }
             }
         }
 
         let mut left_layout = None;
-        let mut left = Left::ZERO;
+        let lefts = &mut [Left::ZERO; 2][..passes];
         for (row, at) in (0..).step_by(16).zip(members) {
             match wgmma.a {
                 WgmmaA::Registers(slots) => {
                     self.check_fence(at, &slots)?;
-                    left.load(&self.warps[at.warp].registers, at, wgmma.format, slots)?;
+                    for (left, &format) in lefts.iter_mut().zip(wgmma.formats) {
+                        left.load(&self.warps[at.warp].registers, at, format, slots)?;
+                    }
                 }
                 WgmmaA::Shared(matrix) => {
                     let layout = left_layout.map_or_else(|| self.layout(&members, matrix), Ok)?;
                     let spoilt = self.read_lines(at, &layout, row..row + 16, (access, None), &mut lines)?;
-                    left.set(wgmma.format, cores(&lines.data), layout.transposed, spoilt);
+                    for (left, &format) in lefts.iter_mut().zip(wgmma.formats) {
+                        left.set(format, cores(&lines.data), layout.transposed, spoilt);
+                    }
                     left_layout = Some(layout);
                 }
             }
             if wgmma.negate {
-                left.negate();
+                lefts.iter_mut().for_each(Left::negate);
             }
             let registers = &self.warps[at.warp].registers;
             let accumulate = registers.test(at, wgmma.accumulate)?;
@@ -116,8 +125,10 @@ impl Cluster<'_> {
             }
             self.check_fence(at, if accumulate == 0 { &[] } else { &wgmma.accumulators })?;
             let registers = &mut self.warps[at.warp].registers;
-            for (right, &slots) in rights.iter().zip(wgmma.accumulators.as_chunks().0) {
-                accumulate_into(registers, slots, accumulate != 0, (&left, right), access);
+            for (rights, &slots) in rights.chunks(passes).zip(wgmma.accumulators.as_chunks().0) {
+                for (pass, operands) in lefts.iter().zip(rights).enumerate() {
+                    accumulate_into(registers, slots, accumulate != 0 || pass > 0, operands, access);
+                }
             }
         }
         self.tally.flops += 2 * 64 * 8 * 16 * rights.len() as u64;
