@@ -40,7 +40,15 @@ pub mod tile;
 // Each family of kernels is compiled apart, so that an edit to one does not rebuild the others.
 #[cfg(family = "attention")]
 pub mod attention;
-#[cfg(any(family = "gemm", family = "fp8", family = "dequantizing", family = "streaming"))]
+#[cfg(family = "blackwell")]
+pub mod blackwell;
+#[cfg(any(
+    family = "blackwell",
+    family = "gemm",
+    family = "fp8",
+    family = "dequantizing",
+    family = "streaming"
+))]
 pub mod gemm;
 #[cfg(family = "layer")]
 pub mod layer;

@@ -40,6 +40,10 @@ architectures! {
     Sm80 { target: "sm_80", ptx_version: "8.4" }
     /// Hopper alone.
     Sm90a { target: "sm_90a", ptx_version: "8.4" }
+    /// Blackwell with tensor memory, such as the B200.
+    Sm100a { target: "sm_100a", ptx_version: "8.8" }
+    /// Blackwell without it, such as the RTX 50 series.
+    Sm120a { target: "sm_120a", ptx_version: "8.8" }
 }
 
 /// A set of architectures.
@@ -47,7 +51,8 @@ architectures! {
 pub struct Archs(u32);
 
 impl Archs {
-    pub const ALL: Self = Self::of(Arch::ALL);
+    /// Those that have every operation. Blackwell has only its own GEMM, and runs the `Sm80` kernels for the rest.
+    pub const ALL: Self = Self::of(&[Arch::Sm80, Arch::Sm90a]);
 
     pub const fn of(archs: &[Arch]) -> Self {
         match archs {

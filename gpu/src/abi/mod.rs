@@ -26,7 +26,10 @@ pub mod swizzle;
 // The host sees every family of kernels. A compilation for the GPU sees only its own.
 #[cfg(any(family = "attention", not(target_arch = "nvptx64")))]
 pub mod attention;
+#[cfg(any(family = "blackwell", not(target_arch = "nvptx64")))]
+pub mod blackwell;
 #[cfg(any(
+    family = "blackwell",
     family = "gemm",
     family = "fp8",
     family = "dequantizing",

@@ -13,6 +13,8 @@ macro_rules! intrinsics {
     };
 }
 
+#[cfg(family = "blackwell")]
+pub mod blackwell;
 pub mod cp_async;
 pub mod global;
 pub mod math;
@@ -23,6 +25,8 @@ pub mod param;
 #[macro_use]
 pub mod print;
 pub mod shared;
+#[cfg(family = "blackwell")]
+pub mod tcgen05;
 pub mod thread;
 pub mod tma;
 pub mod warp;

@@ -13,6 +13,8 @@
 #![deny(unsafe_op_in_unsafe_fn)]
 
 mod barrier;
+#[cfg(family = "blackwell")]
+pub mod blackwell;
 pub mod compiler;
 mod copy_ring;
 pub mod e4m3;

@@ -6,7 +6,7 @@ use std::{fmt, thread};
 
 pub(crate) use crate::runtime::backend::DeviceFacts;
 use crate::runtime::backend::simulator::Simulator;
-use crate::runtime::backend::{Backend, Opened, best_arch};
+use crate::runtime::backend::{Backend, Opened};
 use crate::{Arch, ArgumentKind, Kernel, Memory, Result, SimulatorOptions, Stream};
 
 /// A GPU, or a simulated one. Clones are cheap, and share memory and loaded kernels.
@@ -71,12 +71,12 @@ impl Device {
     /// If the device cannot run those kernels.
     pub fn with_arch(&self, arch: Arch) -> Result<Self> {
         let (major, minor) = self.facts.compute_capability;
-        if arch != Arch::Sm80 && arch != best_arch((major, minor)) {
+        let Some(facts) = self.facts.with_arch(arch) else {
             let rule =
                 format!("{} has compute capability {major}.{minor} and cannot run that code", self.name);
             return Err(ArgumentKind::Value.error("arch", format!("is {arch}"), rule));
-        }
-        Ok(Self { facts: DeviceFacts { arch, ..self.facts }, ..self.clone() })
+        };
+        Ok(Self { facts, ..self.clone() })
     }
 
     /// Makes a stream. It does not synchronise with CUDA's default stream.
@@ -86,7 +86,7 @@ impl Device {
 
     /// The family of kernels that this handle uses.
     pub fn arch(&self) -> Arch {
-        self.facts.arch
+        self.facts.blackwell.unwrap_or(self.facts.arch)
     }
 
     /// The product name, such as `NVIDIA H200`.
@@ -142,6 +142,6 @@ impl Device {
 
 impl fmt::Debug for Device {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Device").field("name", &self.name).field("arch", &self.facts.arch).finish()
+        f.debug_struct("Device").field("name", &self.name).field("arch", &self.arch()).finish()
     }
 }

@@ -16,6 +16,12 @@ pub enum Arch {
     Sm80,
     /// `wgmma` and TMA, for Hopper alone.
     Sm90a,
+    /// `tcgen05` and tensor memory, for compute capability 10.0 (B200). It serves GEMMs whose operands are all NVFP4,
+    /// and every other call uses the `Sm80` kernels. It has been simulated and assembled, but has never run on a GPU,
+    /// so only [`Device::with_arch`](crate::Device::with_arch) selects it.
+    Sm100a,
+    /// Block-scaled `mma.sync`, for compute capability 12.0 (RTX 50). All that is said of `Sm100a` holds for it too.
+    Sm120a,
 }
 
 impl fmt::Display for Arch {
@@ -23,6 +29,8 @@ impl fmt::Display for Arch {
         f.pad(match self {
             Self::Sm80 => "sm80",
             Self::Sm90a => "sm90a",
+            Self::Sm100a => "sm100a",
+            Self::Sm120a => "sm120a",
         })
     }
 }
@@ -33,6 +41,8 @@ impl Arch {
         match self {
             Self::Sm80 => abi::Arch::Sm80,
             Self::Sm90a => abi::Arch::Sm90a,
+            Self::Sm100a => abi::Arch::Sm100a,
+            Self::Sm120a => abi::Arch::Sm120a,
         }
     }
 
@@ -40,6 +50,8 @@ impl Arch {
         match arch {
             abi::Arch::Sm80 => Self::Sm80,
             abi::Arch::Sm90a => Self::Sm90a,
+            abi::Arch::Sm100a => Self::Sm100a,
+            abi::Arch::Sm120a => Self::Sm120a,
         }
     }
 }

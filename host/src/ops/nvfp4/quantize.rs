@@ -100,7 +100,7 @@ impl<'a> Quantize<'a> {
 
     /// Loads every kernel that quantising and [dequantising](crate::Dequantize) can need.
     pub fn warm_up(device: &Device) -> Result<()> {
-        device.load_all(&launch::all_kernels(device.arch()))
+        device.load_all(&launch::all_kernels(device.facts.arch))
     }
 }
 

@@ -19,8 +19,10 @@ pub(crate) struct Opened {
 /// All that a planner may know about a device.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DeviceFacts {
-    /// The kernels to use. A device that takes `Sm90a` also takes `Sm80`.
+    /// The kernels to use: `Sm80` or `Sm90a`. A device that takes `Sm90a` also takes `Sm80`.
     pub arch: Arch,
+    /// The Blackwell kernels that the user has opted in to, for the GEMMs that they serve.
+    pub blackwell: Option<Arch>,
     pub compute_capability: (u32, u32),
     pub sm_count: u32,
     /// The most shared memory that one CTA can opt in to.
@@ -29,6 +31,19 @@ pub(crate) struct DeviceFacts {
     pub shared_bytes_per_sm: u32,
     pub l2_bytes: u32,
     pub clusters: ClusterLimits,
+}
+
+impl DeviceFacts {
+    /// The same device with the kernels of `arch`, if it runs them.
+    pub fn with_arch(self, arch: Arch) -> Option<Self> {
+        match (arch, self.compute_capability) {
+            (Arch::Sm80, _) | (Arch::Sm90a, (9, 0)) => Some(Self { arch, blackwell: None, ..self }),
+            (Arch::Sm100a, (10, 0)) | (Arch::Sm120a, (12, 0)) => {
+                Some(Self { arch: Arch::Sm80, blackwell: Some(arch), ..self })
+            }
+            _ => None,
+        }
+    }
 }
 
 /// How many clusters of each size a device runs at once. A cluster lies within one group of SMs, and groups differ
@@ -66,7 +81,7 @@ impl ClusterLimits {
     }
 }
 
-/// The fastest kernels that a device of this compute capability runs.
+/// The kernels that a device of this compute capability uses by default.
 pub(crate) fn best_arch(compute_capability: (u32, u32)) -> Arch {
     if compute_capability == (9, 0) { Arch::Sm90a } else { Arch::Sm80 }
 }

@@ -92,6 +92,7 @@ fn facts(device: CUdevice) -> Result<DeviceFacts> {
     );
     Ok(DeviceFacts {
         arch: best_arch(compute_capability),
+        blackwell: None,
         compute_capability,
         sm_count: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
         shared_bytes_per_block: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,

@@ -45,6 +45,7 @@ impl Simulator {
         let (major, minor) = options.compute_capability;
         let facts = DeviceFacts {
             arch: best_arch((major, minor)),
+            blackwell: None,
             compute_capability: (major, minor),
             sm_count: options.sm_count,
             shared_bytes_per_block: options.shared_memory_limit,

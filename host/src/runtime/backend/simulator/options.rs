@@ -15,6 +15,10 @@ pub enum SimulatedCard {
     Sm80,
     /// An RTX 30-series GPU: compute capability 8.6, with 99 KiB.
     Sm86,
+    /// A B200: compute capability 10.0, with 227 KiB and tensor memory.
+    Sm100,
+    /// An RTX 50-series GPU: compute capability 12.0, with 99 KiB.
+    Sm120,
 }
 
 /// The options of [`Device::simulator`](crate::Device::simulator). The default is a Hopper with 4 SMs, so that
@@ -42,6 +46,8 @@ impl SimulatorOptions {
             SimulatedCard::Sm90 => ((9, 0), 227),
             SimulatedCard::Sm80 => ((8, 0), 163),
             SimulatedCard::Sm86 => ((8, 6), 99),
+            SimulatedCard::Sm100 => ((10, 0), 227),
+            SimulatedCard::Sm120 => ((12, 0), 99),
         };
         self.0.compute_capability = compute_capability;
         self.0.shared_memory_limit = shared_kib * 1024;
