@@ -51,6 +51,10 @@ pub enum Barrier {
     Consumers,
     /// Where a consumer tells a producer that the first tiles have arrived.
     FirstTiles,
+    /// Where the readers of a buffer wait for the warpgroup that writes it.
+    Written,
+    /// Where that warpgroup waits for them, before it writes again.
+    Read,
 }
 
 impl Barrier {
@@ -61,6 +65,8 @@ impl Barrier {
             Self::Warpgroup(warpgroup) => 4 + warpgroup,
             Self::Consumers => 9,
             Self::FirstTiles => 10,
+            Self::Written => 11,
+            Self::Read => 12,
         }
     }
 

@@ -68,6 +68,19 @@ impl<T: Element, const R: usize, const C: usize> SharedTile<T, R, C> {
         }
     }
 
+    /// The `16 * D` columns from column `first` on.
+    ///
+    /// # Safety
+    /// `first` is where a panel starts, and those columns lie within the tile.
+    #[inline(always)]
+    pub unsafe fn columns<const D: usize>(self, first: u32) -> SharedTile<T, R, D> {
+        SharedTile {
+            address: self.row_address(first / Self::PANEL_COLUMNS, 0),
+            panel_bytes: self.panel_bytes,
+            element: PhantomData,
+        }
+    }
+
     /// Where row `row` of panel `panel` starts.
     #[inline(always)]
     pub fn row_address(self, panel: u32, row: u32) -> u32 {
@@ -157,6 +170,19 @@ impl<T: Float16, const R: usize, const C: usize> SharedTile<T, R, C> {
             operand.0[c] = self.left_fragment(warp, r, c);
         }
         operand
+    }
+
+    /// Writes `operand` to fragment row `r`. A proxy fence must follow before wgmma reads it. Hopper only.
+    ///
+    /// # Safety
+    /// Those 16 rows are this warp's to write.
+    #[inline(always)]
+    pub unsafe fn write_operand(self, _: Warp, r: usize, operand: &Operand<T, C>) {
+        for c in 0..C {
+            let address = self.fragment_address(r, c, lane_id() % 16, lane_id() / 16);
+            // SAFETY: the warp is converged, the fragment is in bounds, and the caller's promise.
+            unsafe { shared::stmatrix(address, operand.0[c].0) };
+        }
     }
 
     /// Fragment (`r`, `c`) as the B of `A Bᵀ`: a right operand for each 8 of its rows.
