@@ -1,9 +1,13 @@
-//! A new user's first use: both operations, on the simulator.
+//! A new user's first use: both operations, on a GPU if there is one and on the simulator otherwise.
 
-use ferrofuse::{Attention, Buffer, Device, DualGemm, SimulatorOptions, f16};
+use ferrofuse::{Attention, Buffer, Device, DualGemm, Error, SimulatorOptions, f16};
 
 fn main() -> ferrofuse::Result<()> {
-    let stream = Device::simulator(SimulatorOptions::new()).stream()?;
+    let device = match Device::cuda(0) {
+        Err(Error::NoDriver { .. } | Error::NoDevice { .. }) => Device::simulator(SimulatorOptions::new()),
+        gpu => gpu?,
+    };
+    let stream = device.stream()?;
     let full = |value: f32, shape: &[usize]| {
         Buffer::from_slice(&stream, &vec![f16::from_f32(value); shape.iter().product()], shape)
     };

@@ -101,14 +101,12 @@ need_ptxas() {
     hash -r
 }
 
-# Sets up a build for this machine, and sets FEATURES to its cargo flags. An executable with the `cuda`
-# feature cannot start without a driver, so a toolkit alone does not count.
+# Sets up a build that needs nothing of CUDA and uses a GPU if there is one, and sets FEATURES to its cargo flags.
 # shellcheck disable=SC2034
 need_native_build() {
     need_rust
     need_rust_sources
-    FEATURES=()
-    if find_driver >/dev/null; then need_libcuda; else FEATURES=(--no-default-features); fi
+    FEATURES=(--no-default-features --features ferrofuse/dynamic-loading)
 }
 
 # Where there is a GPU, makes the tests use it or fail. Left to choose, some of them would only use the simulator.

@@ -48,9 +48,12 @@ pub fn open_with(backend: Backend, arch: Option<ArchName>, simulator: impl Fn() 
         Backend::Sim => (simulator(), String::new()),
         Backend::Auto => match Device::cuda(0) {
             Ok(device) => (device, String::new()),
-            Err(why @ (Error::BuiltWithoutCuda | Error::StubDriver | Error::NoDevice { .. })) => {
-                (simulator(), format!(", as there is no GPU to use: {why}"))
-            }
+            Err(
+                why @ (Error::BuiltWithoutCuda
+                | Error::NoDriver { .. }
+                | Error::StubDriver
+                | Error::NoDevice { .. }),
+            ) => (simulator(), format!(", as there is no GPU to use: {why}")),
             // A GPU that is there but unusable is worth mending, and simulating would hide that.
             Err(why) => return Err(Failure::Other(format!("{why}\n`--backend sim` runs without the GPU"))),
         },

@@ -62,8 +62,8 @@ pub enum Error {
         /// What was tried.
         action: &'static str,
     },
-    /// A GPU was asked for, and the `cuda` feature is off.
-    #[error("ferrofuse was built without its `cuda` feature, so it cannot use a GPU")]
+    /// A GPU was asked for, and the features `cuda` and `dynamic-loading` are both off.
+    #[error("ferrofuse was built without its `cuda` or `dynamic-loading` feature, so it cannot use a GPU")]
     BuiltWithoutCuda,
     /// The `libcuda` in use is the toolkit's link-time stub.
     #[error(
@@ -126,6 +126,13 @@ pub enum Error {
     /// The simulator stopped a kernel.
     #[error("{0}")]
     Simulator(SimulatorReport),
+    /// The NVIDIA driver's library could not be loaded. Only the `dynamic-loading` feature gives this.
+    #[error("the NVIDIA driver could not be loaded: {reason}")]
+    #[non_exhaustive]
+    NoDriver {
+        /// What the system's loader said.
+        reason: String,
+    },
 }
 
 impl Error {

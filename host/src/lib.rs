@@ -49,8 +49,12 @@
 //!
 //! # Features
 //!
-//! `cuda`, on by default, links the CUDA driver. Without it the library needs no CUDA at all, and only the
-//! [simulator](Device::simulator) is available.
+//! | Feature | What it does |
+//! |---|---|
+//! | `dynamic-loading` | Loads the driver in [`Device::cuda`]. The build needs nothing of CUDA, and a missing driver is [`Error::NoDriver`]. |
+//! | `cuda`, the default | Links the driver through `cust`, and adds `from_cust` to [`View`], [`ViewMut`] and [`Stream`] |
+//!
+//! With neither, only the [simulator](Device::simulator) is available.
 
 #![warn(missing_docs)]
 

@@ -34,13 +34,14 @@ impl Device {
     /// share their memory and loaded kernels.
     ///
     /// # Errors
-    /// [`BuiltWithoutCuda`](crate::Error::BuiltWithoutCuda), [`StubDriver`](crate::Error::StubDriver),
+    /// [`BuiltWithoutCuda`](crate::Error::BuiltWithoutCuda), [`NoDriver`](crate::Error::NoDriver),
+    /// [`StubDriver`](crate::Error::StubDriver),
     /// [`DriverTooOld`](crate::Error::DriverTooOld), [`NoDevice`](crate::Error::NoDevice) and
     /// [`UnsupportedDevice`](crate::Error::UnsupportedDevice) say what is missing.
     pub fn cuda(ordinal: usize) -> Result<Self> {
-        #[cfg(feature = "cuda")]
+        #[cfg(any(feature = "cuda", feature = "dynamic-loading"))]
         return crate::runtime::backend::driver::open(ordinal).map(Self::new);
-        #[cfg(not(feature = "cuda"))]
+        #[cfg(not(any(feature = "cuda", feature = "dynamic-loading")))]
         {
             let _ = ordinal;
             Err(crate::Error::BuiltWithoutCuda)

@@ -20,10 +20,14 @@ fn handles_cross_threads() {
 #[test]
 fn a_missing_gpu_is_a_typed_error() {
     let error = Device::cuda(usize::MAX).unwrap_err();
-    let is_about_cuda =
-        matches!(error, Error::StubDriver | Error::DriverTooOld { .. } | Error::NoDevice { .. });
-    let is_expected =
-        if cfg!(feature = "cuda") { is_about_cuda } else { matches!(error, Error::BuiltWithoutCuda) };
+    let is_expected = match error {
+        Error::BuiltWithoutCuda => !cfg!(any(feature = "cuda", feature = "dynamic-loading")),
+        Error::NoDriver { .. } => cfg!(feature = "dynamic-loading"),
+        Error::StubDriver | Error::DriverTooOld { .. } | Error::NoDevice { .. } => {
+            cfg!(any(feature = "cuda", feature = "dynamic-loading"))
+        }
+        _ => false,
+    };
     assert!(is_expected && !error.is_bad_input(), "{error}");
 }
 

@@ -5,6 +5,7 @@ mod bad_index;
 mod clusters;
 mod determinism;
 mod dual_gemm;
+mod from_cust;
 mod layer;
 mod quantize;
 mod references;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
         layer::register(suite);
         quantize::register(suite);
         streams::register(suite);
+        from_cust::register(suite);
         variants::register(suite);
         determinism::register(suite);
     })

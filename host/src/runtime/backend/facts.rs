@@ -58,7 +58,7 @@ impl ClusterLimits {
     const MOST_RESIDENT: usize = 8;
 
     /// A device without clusters.
-    #[cfg(feature = "cuda")]
+    #[cfg(any(feature = "cuda", feature = "dynamic-loading"))]
     pub const NONE: Self = Self([[0; Self::SIZES]; Self::MOST_RESIDENT]);
 
     /// Asks `count(size, resident)` for each entry of [`at_once`](Self::at_once).

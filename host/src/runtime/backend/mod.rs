@@ -1,6 +1,6 @@
 //! The interface that the CUDA driver and the simulator both implement.
 
-#[cfg(feature = "cuda")]
+#[cfg(any(feature = "cuda", feature = "dynamic-loading"))]
 pub(crate) mod driver;
 mod facts;
 mod launch;

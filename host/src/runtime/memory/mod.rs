@@ -4,6 +4,8 @@ mod allocation;
 mod arguments;
 mod buffer;
 mod copy;
+#[cfg(feature = "cuda")]
+mod from_cust;
 mod layout;
 mod matrices;
 mod overlap;

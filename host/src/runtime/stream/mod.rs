@@ -1,6 +1,8 @@
 //! Streams, and how work is queued on them.
 
 mod event;
+#[cfg(feature = "cuda")]
+mod from_cust;
 mod graph;
 mod overlap;
 mod timeline;
@@ -51,6 +53,9 @@ struct Queue {
     tail: Arc<Mutex<Option<Tail>>>,
     /// The workspace of calls that bring none.
     scratch: Mutex<Option<Buffer<u8>>>,
+    /// The owner of `raw`, if that is `cust`.
+    #[cfg(feature = "cuda")]
+    lender: Option<Arc<cust::stream::Stream>>,
 }
 
 impl Stream {
@@ -94,6 +99,8 @@ impl Stream {
             overlapping: AtomicBool::new(false),
             tail: Tail::shared(device, raw),
             scratch: Mutex::default(),
+            #[cfg(feature = "cuda")]
+            lender: None,
         }))
     }
 

@@ -21,9 +21,9 @@ pub(super) fn check(call: &'static str, code: Code) -> Result<()> {
 
 #[cold]
 fn error(call: &'static str, code: Code) -> Error {
-    let text = |get: extern "C" fn(Code, &mut *const c_char) -> Code| {
+    let text = |get: &dyn Fn(&mut *const c_char) -> Code| {
         let mut text = ptr::null();
-        let known = get(code, &mut text) == ffi::SUCCESS && !text.is_null();
+        let known = get(&mut text) == ffi::SUCCESS && !text.is_null();
         // SAFETY: on success the driver points to a static C string.
         known.then(|| unsafe { CStr::from_ptr(text) }.to_string_lossy())
     };
@@ -31,7 +31,8 @@ fn error(call: &'static str, code: Code) -> Error {
         ffi::OUT_OF_MEMORY => Error::OutOfMemory { bytes: None },
         ffi::STUB_LIBRARY => Error::StubDriver,
         _ => {
-            let message = match (text(ffi::cuGetErrorName), text(ffi::cuGetErrorString)) {
+            let name = text(&|name| ffi::cuGetErrorName(code, name));
+            let message = match (name, text(&|description| ffi::cuGetErrorString(code, description))) {
                 (Some(name), Some(description)) => format!("{description} ({name})"),
                 _ => "the driver has no name for this code".into(),
             };
@@ -59,6 +60,18 @@ impl Context {
         let mut context = ptr::null_mut();
         call!(cuDevicePrimaryCtxRetain(&mut context, device))?;
         Ok(Self(Handle(context)))
+    }
+
+    /// Whether `stream` belongs to this context.
+    ///
+    /// # Safety
+    /// `stream` is live.
+    #[cfg(feature = "cuda")]
+    pub unsafe fn has(self, stream: ffi::CUstream) -> Result<bool> {
+        let mut context = ptr::null_mut();
+        // SAFETY: the caller's promise.
+        self.enter(|| unsafe { call!(cuStreamGetCtx(stream, &mut context)) })?;
+        Ok(context == self.0.0)
     }
 
     /// Runs `work` with this context current, and leaves the thread's own as it was.

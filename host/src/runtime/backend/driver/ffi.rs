@@ -1,15 +1,52 @@
-//! The driver's entry points.
+//! The driver's types, constants and entry points.
 //!
-//! `cust` finds and links the driver and supplies its handle types. Its own functions return a Rust enum that
-//! lacks the newer error codes, and receiving one of those would be undefined behaviour. So the functions are
-//! declared again here, with integer results.
+//! `cust` declares them too, but its functions return a Rust enum that lacks the newer error codes, and receiving one
+//! of those would be undefined behaviour. These have integer results. How they are found is up to `binding`.
 
 #![allow(non_snake_case)]
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 
-pub use cust::sys::{CUcontext, CUdevice, CUevent, CUfunction, CUgraph, CUgraphExec, CUmodule, CUstream};
-pub use cust::sys::{CUdevice_attribute, CUfunction_attribute, CUjit_option};
+use super::binding::entry_points;
+
+pub type CUdevice = c_int;
+
+macro_rules! handles {
+    ($($handle:ident => $object:ident),*) => {$(
+        #[repr(C)]
+        pub struct $object([u8; 0]);
+        pub type $handle = *mut $object;
+    )*};
+}
+handles!(
+    CUcontext => Context, CUevent => Event, CUfunction => Function, CUgraph => Graph,
+    CUgraphExec => GraphExec, CUmodule => Module, CUstream => Stream
+);
+
+/// The values of `CUdevice_attribute` that are used.
+#[repr(u32)]
+pub enum DeviceAttribute {
+    MultiprocessorCount = 16,
+    L2CacheSize = 38,
+    ComputeCapabilityMajor = 75,
+    ComputeCapabilityMinor = 76,
+    MaxSharedMemoryPerMultiprocessor = 81,
+    MaxSharedMemoryPerBlockOptin = 97,
+}
+
+/// The values of `CUfunction_attribute` that are used.
+#[repr(u32)]
+pub enum FunctionAttribute {
+    SharedSizeBytes = 1,
+    MaxDynamicSharedSizeBytes = 8,
+}
+
+/// The values of `CUjit_option` that are used.
+#[repr(u32)]
+pub enum JitOption {
+    ErrorLogBuffer = 5,
+    ErrorLogBufferSizeBytes = 6,
+}
 
 /// A `CUresult`.
 pub type Code = c_uint;
@@ -91,81 +128,69 @@ pub type TensorMapEncodeTiled = unsafe extern "C" fn(
     out_of_bounds_fill: c_uint,
 ) -> Code;
 
-// All of these are in CUDA 11.4. The three above are looked up at run time, so that a program still starts under
-// an older driver and can say what is wrong.
-unsafe extern "C" {
-    pub safe fn cuInit(flags: c_uint) -> Code;
-    pub safe fn cuDriverGetVersion(version: &mut c_int) -> Code;
-    pub safe fn cuGetErrorName(code: Code, name: &mut *const c_char) -> Code;
-    pub safe fn cuGetErrorString(code: Code, text: &mut *const c_char) -> Code;
+// All of these are in CUDA 11.4, and return a `Code`. The three above are asked of the driver later, so that a
+// linked executable still starts under an older driver and can say what is wrong.
+entry_points! {
+    safe fn cuInit(flags: c_uint);
+    safe fn cuDriverGetVersion(version: &mut c_int);
+    safe fn cuGetErrorName(code: Code, name: &mut *const c_char);
+    safe fn cuGetErrorString(code: Code, text: &mut *const c_char);
     // The exported symbol keeps its first, four-argument form; newer headers map the name to `_v2`.
-    pub fn cuGetProcAddress(
-        name: *const c_char,
-        function: &mut *mut c_void,
-        version: c_int,
-        flags: u64,
-    ) -> Code;
+    unsafe fn cuGetProcAddress(name: *const c_char, function: &mut *mut c_void, version: c_int, flags: u64);
 
-    pub safe fn cuDeviceGetCount(count: &mut c_int) -> Code;
-    pub safe fn cuDeviceGet(device: &mut CUdevice, ordinal: c_int) -> Code;
-    pub safe fn cuDeviceGetAttribute(
-        value: &mut c_int,
-        attribute: CUdevice_attribute,
-        device: CUdevice,
-    ) -> Code;
-    pub fn cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice) -> Code;
+    safe fn cuDeviceGetCount(count: &mut c_int);
+    safe fn cuDeviceGet(device: &mut CUdevice, ordinal: c_int);
+    safe fn cuDeviceGetAttribute(value: &mut c_int, attribute: DeviceAttribute, device: CUdevice);
+    unsafe fn cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
 
-    pub safe fn cuDevicePrimaryCtxRetain(context: &mut CUcontext, device: CUdevice) -> Code;
-    pub safe fn cuCtxGetCurrent(context: &mut CUcontext) -> Code;
-    pub fn cuCtxPushCurrent_v2(context: CUcontext) -> Code;
-    pub fn cuCtxPopCurrent_v2(context: &mut CUcontext) -> Code;
-    pub safe fn cuThreadExchangeStreamCaptureMode(mode: &mut c_uint) -> Code;
+    safe fn cuDevicePrimaryCtxRetain(context: &mut CUcontext, device: CUdevice);
+    safe fn cuCtxGetCurrent(context: &mut CUcontext);
+    unsafe fn cuCtxPushCurrent_v2(context: CUcontext);
+    unsafe fn cuCtxPopCurrent_v2(context: &mut CUcontext);
+    safe fn cuThreadExchangeStreamCaptureMode(mode: &mut c_uint);
 
-    pub safe fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize) -> Code;
-    pub safe fn cuMemAlloc_v2(address: &mut u64, bytes: usize) -> Code;
-    pub fn cuMemFree_v2(address: u64) -> Code;
-    pub safe fn cuMemHostAlloc(pointer: &mut *mut c_void, bytes: usize, flags: c_uint) -> Code;
-    pub fn cuMemFreeHost(pointer: *mut c_void) -> Code;
-    pub fn cuMemcpyHtoDAsync_v2(to: u64, from: *const c_void, bytes: usize, stream: CUstream) -> Code;
-    pub fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, bytes: usize, stream: CUstream) -> Code;
-    pub fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: CUstream) -> Code;
-    pub fn cuMemsetD8Async(to: u64, value: u8, count: usize, stream: CUstream) -> Code;
-    pub fn cuMemsetD16Async(to: u64, value: u16, count: usize, stream: CUstream) -> Code;
-    pub fn cuMemsetD32Async(to: u64, value: u32, count: usize, stream: CUstream) -> Code;
+    safe fn cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
+    safe fn cuMemAlloc_v2(address: &mut u64, bytes: usize);
+    unsafe fn cuMemFree_v2(address: u64);
+    safe fn cuMemHostAlloc(pointer: &mut *mut c_void, bytes: usize, flags: c_uint);
+    unsafe fn cuMemFreeHost(pointer: *mut c_void);
+    unsafe fn cuMemcpyHtoDAsync_v2(to: u64, from: *const c_void, bytes: usize, stream: CUstream);
+    unsafe fn cuMemcpyDtoHAsync_v2(to: *mut c_void, from: u64, bytes: usize, stream: CUstream);
+    unsafe fn cuMemcpyDtoDAsync_v2(to: u64, from: u64, bytes: usize, stream: CUstream);
+    unsafe fn cuMemsetD8Async(to: u64, value: u8, count: usize, stream: CUstream);
+    unsafe fn cuMemsetD16Async(to: u64, value: u16, count: usize, stream: CUstream);
+    unsafe fn cuMemsetD32Async(to: u64, value: u32, count: usize, stream: CUstream);
 
-    pub safe fn cuStreamCreate(stream: &mut CUstream, flags: c_uint) -> Code;
-    pub fn cuStreamDestroy_v2(stream: CUstream) -> Code;
-    pub fn cuStreamSynchronize(stream: CUstream) -> Code;
-    pub fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint) -> Code;
-    pub fn cuStreamIsCapturing(stream: CUstream, status: &mut c_uint) -> Code;
-    pub fn cuStreamBeginCapture_v2(stream: CUstream, mode: c_uint) -> Code;
-    pub fn cuStreamEndCapture(stream: CUstream, graph: &mut CUgraph) -> Code;
+    safe fn cuStreamCreate(stream: &mut CUstream, flags: c_uint);
+    unsafe fn cuStreamDestroy_v2(stream: CUstream);
+    unsafe fn cuStreamSynchronize(stream: CUstream);
+    unsafe fn cuStreamGetCtx(stream: CUstream, context: &mut CUcontext);
+    unsafe fn cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
+    unsafe fn cuStreamIsCapturing(stream: CUstream, status: &mut c_uint);
+    unsafe fn cuStreamBeginCapture_v2(stream: CUstream, mode: c_uint);
+    unsafe fn cuStreamEndCapture(stream: CUstream, graph: &mut CUgraph);
 
-    pub safe fn cuEventCreate(event: &mut CUevent, flags: c_uint) -> Code;
-    pub fn cuEventDestroy_v2(event: CUevent) -> Code;
-    pub fn cuEventRecord(event: CUevent, stream: CUstream) -> Code;
-    pub fn cuEventQuery(event: CUevent) -> Code;
-    pub fn cuEventSynchronize(event: CUevent) -> Code;
-    pub fn cuEventElapsedTime(milliseconds: &mut f32, start: CUevent, end: CUevent) -> Code;
+    safe fn cuEventCreate(event: &mut CUevent, flags: c_uint);
+    unsafe fn cuEventDestroy_v2(event: CUevent);
+    unsafe fn cuEventRecord(event: CUevent, stream: CUstream);
+    unsafe fn cuEventQuery(event: CUevent);
+    unsafe fn cuEventSynchronize(event: CUevent);
+    unsafe fn cuEventElapsedTime(milliseconds: &mut f32, start: CUevent, end: CUevent);
 
-    pub fn cuGraphInstantiateWithFlags(executable: &mut CUgraphExec, graph: CUgraph, flags: u64) -> Code;
-    pub fn cuGraphDestroy(graph: CUgraph) -> Code;
-    pub fn cuGraphExecDestroy(executable: CUgraphExec) -> Code;
-    pub fn cuGraphLaunch(executable: CUgraphExec, stream: CUstream) -> Code;
+    unsafe fn cuGraphInstantiateWithFlags(executable: &mut CUgraphExec, graph: CUgraph, flags: u64);
+    unsafe fn cuGraphDestroy(graph: CUgraph);
+    unsafe fn cuGraphExecDestroy(executable: CUgraphExec);
+    unsafe fn cuGraphLaunch(executable: CUgraphExec, stream: CUstream);
 
-    pub fn cuModuleLoadDataEx(
+    unsafe fn cuModuleLoadDataEx(
         module: &mut CUmodule,
         image: *const c_void,
         option_count: c_uint,
-        options: *mut CUjit_option,
+        options: *mut JitOption,
         values: *mut *mut c_void,
-    ) -> Code;
-    pub fn cuModuleUnload(module: CUmodule) -> Code;
-    pub fn cuModuleGetFunction(function: &mut CUfunction, module: CUmodule, name: *const c_char) -> Code;
-    pub fn cuFuncGetAttribute(
-        value: &mut c_int,
-        attribute: CUfunction_attribute,
-        function: CUfunction,
-    ) -> Code;
-    pub fn cuFuncSetAttribute(function: CUfunction, attribute: CUfunction_attribute, value: c_int) -> Code;
+    );
+    unsafe fn cuModuleUnload(module: CUmodule);
+    unsafe fn cuModuleGetFunction(function: &mut CUfunction, module: CUmodule, name: *const c_char);
+    unsafe fn cuFuncGetAttribute(value: &mut c_int, attribute: FunctionAttribute, function: CUfunction);
+    unsafe fn cuFuncSetAttribute(function: CUfunction, attribute: FunctionAttribute, value: c_int);
 }

@@ -4,7 +4,7 @@ use std::ffi::{CString, c_void};
 use std::ptr;
 
 use super::context::{Handle, call, check};
-use super::ffi::{self, CUfunction_attribute as Attribute, CUjit_option};
+use super::ffi::{self, FunctionAttribute as Attribute, JitOption};
 use super::{Cuda, handle, until_nul};
 use crate::runtime::backend::{LaunchConfig, RawStream, TensorMap, TensorMapSpec};
 use crate::{Error, Kernel, Result};
@@ -105,8 +105,7 @@ pub(super) fn load(
 ) -> Result<(ffi::CUmodule, ffi::CUfunction)> {
     let [ptx, name] = [ptx, kernel].map(|text| CString::new(text).expect("PTX has no NUL byte"));
     let mut log = vec![0u8; 4096];
-    let mut options =
-        [CUjit_option::CU_JIT_ERROR_LOG_BUFFER, CUjit_option::CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES];
+    let mut options = [JitOption::ErrorLogBuffer, JitOption::ErrorLogBufferSizeBytes];
     let mut values = [log.as_mut_ptr().cast::<c_void>(), ptr::without_provenance_mut(log.len())];
     let mut module = ptr::null_mut();
     // SAFETY: the image is a C string. There are two options with two values, and the log has the stated size.
@@ -125,20 +124,10 @@ pub(super) fn load(
     // SAFETY: the module is live, and each call runs only if the one before it gave a valid function.
     let prepared = unsafe {
         call!(cuModuleGetFunction(&mut function, module, name.as_ptr()))
-            .and_then(|()| {
-                call!(cuFuncGetAttribute(
-                    &mut static_bytes,
-                    Attribute::CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
-                    function
-                ))
-            })
+            .and_then(|()| call!(cuFuncGetAttribute(&mut static_bytes, Attribute::SharedSizeBytes, function)))
             .and_then(|()| {
                 let bytes = shared_bytes_per_block as i32 - static_bytes;
-                call!(cuFuncSetAttribute(
-                    function,
-                    Attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
-                    bytes
-                ))
+                call!(cuFuncSetAttribute(function, Attribute::MaxDynamicSharedSizeBytes, bytes))
             })
     };
     if prepared.is_err() {

@@ -1,5 +1,8 @@
-//! The CUDA backend: the only place that touches `cust` or `libcuda`.
+//! The CUDA backend: the only place that calls `libcuda`.
 
+#[cfg_attr(feature = "dynamic-loading", path = "loaded.rs")]
+#[cfg_attr(not(feature = "dynamic-loading"), path = "linked.rs")]
+mod binding;
 mod clusters;
 mod context;
 mod ffi;
@@ -30,6 +33,14 @@ struct Cuda {
 
 fn handle(stream: RawStream) -> ffi::CUstream {
     ptr::with_exposed_provenance_mut(stream.0)
+}
+
+/// Whether `backend` is a GPU, and `stream` a stream of its primary context.
+#[cfg(feature = "cuda")]
+pub(crate) fn has_stream(backend: &dyn Backend, stream: &cust::stream::Stream) -> Result<bool> {
+    let Some(cuda) = (backend as &dyn std::any::Any).downcast_ref::<Cuda>() else { return Ok(false) };
+    // SAFETY: `cust` keeps its stream until it is dropped.
+    unsafe { cuda.context.has(stream.as_inner().cast()) }
 }
 
 /// The text that the driver wrote into a zeroed buffer.

@@ -6,14 +6,14 @@ use std::sync::{Arc, Mutex};
 use std::{mem, ptr};
 
 use super::context::{Context, call, check};
-use super::ffi::{self, CUdevice, CUdevice_attribute as Attribute};
+use super::ffi::{self, CUdevice, DeviceAttribute as Attribute};
 use super::{Cuda, clusters};
 use crate::runtime::backend::{ClusterLimits, DeviceFacts, Opened, best_arch};
 use crate::runtime::kernel_cache::KernelCache;
 use crate::{Arch, Error, Result, lock};
 
 /// The first CUDA release whose driver reads the kernels' PTX, which is ISA 8.4.
-const OLDEST_DRIVER: (u32, u32) = (12, 4);
+pub(super) const OLDEST_DRIVER: (u32, u32) = (12, 4);
 
 pub(crate) fn open(ordinal: usize) -> Result<Opened> {
     // Kept for the life of the process, as the CUDA runtime keeps its contexts: making a context and loading
@@ -51,6 +51,7 @@ pub(crate) fn open(ordinal: usize) -> Result<Opened> {
 }
 
 fn find(ordinal: usize) -> Result<CUdevice> {
+    ffi::bind()?;
     match ffi::cuInit(0) {
         ffi::NO_DEVICE => return Err(Error::NoDevice { ordinal, count: 0 }),
         code => check("cuInit", code)?,
@@ -71,7 +72,11 @@ fn find(ordinal: usize) -> Result<CUdevice> {
 fn driver_version() -> Result<(u32, u32)> {
     let mut version = 0;
     call!(cuDriverGetVersion(&mut version))?;
-    Ok((version as u32 / 1000, version as u32 % 1000 / 10))
+    Ok(major_and_minor(version))
+}
+
+pub(super) fn major_and_minor(version: i32) -> (u32, u32) {
+    (version as u32 / 1000, version as u32 % 1000 / 10)
 }
 
 fn name(device: CUdevice) -> Result<String> {
@@ -86,18 +91,16 @@ fn facts(device: CUdevice) -> Result<DeviceFacts> {
         let mut value = 0;
         call!(cuDeviceGetAttribute(&mut value, attribute, device)).map(|()| value as u32)
     };
-    let compute_capability = (
-        get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)?,
-        get(Attribute::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)?,
-    );
+    let compute_capability =
+        (get(Attribute::ComputeCapabilityMajor)?, get(Attribute::ComputeCapabilityMinor)?);
     Ok(DeviceFacts {
         arch: best_arch(compute_capability),
         blackwell: None,
         compute_capability,
-        sm_count: get(Attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-        shared_bytes_per_block: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
-        shared_bytes_per_sm: get(Attribute::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
-        l2_bytes: get(Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+        sm_count: get(Attribute::MultiprocessorCount)?,
+        shared_bytes_per_block: get(Attribute::MaxSharedMemoryPerBlockOptin)?,
+        shared_bytes_per_sm: get(Attribute::MaxSharedMemoryPerMultiprocessor)?,
+        l2_bytes: get(Attribute::L2CacheSize)?,
         clusters: ClusterLimits::NONE,
     })
 }
