@@ -1,7 +1,7 @@
 //! What the examples share: a device, made-up data, and a check against the CPU reference.
 #![allow(dead_code, reason = "each example uses a part")]
 
-use ferrofuse::reference::Expected;
+use ferrofuse::reference::{Expected, Values};
 use ferrofuse::{Device, SimulatorOptions, bf16};
 
 pub type Result<T = ()> = std::result::Result<T, Box<dyn std::error::Error>>;
@@ -31,7 +31,7 @@ pub fn random(seed: u64, len: usize, limit: f32) -> Vec<bf16> {
 }
 
 /// Prints how `actual` compares with the reference, and fails if it is outside the tolerance.
-pub fn check(what: &str, expected: &Expected, actual: &[bf16]) -> Result {
+pub fn check<'a>(what: &str, expected: &Expected, actual: impl Into<Values<'a>>) -> Result {
     let comparison = expected.compare(actual)?;
     println!("{what}: {comparison}");
     if comparison.passed() { Ok(()) } else { Err(format!("{what} is wrong").into()) }

@@ -1,6 +1,8 @@
 //! The library's own behaviour: checks, handles and rounding. `ferrofuse-tests` checks the operations' results.
 
 mod clusters;
+#[path = "../../examples/common/mod.rs"]
+mod common;
 mod draw;
 mod handles;
 mod limits;
@@ -9,6 +11,7 @@ mod overlap;
 mod overlap_rule;
 mod refusals;
 mod rounding;
+mod several_devices;
 mod warm_up;
 
 use std::io::Write;
