@@ -16,3 +16,5 @@ pub const POSITION: u32 = 32;
 pub const SLOT: u32 = 64;
 /// A token id is outside the embedding table.
 pub const TOKEN_ID: u32 = 128;
+/// An expert id is negative, or not below the number of experts.
+pub const EXPERT_ID: u32 = 512;

@@ -7,6 +7,7 @@ pub mod embedding;
 pub mod norm;
 pub mod rope;
 mod rotation;
+pub mod routing;
 mod row;
 pub mod sampling;
 

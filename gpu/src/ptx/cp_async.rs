@@ -41,6 +41,16 @@ pub unsafe fn copy_or_zero(to: u32, from: u64, wanted: bool) {
         in(reg32) to, in(reg64) from, in(reg32) wanted as u32, options(nostack));
 }
 
+/// [`copy`] of 16 bytes if `copies`, without a branch. Otherwise the destination is left as it is.
+///
+/// # Safety
+/// As [`copy`], if `copies`.
+#[inline(always)]
+pub unsafe fn copy_if(to: u32, from: u64, valid: u32, copies: bool) {
+    asm!("{{ .reg .pred p; setp.ne.u32 p, {3}, 0; @p cp.async.cg.shared.global.L2::256B [{0}], [{1}], 16, {2}; }}",
+        in(reg32) to, in(reg64) from, in(reg32) valid, in(reg32) copies as u32, options(nostack));
+}
+
 /// `cp.async.commit_group`: closes a group of this thread's copies.
 #[inline(always)]
 pub fn commit_group() {

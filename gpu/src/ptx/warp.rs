@@ -14,6 +14,10 @@ intrinsics! {
     fn shfl_idx(mask: u32, value: u32, lane: u32, clamp: u32) -> u32;
     #[link_name = "llvm.nvvm.shfl.sync.up.i32"]
     fn shfl_up(mask: u32, value: u32, delta: u32, clamp: u32) -> u32;
+    #[link_name = "llvm.nvvm.redux.sync.umax"]
+    fn redux_max(value: u32, mask: u32) -> u32;
+    #[link_name = "llvm.nvvm.redux.sync.add"]
+    fn redux_add(value: u32, mask: u32) -> u32;
     #[link_name = "llvm.nvvm.vote.any.sync"]
     fn vote_any(mask: u32, predicate: bool) -> bool;
     #[link_name = "llvm.nvvm.vote.ballot.sync"]
@@ -66,6 +70,24 @@ pub unsafe fn shuffle_idx(value: u32, lane: u32) -> u32 {
 #[inline(always)]
 pub unsafe fn shuffle_up(value: u32, delta: u32) -> u32 {
     shfl_up(ALL_LANES, value, delta, 0)
+}
+
+/// `redux.sync.max.u32`: the largest of all lanes' values.
+///
+/// # Safety
+/// Collective over the warp.
+#[inline(always)]
+pub unsafe fn reduce_max(value: u32) -> u32 {
+    redux_max(value, ALL_LANES)
+}
+
+/// `redux.sync.add`: the wrapping sum of all lanes' values.
+///
+/// # Safety
+/// Collective over the warp.
+#[inline(always)]
+pub unsafe fn reduce_add(value: u32) -> u32 {
+    redux_add(value, ALL_LANES)
 }
 
 /// `vote.sync.any`.

@@ -70,10 +70,20 @@ impl<S: InShared> Ring<S> {
     /// One thread calls it, before [`Self::publish`].
     #[inline(always)]
     pub unsafe fn init(self, consumer_warps: u32) {
+        // SAFETY: the caller's promise.
+        unsafe { self.init_for_producers(1, consumer_warps) }
+    }
+
+    /// [`Self::init`] for stages that several producers fill together, each a share of its own.
+    ///
+    /// # Safety
+    /// As [`Self::init`].
+    #[inline(always)]
+    pub unsafe fn init_for_producers(self, producers: u32, consumer_warps: u32) {
         for index in 0..self.stages.count() {
             // SAFETY: the barriers are this ring's alone, and nobody uses them yet.
             unsafe {
-                mbarrier::init(self.full(index), 1);
+                mbarrier::init(self.full(index), producers);
                 mbarrier::init(self.full(index) + EMPTY, consumer_warps << self.multicast as u32);
             }
         }
@@ -98,8 +108,9 @@ impl<S: InShared> Ring<S> {
     }
 
     /// # Safety
-    /// The ring is published before the first wait, and has one producer. It fills each stage that it acquires, with
-    /// one [`StageRef::expect`] or [`StageRef::mark_full`], and none of its lanes is still waiting for the stage by then.
+    /// The ring is published before the first wait, and each stage has as many producers as it was set up for. Each
+    /// fills every stage that it acquires, with one [`StageRef::expect`] or [`StageRef::mark_full`], and none of its
+    /// lanes is still waiting for the stage by then. It skips fewer stages in a row than the ring has.
     #[inline(always)]
     pub unsafe fn producer(self) -> Producer<S> {
         Producer(Position { ring: self, index: 0, phase: 0 })
@@ -160,6 +171,12 @@ impl<S: InShared> Producer<S> {
     #[inline(always)]
     pub fn wait_until_empty(&self) {
         self.0.wait(EMPTY, self.0.phase ^ 1);
+    }
+
+    /// Moves on by one stage, which is another producer's.
+    #[inline(always)]
+    pub fn skip_one(&mut self) {
+        self.0.advance();
     }
 
     /// The next stage, without a wait.

@@ -100,6 +100,20 @@ impl Warp {
         self.reduce::<LANES>(value, |a, b| a + b)
     }
 
+    /// The largest integer of all lanes, in one instruction.
+    #[inline(always)]
+    pub fn max_u32(self, value: u32) -> u32 {
+        // SAFETY: the warp is converged.
+        unsafe { warp::reduce_max(value) }
+    }
+
+    /// The wrapping sum of all lanes' integers, in one instruction.
+    #[inline(always)]
+    pub fn sum_u32(self, value: u32) -> u32 {
+        // SAFETY: the warp is converged.
+        unsafe { warp::reduce_add(value) }
+    }
+
     /// The sum of `value` over the lanes below this one, and over all lanes. Both saturate.
     #[inline(always)]
     pub fn prefix_sum(self, value: u32) -> (u32, u32) {

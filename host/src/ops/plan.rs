@@ -8,7 +8,7 @@ use crate::Kernel;
 pub(super) const WORKSPACE_ALIGN: usize = 256;
 
 /// The most kernels that one call launches.
-const MAX_LAUNCHES: usize = 6;
+const MAX_LAUNCHES: usize = 16;
 
 /// How a call would run on a device. Getting one shows that the call is supported.
 ///

@@ -7,8 +7,8 @@ use ferrofuse_gpu::abi::{layer, status};
 use crate::runtime::memory::{Arguments, Region};
 use crate::{Buffer, Error, Result, Stream};
 
-/// A word of device memory in which kernels report bad lengths, offsets, page ids, positions, slots and token ids,
-/// and logits that are not finite.
+/// A word of device memory in which kernels report bad lengths, offsets, page ids, positions, slots, token ids and
+/// expert ids, and logits that are not finite.
 ///
 /// The host cannot check those without waiting for the device. A kernel that meets one stays inside its
 /// tensors and finishes, with or without a `Status`, but the rows that depend on it hold no meaningful result.
@@ -83,10 +83,12 @@ pub enum Fault {
     TokenId,
     /// A row of logits holds NaN or +inf, or has no finite logit.
     Logits,
+    /// An expert id is negative, or not below the number of experts.
+    ExpertId,
 }
 
 impl Fault {
-    const ALL: [Self; 9] = [
+    const ALL: [Self; 10] = [
         Self::KvLength,
         Self::QOffsets,
         Self::KvOffsets,
@@ -96,6 +98,7 @@ impl Fault {
         Self::Slot,
         Self::TokenId,
         Self::Logits,
+        Self::ExpertId,
     ];
 
     fn bit(self) -> u32 {
@@ -109,6 +112,7 @@ impl Fault {
             Self::Slot => status::SLOT,
             Self::TokenId => status::TOKEN_ID,
             Self::Logits => layer::sampling::BAD_LOGITS,
+            Self::ExpertId => status::EXPERT_ID,
         }
     }
 }
@@ -127,6 +131,7 @@ impl fmt::Display for Fault {
             Self::Slot => "a bad slot in `slots` (outside the cache, and not -1)",
             Self::TokenId => "a bad token id in `tokens` (negative, or outside the vocabulary)",
             Self::Logits => "a bad row in `logits` (with NaN or +inf, or with no finite logit)",
+            Self::ExpertId => "a bad expert id in `ids` (negative, or not below the number of experts)",
         })
     }
 }

@@ -78,6 +78,13 @@ params! {
         pub unused: u32,
     }
 
+    /// A 16-bit A whose row `r` is row `indices[r]` of another matrix.
+    pub struct Gather {
+        pub a: Matrix,
+        /// A valid u32 for each row, or zero if the rows are not gathered.
+        pub indices: u64,
+    }
+
     pub struct WgmmaParams {
         /// Each is `[batches, rows, columns]`.
         pub a: TensorMap,
@@ -88,12 +95,13 @@ params! {
         /// Whether `c` is set.
         pub store_by_tma: u32,
         /// Rows of A that a tile loads: the tile's, or about all there are. TMA is three times slower to fill a row
-        /// with zeros than to load it.
+        /// with zeros than to load it. It loads none if they are gathered.
         pub a_rows: u32,
+        pub gather: Gather,
     }
 
     pub struct MmaParams {
-        pub a: Matrix,
+        pub a: Gather,
         pub weights: [DenseSlot; 2],
         pub output: Output,
         pub schedule: Schedule,

@@ -23,6 +23,21 @@ kernels! {
         layer_advance for All = Resources::threads(lookup::THREADS);
     }
 
+    /// Chooses each token's experts, and their weights.
+    plain ROUTE(routing::RouteParams) => crate::layer::routing::top_k::run, {
+        layer_experts_route for All = Resources::threads(routing::THREADS).ctas_per_sm(8);
+    }
+
+    /// Sorts those choices by expert.
+    plain SORT_BY_EXPERT(routing::SortParams) => crate::layer::routing::sort::run, {
+        layer_experts_sort for All = Resources::threads(32 * routing::SORT_WARPS).shared_bytes(routing::SORT_SHARED_BYTES);
+    }
+
+    /// Adds up each token's experts by their weights.
+    plain COMBINE_EXPERTS(routing::CombineParams) => crate::layer::routing::combine::run, {
+        layer_experts_combine for All = Resources::threads(routing::THREADS).ctas_per_sm(6);
+    }
+
     /// Finds the largest logit of each tile of the vocabulary.
     plain SAMPLE_MAXIMA(sampling::Params) => crate::layer::sampling::find_maxima, {
         layer_sample_maxima for All = Resources::threads(sampling::MAXIMA_THREADS).ctas_per_sm(6);

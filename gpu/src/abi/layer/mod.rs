@@ -5,6 +5,7 @@ pub mod kernels;
 pub mod lookup;
 pub mod norm;
 pub mod rope;
+pub mod routing;
 pub mod sampling;
 
 /// The values in a chunk.

@@ -3,6 +3,9 @@
 //! A CTA computes one tile. All its threads load K tiles by `cp.async` into a ring of stages, and each warp multiplies
 //! its own rows and columns of them.
 
+use core::hint::cold_path;
+
+use super::gather;
 use crate::abi::gemm::{K_TILE, MmaParams, MmaTile};
 use crate::gemm::epilogue::{Epilogue, WarpRows};
 use crate::gemm::schedule::{Tile, Tiles};
@@ -98,17 +101,21 @@ pub unsafe fn run<
 }
 
 /// A thread's share of loading a tile's K tiles, in order. Past the last it loads zeros.
-struct Loader {
+struct Loader<'a> {
+    p: &'a MmaParams,
+    tile: Tile,
     threads: u32,
+    /// The K tile that comes next.
+    k_tile: u32,
     a: RowLoader,
     slots: [RowLoader; 2],
 }
 
-impl Loader {
+impl<'a> Loader<'a> {
     /// # Safety
     /// Launched as planned, and `tile` exists. The result is given only free stages of a ring.
     #[inline(always)]
-    unsafe fn new(shape: MmaTile, p: &MmaParams, tile: &Tile) -> Self {
+    unsafe fn new(shape: MmaTile, p: &'a MmaParams, tile: &Tile) -> Self {
         let bytes = || 2 * K_TILE * tile.first_k_tile..2 * p.schedule.k.min(K_TILE * tile.k_tile_end());
         let thread = thread::thread_idx_x();
         let slot = |slot: usize| {
@@ -120,17 +127,32 @@ impl Loader {
                 thread,
             )
         };
-        let a = RowLoader::new(&p.a, tile.batch, tile.row..tile.row_end, bytes(), thread);
-        Self { threads: shape.bounds().threads, a, slots: [slot(0), slot(1)] }
+        let a = RowLoader::new(&p.a.a, tile.batch, tile.row..tile.row_end, bytes(), thread);
+        Self {
+            p,
+            tile: *tile,
+            threads: shape.bounds().threads,
+            k_tile: tile.first_k_tile,
+            a,
+            slots: [slot(0), slot(1)],
+        }
     }
 
     #[inline(always)]
     fn load_next<T: Float16, const M: usize, const N: usize>(&mut self, stage: Stage<T, M, N>) {
         // SAFETY: the ranges lie within the operands, and the stage is free.
         unsafe {
-            self.a.load_next(stage.a, 0..16 * M as u32, self.threads);
             self.slots[0].load_next(stage.slot_0, 0..16 * N as u32, self.threads);
             self.slots[1].load_next(stage.slot_1, 0..16 * N as u32, self.threads);
+            if self.p.a.indices == 0 {
+                self.a.load_next(stage.a, 0..16 * M as u32, self.threads);
+            } else {
+                // Rows are gathered only for groups, whose K is never split.
+                cold_path();
+                let bytes = 2 * K_TILE * self.k_tile..2 * self.p.schedule.k;
+                gather::load_with_cta(stage.a, &self.p.a, &self.tile, bytes, self.threads);
+                self.k_tile += 1;
+            }
         }
     }
 }

@@ -3,6 +3,8 @@
 #[cfg(family = "dequantizing")]
 pub mod dequantizing;
 #[cfg(family = "gemm")]
+mod gather;
+#[cfg(family = "gemm")]
 pub mod mma;
 #[cfg(family = "streaming")]
 pub mod streaming;

@@ -4,16 +4,19 @@
 //! layer. One producer warp loads K tiles of all three by TMA, into a ring of stages, and the consumer warpgroups
 //! multiply them. The slots lie one above the other in a stage, so one wgmma covers both, and the two accumulators of a
 //! column end up in the same thread.
+//!
+//! Where the rows of A are gathered by index, the producer's three idle neighbours load them instead.
 
 use core::mem::offset_of;
 
+use super::gather::GatheringWarp;
 use crate::abi::TensorMap;
 use crate::abi::gemm::{Consumers, K_TILE, WgmmaParams, WgmmaTile};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
 use crate::gemm::epilogue::{Epilogue, WarpRows};
 use crate::gemm::schedule::{Tile, Tiles};
 use crate::ptx::param::ParamAddress;
-use crate::ptx::{thread, tma};
+use crate::ptx::{cp_async, thread, tma};
 use crate::tile::compiler::{place_code_after_producers, rolled};
 use crate::tile::{
     Accumulator, Array, Barrier, Consumer, Cta, Float16, PingPong, Ring, SharedMemory, SharedTile, StageRef,
@@ -27,7 +30,7 @@ const C_MAP: usize = offset_of!(WgmmaParams, c);
 
 /// The fragments of 16 along K in a stage.
 const K_FRAGMENTS: usize = K_TILE as usize / 16;
-/// The warps before the consumers. The first is the producer, and the others only give up their registers.
+/// The warps before the consumers. The first is the producer, and the others give up their registers, and may gather A.
 const PRODUCER_WARPS: u32 = 4;
 
 shared_struct! {
@@ -73,10 +76,12 @@ pub unsafe fn run<T: Float16, const M: usize, const N: usize, const MMA_N: usize
     if warp.index() == 0 && warp.elect() {
         // SAFETY: those are the parameters' tensor maps, and one thread sets the ring up before it is published.
         unsafe {
-            tma::prefetch_map(maps.generic(A_MAP));
+            if !kernel.gathers() {
+                tma::prefetch_map(maps.generic(A_MAP));
+            }
             tma::prefetch_map(maps.generic(WEIGHT_MAPS[0]));
             tma::prefetch_map(maps.generic(WEIGHT_MAPS[1]));
-            kernel.ring.init(shape.warps_per_stage());
+            kernel.ring.init_for_producers(1 + kernel.gathers() as u32, shape.warps_per_stage());
         }
     }
     // SAFETY: the ring has no multicast.
@@ -103,6 +108,9 @@ pub unsafe fn run<T: Float16, const M: usize, const N: usize, const MMA_N: usize
             }
             if warp.index() == 0 {
                 kernel.produce(warp, tiles);
+            } else if kernel.gathers() {
+                place_code_after_producers();
+                kernel.gather(warp.numbered_after(1), tiles);
             }
         }
     }
@@ -112,6 +120,51 @@ impl<T: Float16, const M: usize, const N: usize, const MMA_N: usize> Kernel<'_, 
 where
     [[f32; 8]; MMA_N]: Width,
 {
+    /// Whether the rows of A come by index. That needs groups, which the ping-pong tile does not serve.
+    #[inline(always)]
+    fn gathers(&self) -> bool {
+        self.shape.consumers == Consumers::Cooperative && self.p.gather.indices != 0
+    }
+
+    /// Fills A's share of every third stage. A warp waits for its own copies, because only then can it fence them for
+    /// wgmma. The other two have theirs in flight meanwhile.
+    ///
+    /// # Safety
+    /// Launched as planned. The warps after the producer call it, numbered from 0, after the ring is published.
+    #[inline(always)]
+    unsafe fn gather(&self, warp: Warp, tiles: Tiles) {
+        const WARPS: u32 = PRODUCER_WARPS - 1;
+        assert!(self.shape.stages() >= WARPS);
+        // SAFETY: the warps walk the producer's stages in its order, and exactly one of them fills each.
+        let mut ring = unsafe { self.ring.producer() };
+        let (mut backwards, mut owner) = (false, 0);
+        for tile in tiles {
+            // SAFETY: launched as planned.
+            let rows = unsafe { GatheringWarp::<M>::new(warp, &self.p.gather, &tile) };
+            for i in 0..tile.k_tiles {
+                if owner == warp.index() {
+                    let stage = ring.acquire();
+                    let k = K_TILE * (tile.first_k_tile + if backwards { tile.k_tiles - 1 - i } else { i });
+                    // SAFETY: the stage is acquired, and is marked only when all lanes' copies are complete and fenced.
+                    unsafe {
+                        rows.load(stage.a, k..self.p.schedule.k);
+                        cp_async::commit_group();
+                        cp_async::wait_group::<0>();
+                        tma::fence_proxy_async();
+                        warp.sync();
+                        if warp.elect() {
+                            stage.mark_full();
+                        }
+                    }
+                } else {
+                    ring.skip_one();
+                }
+                owner = if owner + 1 == WARPS { 0 } else { owner + 1 };
+            }
+            backwards ^= self.p.schedule.serpentine_k != 0;
+        }
+    }
+
     /// The producer: fills a stage for each K tile of each tile.
     ///
     /// # Safety
@@ -150,6 +203,9 @@ where
                 let (row, map) = (slot as u32 * shape.columns, self.maps.generic(WEIGHT_MAPS[slot]));
                 stage.weights.load_by_tma(row, map, [k, tile.column, tile.group], stage.full);
             }
+            if self.gathers() {
+                return;
+            }
             for a_box in 0..shape.a_boxes() {
                 let (row, map) = (a_box * (a_rows / shape.a_boxes()), self.maps.generic(A_MAP));
                 stage.a.load_by_tma(row, map, [k, self.first_loaded_row(tile) + row, tile.batch], stage.full);
@@ -174,7 +230,7 @@ where
         let mut next_warpgroup = 0;
 
         ping_pong.start();
-        if !is_ping_pong {
+        if !is_ping_pong && !self.gathers() {
             self.clear_unloaded_rows(warp, warpgroup);
         }
         for tile in tiles {

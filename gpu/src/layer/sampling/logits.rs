@@ -19,6 +19,12 @@ pub fn key(logit: f32) -> u32 {
     if bits & SIGN == 0 { bits | SIGN } else { !bits }
 }
 
+/// The logit that has this [`key`].
+#[inline(always)]
+pub fn logit_of(key: u32) -> f32 {
+    f32::from_bits(if key & SIGN == 0 { !key } else { key & !SIGN })
+}
+
 /// The largest of some logits, and the lowest token that has it. It is their key above the complement of the token, so
 /// the better of two is the larger integer.
 #[derive(Clone, Copy)]
@@ -55,7 +61,7 @@ impl Maximum {
 
     #[inline(always)]
     pub fn logit(self) -> f32 {
-        f32::from_bits(if self.key() & SIGN == 0 { !self.key() } else { self.key() & !SIGN })
+        logit_of(self.key())
     }
 
     /// The best of all lanes'.

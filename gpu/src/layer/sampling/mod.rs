@@ -15,6 +15,7 @@ mod philox;
 use draw::Distribution;
 use histogram::Histogram;
 use logits::{Logits, Maximum};
+pub(super) use logits::{key, logit_of};
 
 use super::{load_index, report, wait_for_earlier_launch};
 use crate::abi::layer::sampling::{BAD_LOGITS, MAXIMA_THREADS, MAXIMUM_BYTES, Params};

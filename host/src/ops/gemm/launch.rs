@@ -42,6 +42,10 @@ impl Problem {
         [0, if plan.slot_distance < self.n { plan.slot_distance } else { 0 }]
     }
 
+    fn gathered_a(&self) -> abi::Gather {
+        abi::Gather { a: self.a.matrix(), indices: 0 }
+    }
+
     pub(super) fn dense_slots(&self, plan: &Plan) -> [DenseSlot; 2] {
         let first = self.first_columns(plan);
         [0, 1].map(|i| DenseSlot {
@@ -93,8 +97,13 @@ impl Problem {
             && self.n.is_multiple_of(8)
             && plan.slot_distance <= 1 << 30
             && plan.finish.is_none();
+        let gather = self.gathered_a();
         Ok(WgmmaParams {
-            a: map(self.a.matrix(), [self.k, self.m, self.batch], [abi::K_TILE, a_rows / tile.a_boxes()])?,
+            a: if gather.indices == 0 {
+                map(self.a.matrix(), [self.k, self.m, self.batch], [abi::K_TILE, a_rows / tile.a_boxes()])?
+            } else {
+                TensorMap::zeroed()
+            },
             weights: [first?, second?],
             c: if store_by_tma {
                 map(output.c, [self.n, self.m, self.batch], [swizzle::box_columns(tile.columns), 16])?
@@ -104,7 +113,8 @@ impl Problem {
             output,
             schedule,
             store_by_tma: store_by_tma.into(),
-            a_rows,
+            a_rows: if gather.indices == 0 { a_rows } else { 0 },
+            gather,
         })
     }
 
@@ -192,7 +202,7 @@ impl Problem {
                 }
                 MainLoop::Mma(kernel, _) => {
                     let params =
-                        MmaParams { a: self.a.matrix(), weights: self.dense_slots(plan), output, schedule };
+                        MmaParams { a: self.gathered_a(), weights: self.dense_slots(plan), output, schedule };
                     launcher.launch(kernel, config, &params)
                 }
                 MainLoop::Streaming(kernel, layout) => {
