@@ -56,3 +56,5 @@ pub mod layer;
 pub mod probes;
 #[cfg(family = "quantize")]
 pub mod quantize;
+#[cfg(family = "repack")]
+pub mod repack;

@@ -30,27 +30,35 @@ pub enum DType {
     U8,
     /// Block-scaled 4-bit values. See [`Nvfp4`](crate::Nvfp4).
     Nvfp4,
+    /// Scaled e4m3fn values. See [`Fp8`](crate::Fp8).
+    Fp8,
+    /// 4-bit values with a power of two for each 32. See [`Mxfp4`](crate::Mxfp4).
+    Mxfp4,
+    /// 4-bit integers in scaled groups. See [`Int4`](crate::Int4).
+    Int4,
 }
 
 impl DType {
-    /// The bytes in one unit of a stride. NVFP4 is addressed by the byte.
+    /// The bytes in one unit of a stride. The quantised types are addressed by the byte.
     pub(crate) const fn bytes(self) -> usize {
         match self {
-            Self::U8 | Self::Nvfp4 => 1,
+            Self::U8 | Self::Nvfp4 | Self::Fp8 | Self::Mxfp4 | Self::Int4 => 1,
             Self::F16 | Self::Bf16 => 2,
             Self::F32 | Self::I32 | Self::U32 => 4,
         }
     }
 
-    /// The 16-bit type in which kernels multiply or store this type. NVFP4 is decoded to bf16.
+    /// The 16-bit type in which kernels multiply or store this type. Quantised activations are decoded to bf16.
     ///
     /// # Panics
     /// For a type that has none. Every operation refuses those before it plans.
     pub(crate) fn computed_as(self) -> Dtype {
         match self {
             Self::F16 => Dtype::F16,
-            Self::Bf16 | Self::Nvfp4 => Dtype::Bf16,
-            Self::F32 | Self::I32 | Self::U32 | Self::U8 => unreachable!("no 16-bit kernel takes {self}"),
+            Self::Bf16 | Self::Nvfp4 | Self::Fp8 => Dtype::Bf16,
+            Self::F32 | Self::I32 | Self::U32 | Self::U8 | Self::Mxfp4 | Self::Int4 => {
+                unreachable!("no 16-bit kernel takes {self}")
+            }
         }
     }
 
@@ -63,7 +71,9 @@ impl DType {
             Self::F16 => FloatType::F16,
             Self::Bf16 => FloatType::Bf16,
             Self::F32 => FloatType::F32,
-            Self::I32 | Self::U32 | Self::U8 | Self::Nvfp4 => unreachable!("{self} is not a float type"),
+            Self::I32 | Self::U32 | Self::U8 | Self::Nvfp4 | Self::Fp8 | Self::Mxfp4 | Self::Int4 => {
+                unreachable!("{self} is not a float type")
+            }
         }
     }
 }
@@ -78,6 +88,9 @@ impl fmt::Display for DType {
             Self::U32 => "u32",
             Self::U8 => "u8",
             Self::Nvfp4 => "NVFP4",
+            Self::Fp8 => "FP8",
+            Self::Mxfp4 => "MXFP4",
+            Self::Int4 => "INT4",
         })
     }
 }

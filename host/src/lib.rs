@@ -26,6 +26,9 @@
 //! | The rest of a decoder | [`Embedding`], [`RmsNorm`], [`Rope`], [`CacheAppend`], [`Sample`], [`Advance`] |
 //! | NVFP4 | [`Quantize`], [`Dequantize`] |
 //!
+//! A GEMM's weights have 16 bits, or are [`Fp8`], [`Nvfp4`], [`Mxfp4`] or [`Int4`] as checkpoints store them. The 4-bit
+//! ones can be [`Repacked`].
+//!
 //! Every [`Operation`] works the same way. `new` takes the tensors, further methods set options, and one of three
 //! methods ends the call:
 //!
@@ -77,6 +80,7 @@ pub use half::{bf16, f16};
 pub use ops::advance::Advance;
 pub use ops::attention::{Attention, Merge, WorkList};
 pub use ops::embedding::Embedding;
+pub use ops::formats::{Fp8, Int4, Mxfp4, Repacked};
 pub use ops::gemm::{DualGemm, GateUpLayout, Linear, Operand};
 pub use ops::norm::{NormWeights, RmsNorm};
 pub use ops::nvfp4::{Dequantize, Nvfp4, Nvfp4Buffer, Quantize, ScaleLayout};

@@ -43,6 +43,8 @@ pub mod layer;
 pub mod probes;
 #[cfg(any(family = "quantize", not(target_arch = "nvptx64")))]
 pub mod quantize;
+#[cfg(any(family = "repack", not(target_arch = "nvptx64")))]
+pub mod repack;
 
 pub use arch::{Arch, Archs};
 pub use code::{Code, Coded};

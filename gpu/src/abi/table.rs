@@ -34,6 +34,7 @@ pub const FAMILIES: &[Family] = &[
     Family { name: "streaming", groups: super::gemm::streaming::kernels::GROUPS },
     Family { name: "attention", groups: super::attention::kernels::GROUPS },
     Family { name: "quantize", groups: super::quantize::kernels::GROUPS },
+    Family { name: "repack", groups: super::repack::kernels::GROUPS },
     Family { name: "layer", groups: super::layer::kernels::GROUPS },
     Family { name: "probes", groups: super::probes::kernels::GROUPS },
 ];

@@ -1,6 +1,6 @@
 //! Factors that are numbers or are read from the device.
 
-use crate::runtime::memory::{Argument, Region};
+use crate::runtime::memory::Argument;
 use crate::{ArgumentKind, Buffer, Result, View};
 
 /// A factor: an `f32`, or a view of `f32`s that the kernel reads when it runs.
@@ -22,7 +22,7 @@ pub struct Scalar<'a>(Source<'a>);
 #[derive(Clone, Copy, Debug)]
 enum Source<'a> {
     Host(f32),
-    Device(Region<'a>),
+    Device(View<'a, f32>),
 }
 
 impl From<f32> for Scalar<'_> {
@@ -33,7 +33,7 @@ impl From<f32> for Scalar<'_> {
 
 impl<'a> From<View<'a, f32>> for Scalar<'a> {
     fn from(view: View<'a, f32>) -> Self {
-        Self(Source::Device(view.region))
+        Self(Source::Device(view))
     }
 }
 
@@ -65,7 +65,14 @@ impl Scalar<'_> {
     pub(crate) fn argument(&self, name: &'static str) -> Option<Argument<'_>> {
         match &self.0 {
             Source::Host(_) => None,
-            Source::Device(region) => Some(region.input(name)),
+            Source::Device(view) => Some(view.region.input(name)),
+        }
+    }
+
+    pub(crate) fn on_device(&self) -> Option<View<'_, f32>> {
+        match self.0 {
+            Source::Host(_) => None,
+            Source::Device(view) => Some(view),
         }
     }
 
@@ -76,8 +83,8 @@ impl Scalar<'_> {
             Source::Host(host) => {
                 Err(ArgumentKind::Value.error(name, format!("is {host}"), "it must be finite"))
             }
-            Source::Device(region) => {
-                Ok(Factor { host: 1.0, device: Some(region.input(name).scalars(groups)?) })
+            Source::Device(view) => {
+                Ok(Factor { host: 1.0, device: Some(view.region.input(name).scalars(groups)?) })
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The one description of a GEMM, which the public builders fill in.
 
 use super::{GateUpLayout, Operand};
-use crate::ops::nvfp4::Names;
+use crate::ops::formats::{Names, names};
 use crate::runtime::memory::Region;
 use crate::{Activation, NormWeights, Scalar};
 
@@ -43,7 +43,7 @@ impl<'a> Gemm<'a> {
     pub fn new(a: Operand<'a>, weights: Weights<'a>, c: Region<'a>) -> Self {
         Self {
             a,
-            a_names: &Names { values: "a", scales: "a.scales", global_scale: "a.global_scale" },
+            a_names: names!("a"),
             norm: None,
             weights,
             c,

@@ -3,20 +3,11 @@
 use super::call::{Gemm, Weights};
 use super::problem::{Alpha, Bias, Epilogue, Format, Groups, Input, Problem, Slot, Term};
 use super::{GateUpLayout, Operand};
+use crate::ops::formats::{Checked, Names, names};
 use crate::ops::norm;
-use crate::ops::nvfp4::{GlobalScale, Names};
+use crate::ops::nvfp4::GlobalScale;
 use crate::runtime::memory::{Argument, Arguments, Extent};
 use crate::{ArgumentKind, DType, Result};
-
-macro_rules! names {
-    ($name:literal) => {
-        &Names {
-            values: $name,
-            scales: concat!($name, ".scales"),
-            global_scale: concat!($name, ".global_scale"),
-        }
-    };
-}
 
 const SLOT_BIASES: [&str; 2] = ["gate_bias", "up_bias"];
 
@@ -95,14 +86,15 @@ impl Gemm<'_> {
                 (format!("is {}", named[1].0.dtype()), format!("`gate` is {}", named[0].0.dtype()));
             return Err(ArgumentKind::Type.error("up", found, rule));
         }
-        let (a, a_extent) = self.a.check(self.a_names)?;
-        let (tensors, extent) = self.check_weights(a_extent.columns)?;
-        let groups = self.check_form(&weight_values, extent.matrices)?;
+        let Checked { input: a, extent: a_extent, .. } = self.a.check_as_activations(self.a_names)?;
+        let (first, up) = self.check_weights(a_extent.columns)?;
+        let (tensors, extent) = ([first.input, up.map_or(first.input, |up| up.input)], first.extent);
+        let groups = self.check_form(extent.matrices)?;
         let (n, rows) = self.weights.divide(extent.rows)?;
         let c = self.c.output("c");
         c.expect_shape_like(&a_values, n as usize, "N")?;
 
-        let is_plain = weight_values.shape().len() == 2;
+        let is_plain = named[0].0.rank() == 2;
         let biases = self.check_biases((!is_plain).then_some(extent.matrices), [n, extent.rows], rows)?;
         let group_count = groups.map_or(1, |groups| groups.count);
         let a_scale = self.a.global_scale(self.a_names, 1)?;
@@ -125,8 +117,11 @@ impl Gemm<'_> {
             n,
             k: a_extent.columns,
             a,
+            gather: None,
             norm: self.check_norm(a_extent.columns)?,
             slots: [slot(0)?, slot(1)?],
+            shares_tensor: up.is_none(),
+            repacks: [first.repack, up.and_then(|up| up.repack)],
             epilogue: self.check_epilogue(&c)?,
             c: c.matrices()?.0,
             c_dtype: c.dtype,
@@ -139,52 +134,61 @@ impl Gemm<'_> {
         Ok((!c.is_empty() && group_count > 0).then_some(problem))
     }
 
-    /// Checks the slots' tensors against A's `k`, and against each other.
-    fn check_weights(&self, k: u32) -> Result<([Input; 2], Extent)> {
-        let [(first, names), (up, up_names)] = self.weights.tensors();
-        let (values, a) = (first.values(names), self.a_names.values);
-        if !matches!(values.shape().len(), 2 | 3) {
-            return Err(values.bad_shape("it must be [N, K], or [L, N, K] if batched or grouped"));
+    /// Checks the first tensor of weights against A's `k`, and up against that if it is a tensor of its own.
+    fn check_weights(&self, k: u32) -> Result<(Checked, Option<Checked>)> {
+        let [(tensor, names), (up_tensor, up_names)] = self.weights.tensors();
+        let (values, a) = (tensor.values(names), self.a_names.values);
+        if !matches!(tensor.rank(), 2 | 3) {
+            return Err(values.bad_shape(match tensor.dtype() {
+                DType::Mxfp4 => "it must be [N, K/32, 16], or [L, N, K/32, 16] if batched or grouped",
+                _ => "it must be [N, K], or [L, N, K] if batched or grouped",
+            }));
         }
-        let (first, extent) = first.check(names)?;
-        if extent.columns != k {
-            let needed = match first.format {
-                Format::Nvfp4(_) => format!("K/2 bytes, where K is {k} as in `{a}`"),
-                Format::Dense(_) => format!("K, which is {k} in `{a}`"),
+        let first = tensor.check(names)?;
+        let Extent { rows, columns, .. } = first.extent;
+        if columns != k {
+            let needed = match first.input.format {
+                Format::Dense(_) | Format::Fp8(_) => {
+                    format!("its last size must be K, which is {k} in `{a}`")
+                }
+                Format::Nvfp4(_) if !first.input.repacked => {
+                    format!("its last size must be K/2 bytes, where K is {k} as in `{a}`")
+                }
+                Format::Nvfp4(_) | Format::Mxfp4(_) | Format::Int4(_) => {
+                    format!("that makes K {columns}, and K is {k} in `{a}`")
+                }
             };
-            let hint =
-                if extent.rows == k { "; these weights look transposed: they must be [N, K]" } else { "" };
-            return Err(values.bad_shape(format!("its last size must be {needed}{hint}")));
+            let hint = if rows == k { "; these weights look transposed: they must be [N, K]" } else { "" };
+            return Err(values.bad_shape(format!("{needed}{hint}")));
         }
         if !matches!(self.weights, Weights::GateAndUp(_)) {
-            return Ok(([first; 2], extent));
+            return Ok((first, None));
         }
 
-        let up_values = up.values(up_names);
-        let transposed = [k, extent.rows].map(|size| size as usize);
+        let up_values = up_tensor.values(up_names);
+        let transposed = [k, rows].map(|size| size as usize);
         let is_transposed =
             matches!(*up_values.shape(), [.., rows, n] if rows != n && [rows, n] == transposed);
         up_values.expect_shape(
             values.shape(),
             if is_transposed { "as `gate`; it looks transposed" } else { "as `gate`" },
         )?;
-        let (up, _) = up.check(up_names)?;
-        if let (Format::Nvfp4(gate), Format::Nvfp4(up)) = (first.format, up.format)
-            && gate.layout != up.layout
-        {
-            let (found, rule) =
-                (format!("has layout {:?}", up.layout), format!("gate's have {:?}", gate.layout));
-            return Err(ArgumentKind::Layout.error(up_names.scales, found, rule));
+        let up = up_tensor.check(up_names)?;
+        if up.extent != first.extent || up.input.repacked != first.input.repacked {
+            let rule = "both must have one packing, and be repacked or not";
+            return Err(ArgumentKind::Layout.error("up", "is not packed as `gate` is", rule));
         }
-        Ok(([first, up], extent))
+        check_same_scaling(&first.input, &up.input, up_names)?;
+        Ok((first, Some(up)))
     }
 
-    /// Checks that the ranks and the offsets make one of the three forms. `weights` has `count` matrices.
-    fn check_form(&self, weights: &Argument<'_>, count: u32) -> Result<Option<Groups>> {
+    /// Checks that the ranks and the offsets make one of the three forms. The weights have `count` matrices.
+    fn check_form(&self, count: u32) -> Result<Option<Groups>> {
+        let (weights, names) = self.weights.tensors()[0];
         let a = self.a.values(self.a_names);
         let Some(offsets) = &self.group_offsets else {
             let what = if matches!(self.weights, Weights::Linear(_)) { "matrices" } else { "pairs" };
-            return match (weights.shape().len(), a.shape()) {
+            return match (weights.rank(), a.shape()) {
                 (2, _) => Ok(None),
                 (_, &[batch, _, _]) if batch == count as usize => Ok(None),
                 _ => Err(a.bad_shape(format!(
@@ -192,8 +196,8 @@ impl Gemm<'_> {
                 ))),
             };
         };
-        if weights.shape().len() != 3 {
-            return Err(weights.bad_shape("with `group_offsets` it must be [G, N, K]"));
+        if weights.rank() != 3 {
+            return Err(weights.values(names).bad_shape("with `group_offsets` it must be [G, N, K]"));
         }
         if a.shape().len() != 2 {
             return Err(a.bad_shape("with `group_offsets` it must be [M, K]"));
@@ -237,10 +241,10 @@ impl Gemm<'_> {
 
     fn check_norm(&self, k: u32) -> Result<Option<norm::Weights>> {
         let Some(norm) = &self.norm else { return Ok(None) };
-        if self.a.dtype() == DType::Nvfp4 {
+        if !matches!(self.a.dtype(), DType::F16 | DType::Bf16) {
             return Err(ArgumentKind::Type.error(
                 self.a_names.values,
-                "is NVFP4",
+                format!("is {}", self.a.dtype()),
                 "`rms_norm` needs f16 or bf16",
             ));
         }
@@ -296,17 +300,58 @@ pub(super) fn check_types(
     (name, weights): (&'static str, DType),
 ) -> Result<()> {
     let refuse = |name, dtype, rule: String| Err(ArgumentKind::Type.error(name, format!("is {dtype}"), rule));
-    match a {
-        DType::F16 | DType::Bf16 if weights != a && weights != DType::Nvfp4 => {
-            refuse(name, weights, format!("`{a_name}` is {a}, so the weights must be {a} or NVFP4"))
+    match (a, weights) {
+        (DType::F16 | DType::Bf16, DType::Nvfp4 | DType::Fp8 | DType::Mxfp4 | DType::Int4) => Ok(()),
+        (DType::F16 | DType::Bf16 | DType::Nvfp4 | DType::Fp8, _) if weights == a => Ok(()),
+        (DType::F16 | DType::Bf16, _) => refuse(
+            name,
+            weights,
+            format!("`{a_name}` is {a}, so the weights must be FP8, MXFP4, INT4, {a} or NVFP4"),
+        ),
+        (DType::Nvfp4 | DType::Fp8, _) => {
+            refuse(name, weights, format!("`{a_name}` is {a}, so the weights must be too"))
         }
-        DType::Nvfp4 if weights != a => {
-            refuse(name, weights, format!("`{a_name}` is NVFP4, so the weights must be too"))
+        (DType::F32 | DType::I32 | DType::U32 | DType::U8 | DType::Mxfp4 | DType::Int4, _) => {
+            refuse(a_name, a, "it must be FP8, f16, bf16 or NVFP4".into())
         }
-        DType::F16 | DType::Bf16 | DType::Nvfp4 => Ok(()),
-        DType::F32 | DType::I32 | DType::U32 | DType::U8 => {
-            refuse(a_name, a, "it must be f16, bf16 or NVFP4".into())
+    }
+}
+
+/// Requires up's scales to have the type and the layout of the gate's.
+fn check_same_scaling(gate: &Input, up: &Input, names: &Names) -> Result<()> {
+    let refuse = |kind: ArgumentKind, up: String, gate: String| {
+        Err(kind.error(names.scales, up, format!("gate's {gate}")))
+    };
+    let same_type = |gate: DType, up: DType| {
+        if gate == up {
+            Ok(())
+        } else {
+            refuse(ArgumentKind::Type, format!("is {up}"), format!("are {gate}"))
         }
+    };
+    match (gate.format, up.format) {
+        (Format::Nvfp4(gate), Format::Nvfp4(up)) if gate.layout != up.layout => refuse(
+            ArgumentKind::Layout,
+            format!("has layout {:?}", up.layout),
+            format!("have {:?}", gate.layout),
+        ),
+        (Format::Fp8(gate), Format::Fp8(up))
+            if (gate.rows_shift, gate.along_k) != (up.rows_shift, up.along_k) =>
+        {
+            refuse(
+                ArgumentKind::Layout,
+                format!("is {}", up.granularity()),
+                format!("are {}", gate.granularity()),
+            )
+        }
+        (Format::Int4(gate), Format::Int4(up)) if gate.group != up.group => refuse(
+            ArgumentKind::Shape,
+            format!("has groups of {}", up.group),
+            format!("have groups of {}", gate.group),
+        ),
+        (Format::Fp8(gate), Format::Fp8(up)) => same_type(gate.dtype, up.dtype),
+        (Format::Int4(gate), Format::Int4(up)) => same_type(gate.dtype, up.dtype),
+        _ => Ok(()),
     }
 }
 

@@ -14,7 +14,7 @@ use crate::ops::memo::Memo;
 use crate::ops::tuning;
 use crate::runtime::device::DeviceFacts;
 use crate::runtime::kernel::TypedKernel;
-use crate::{Arch, DType, Kernel, Result};
+use crate::{Arch, DType, Error, Kernel, Result};
 
 /// Splits of K are at least this long, and at most this many.
 const LEAST_SPLIT_K: u32 = 512;
@@ -29,10 +29,13 @@ pub(super) enum WeightFormat {
 
 impl WeightFormat {
     /// The format of weights whose type has been checked.
-    pub fn of(dtype: DType) -> Self {
+    pub fn of(dtype: DType) -> Result<Self> {
         match dtype {
-            DType::F16 | DType::Bf16 => Self::Dense,
-            DType::Nvfp4 => Self::Nvfp4,
+            DType::F16 | DType::Bf16 => Ok(Self::Dense),
+            DType::Nvfp4 => Ok(Self::Nvfp4),
+            DType::Fp8 | DType::Mxfp4 | DType::Int4 => {
+                Err(Error::Unsupported { reason: format!("no kernel multiplies by {dtype} weights") })
+            }
             DType::F32 | DType::I32 | DType::U32 | DType::U8 => unreachable!("no weights are {dtype}"),
         }
     }
@@ -121,7 +124,12 @@ struct Shape {
 /// The tiled main loop for a problem whose A needs no norm, and its splits.
 pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
     thread_local!(static CHOSEN: RefCell<Memo<Shape, (Choice, u32)>> = const { Memo::new() });
-    let format = WeightFormat::of(p.slots[0].tensor.dtype());
+    let format = WeightFormat::of(p.slots[0].tensor.dtype())?;
+    if p.slots[0].tensor.repacked || p.gather.is_some() {
+        return Err(Error::Unsupported {
+            reason: "no kernel reads repacked weights or gathered rows".into(),
+        });
+    }
     let suits_tma = || p.a.matrix().suits_tma() && p.slots.iter().all(|slot| slot.values(0).suits_tma());
     // With no K there is nothing for TMA to describe, and the other kernels only run the epilogue.
     let arch =

@@ -10,10 +10,11 @@ use ferrofuse_gpu::abi::swizzle::{self, PANEL_COLUMNS, PANEL_ROW_BYTES};
 use ferrofuse_gpu::abi::{Divisor, Matrix, TensorMap};
 
 use super::choose::MainLoop;
-use super::plan::{self, Plan, Staging};
+use super::plan::{Plan, Staging};
 use super::problem::{Format, Input, Problem, Slot};
-use crate::ops::{norm, operation};
-use crate::runtime::backend::{DeviceFacts, LaunchConfig, Launcher};
+use crate::ops::norm;
+use crate::ops::operation::Problem as _;
+use crate::runtime::backend::{LaunchConfig, Launcher};
 use crate::{Arch, DType, Result};
 
 impl Slot {
@@ -31,6 +32,7 @@ impl Input {
         match self.format {
             Format::Dense(_) => Nvfp4Matrix { values: self.matrix(), ..Nvfp4Matrix::zeroed() },
             Format::Nvfp4(scales) => scales.to_abi(self.values, k),
+            Format::Mxfp4(_) | Format::Fp8(_) | Format::Int4(_) => unreachable!("the planner refuses them"),
         }
     }
 }
@@ -151,7 +153,7 @@ impl Problem {
     }
 
     /// # Safety
-    /// As [`operation::Problem::launch`].
+    /// As [`Problem::launch`].
     unsafe fn stage_a(
         &self,
         plan: &Plan,
@@ -162,6 +164,7 @@ impl Problem {
         let format = match self.a.format {
             Format::Dense(_) => ActivationFormat::Float16,
             Format::Nvfp4(_) => ActivationFormat::Nvfp4,
+            Format::Mxfp4(_) | Format::Fp8(_) | Format::Int4(_) => unreachable!("the planner refuses them"),
         };
         let params = StageParams {
             a: self.a.with_scales(self.k),
@@ -182,7 +185,7 @@ impl Problem {
     /// Launches the main loop, after the kernel that stages A if it has one.
     ///
     /// # Safety
-    /// As [`operation::Problem::launch`].
+    /// As [`Problem::launch`].
     unsafe fn multiply(
         &self,
         plan: &Plan,
@@ -223,7 +226,7 @@ impl Problem {
     /// Launches all but the norm.
     ///
     /// # Safety
-    /// As [`operation::Problem::launch`].
+    /// As [`Problem::launch`].
     unsafe fn launch_gemm(&self, plan: &Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
         let output = self.output(plan, workspace);
         // SAFETY: the caller's promise.
@@ -244,30 +247,33 @@ impl Problem {
     }
 }
 
-impl operation::Problem for Problem {
-    type Plan = Plan;
-
-    fn plan(&self, device: &DeviceFacts) -> Result<Plan> {
-        plan::plan(self, device)
-    }
-
-    fn summary(plan: &Plan) -> crate::Plan {
-        let (main, [rows, columns]) = (Some(plan.choice.main_loop.kernel()), plan.choice.tile);
+impl Plan {
+    pub(super) fn summary(&self) -> crate::Plan {
+        let (main, [rows, columns]) = (Some(self.choice.main_loop.kernel()), self.choice.tile);
         crate::Plan {
             main,
-            tile: [rows, if plan.slot_distance == 0 { columns } else { 2 * columns }],
-            splits: plan.schedule.splits.get(),
-            workspace: plan.workspace as usize,
+            tile: [rows, if self.slot_distance == 0 { columns } else { 2 * columns }],
+            splits: self.schedule.splits.get(),
+            workspace: self.workspace as usize,
             ..crate::Plan::launching([
-                plan.norm.as_ref().and_then(|norm| norm::Problem::summary(norm).kernel()),
-                plan.stage.map(|stage| stage.kernel.untyped()),
+                self.norm.as_ref().and_then(|norm| norm::Problem::summary(norm).kernel()),
+                self.stage.map(|stage| stage.kernel.untyped()),
                 main,
-                plan.finish.map(|(kernel, _)| kernel.untyped()),
+                self.finish.map(|(kernel, _)| kernel.untyped()),
             ])
         }
     }
+}
 
-    unsafe fn launch(&self, plan: &Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
+impl Problem {
+    /// # Safety
+    /// As [`Problem::launch`].
+    pub(super) unsafe fn launch_plan(
+        &self,
+        plan: &Plan,
+        workspace: u64,
+        launcher: &Launcher<'_>,
+    ) -> Result<()> {
         // SAFETY: the caller's promise, and the plan has reserved the start of the workspace for a norm's result.
         unsafe {
             match plan.norm.as_ref().and_then(|norm| Some((norm, self.with_norm_apart(workspace)?))) {

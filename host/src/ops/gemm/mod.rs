@@ -10,19 +10,20 @@ mod operand;
 mod output;
 mod plan;
 mod problem;
+mod route;
 mod streaming;
 
 pub(crate) use call::{Gemm, Weights};
 pub use dual::{DualGemm, GateUpLayout};
 pub use linear::Linear;
 pub use operand::Operand;
-pub(crate) use plan::Plan;
-pub(crate) use problem::{Epilogue, Problem};
+pub(crate) use problem::{Epilogue, Format, Fp8Scales, Input, Int4Scales, Problem};
+pub(crate) use route::Plan;
 
 use crate::{DType, Device, Result};
 
 /// Loads every kernel that a GEMM can need, for `a` and for weights of the given name and type.
 pub(crate) fn warm_up(device: &Device, a: DType, (name, weights): (&'static str, DType)) -> Result<()> {
     check::check_types(("a", a), (name, weights))?;
-    device.load_all(&plan::kernels_for(a, weights, &device.facts))
+    device.load_all(&route::kernels_for(a, weights, &device.facts)?)
 }

@@ -52,7 +52,7 @@ impl Problem {
             })
         });
         let undo_decoding = |input: &Input| match input.format {
-            Format::Dense(_) => 1.0,
+            Format::Dense(_) | Format::Mxfp4(_) | Format::Fp8(_) | Format::Int4(_) => 1.0,
             Format::Nvfp4(_) => nvfp4::DECODE_DIVISOR,
         };
         let number = slot.alpha.host * undo_decoding(&self.a) * undo_decoding(&slot.tensor);

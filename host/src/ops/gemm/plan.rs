@@ -23,7 +23,7 @@ pub(super) struct Staging {
     pub threads: u32,
 }
 
-pub(crate) struct Plan {
+pub(super) struct Plan {
     /// The norm's launch, unless the main loop applies the norm itself. Its result starts the workspace.
     pub(super) norm: Option<<norm::Problem as operation::Problem>::Plan>,
     pub(super) stage: Option<Staging>,
@@ -38,8 +38,8 @@ pub(crate) struct Plan {
 }
 
 /// Every kernel that a plan for these types can name. On Hopper, K = 0 and unaligned operands use the sm80 kernels.
-pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Vec<&'static Kernel> {
-    let (arch, format) = (device.arch, WeightFormat::of(weights));
+pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Result<Vec<&'static Kernel>> {
+    let (arch, format) = (device.arch, WeightFormat::of(weights)?);
     let mut all = Vec::from_iter(MainLoop::all(arch, a.computed_as(), format).map(MainLoop::kernel));
     if arch != Arch::Sm80 {
         all.extend(MainLoop::all(Arch::Sm80, a.computed_as(), format).map(MainLoop::kernel));
@@ -65,7 +65,7 @@ pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Vec
     if a != DType::Nvfp4 {
         all.push(norm::Problem::kernel(device).untyped());
     }
-    all
+    Ok(all)
 }
 
 impl Problem {

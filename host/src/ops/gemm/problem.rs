@@ -2,6 +2,7 @@
 
 use ferrofuse_gpu::abi::gemm::Heads;
 
+use crate::ops::formats::repack;
 use crate::ops::norm;
 use crate::ops::nvfp4::Scales;
 use crate::ops::scalar::DeviceScalars;
@@ -21,10 +22,17 @@ pub(crate) struct Problem {
     pub n: u32,
     pub k: u32,
     pub a: Input,
+    /// The rows of `a` that the product takes, where they are not simply its first `m`. The call is then not batched.
+    pub gather: Option<Gather>,
     /// The RMSNorm that A passes through first. A is then 16-bit, and K is not 0.
     pub norm: Option<norm::Weights>,
     /// The gate and up. For a linear layer both are the whole layer, which the plan divides between them.
     pub slots: [Slot; 2],
+    /// Whether both slots are rows of one tensor.
+    pub shares_tensor: bool,
+    /// Each slot's tensor that must first be repacked into the workspace, with a shared one only as the first. `route`
+    /// does that, so planners see none.
+    pub repacks: [Option<repack::Source>; 2],
     pub epilogue: Epilogue,
     pub c: Matrices,
     /// `F16`, `Bf16`, or for a linear layer `F32`.
@@ -34,11 +42,23 @@ pub(crate) struct Problem {
     pub batch_invariant: bool,
 }
 
-/// Strides are in elements, and for NVFP4 in bytes. Nothing is aligned beyond that.
+/// Row `r` of A is row `indices[r]` of the operand.
+#[derive(Clone, Copy, Debug)]
+#[allow(dead_code)]
+pub(crate) struct Gather {
+    /// `m` i32s.
+    pub indices: u64,
+    /// The rows that the operand has.
+    pub source_rows: u32,
+}
+
+/// Strides are in elements, and for the quantised formats in bytes. Nothing is aligned beyond that.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Input {
     pub values: Matrices,
     pub format: Format,
+    /// Whether 4-bit weights have the layout that `abi::repack` describes, rather than a checkpoint's.
+    pub repacked: bool,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -46,9 +66,37 @@ pub(crate) enum Format {
     /// `F16` or `Bf16`.
     Dense(DType),
     Nvfp4(Scales),
+    /// The scales, which are bytes.
+    Mxfp4(Matrices),
+    Fp8(Fp8Scales),
+    Int4(Int4Scales),
 }
 
-/// One of the two products. Both have weights of one format, with one layout of scales.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Fp8Scales {
+    /// Strides are in elements. Scales along K are adjacent.
+    pub values: Matrices,
+    /// `F16`, `Bf16` or `F32`.
+    pub dtype: DType,
+    /// Row `r` has row `r >> rows_shift` of the scales. It is 0, 7 or 31.
+    pub rows_shift: u32,
+    /// Whether there is a scale for each 128 values along K, rather than one for all.
+    pub along_k: bool,
+}
+
+/// Unless the weights are repacked, every zero point is 8.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Int4Scales {
+    /// Strides are in elements, or if repacked in words.
+    pub values: Matrices,
+    /// `F16` or `Bf16`, whatever A is.
+    pub dtype: DType,
+    /// The values that share a scale: 32, 64, 128, or unless repacked K. K is a multiple of 8.
+    pub group: u32,
+}
+
+/// One of the two products. Both have weights of one format, whose scales have one type and one layout, and both are
+/// repacked or neither is.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Slot {
     /// If grouped, `matrix_stride` steps between groups.
@@ -110,11 +158,26 @@ pub(crate) struct Term {
     pub divide: bool,
 }
 
+impl Fp8Scales {
+    /// Which values share a scale, for errors.
+    pub fn granularity(&self) -> &'static str {
+        match (self.rows_shift, self.along_k) {
+            (0, false) => "per row",
+            (0, true) => "per 128 values of a row",
+            (_, false) => "per tensor",
+            (_, true) => "per block",
+        }
+    }
+}
+
 impl Input {
     pub fn dtype(&self) -> DType {
         match self.format {
             Format::Dense(dtype) => dtype,
             Format::Nvfp4(_) => DType::Nvfp4,
+            Format::Mxfp4(_) => DType::Mxfp4,
+            Format::Fp8(_) => DType::Fp8,
+            Format::Int4(_) => DType::Int4,
         }
     }
 
@@ -140,6 +203,11 @@ impl Problem {
         let format = match a.format {
             Format::Dense(_) => a.format,
             Format::Nvfp4(scales) => Format::Nvfp4(scales.folded(m, k)?),
+            Format::Fp8(scales) if scales.rows_shift == 0 => {
+                Format::Fp8(Fp8Scales { values: scales.values.folded(m)?, ..scales })
+            }
+            Format::Fp8(scales) if scales.values.matrix_stride == 0 => a.format,
+            Format::Fp8(_) | Format::Mxfp4(_) | Format::Int4(_) => return None,
         };
         let epilogue = match self.epilogue {
             Epilogue::Linear { residual: Some((rows, dtype)) } => {
@@ -147,7 +215,7 @@ impl Problem {
             }
             other => other,
         };
-        let a = Input { values: a.values.folded(m)?, format };
+        let a = Input { values: a.values.folded(m)?, format, ..a };
         Some(Self { batch: 1, m: batch * m, a, epilogue, c: c.folded(m)?, ..*self })
     }
 }

@@ -1,12 +1,12 @@
 //! Dequantising NVFP4: the public call and its checks.
 
-use super::Names;
 use super::launch::{Conversion, Direction};
+use crate::ops::formats::{Names, names};
 use crate::ops::operation::{Call, operation_methods};
 use crate::runtime::memory::{Arguments, Region};
 use crate::{Float, Nvfp4, Result, ViewMut};
 
-const NAMES: Names = Names { values: "x", scales: "x.scales", global_scale: "x.global_scale" };
+const NAMES: &Names = names!("x");
 
 /// Expands [`Nvfp4`] to `f16`, `bf16` or `f32`.
 ///
@@ -46,14 +46,14 @@ impl Call for Dequantize<'_> {
 
     fn arguments(&self) -> Arguments<'_> {
         let mut all = Arguments::of(&[self.out.output("out")]);
-        all.add(&self.x.arguments(&NAMES));
+        all.add(&self.x.arguments(NAMES));
         all
     }
 
     fn check(&self) -> Result<Option<Conversion>> {
-        let (packed, out) = (self.x.check(&NAMES)?, self.out.output("out"));
+        let (packed, out) = (self.x.check(NAMES)?, self.out.output("out"));
         out.expect_shape_like(&self.x.values.input(NAMES.values), packed.extent.columns as usize, "K")?;
-        let global_scale = self.x.check_global_scale(&NAMES, packed.extent.matrices)?;
+        let global_scale = self.x.check_global_scale(NAMES, packed.extent.matrices)?;
         let conversion = Conversion::new(Direction::Dequantize, out, packed, global_scale)?;
         Ok((!out.is_empty()).then_some(conversion))
     }

@@ -2,6 +2,7 @@
 
 use ferrofuse_gpu::abi::nvfp4::{self, Nvfp4Matrix};
 
+use crate::ops::formats::Names;
 use crate::ops::scalar::Factor;
 use crate::runtime::memory::{Argument, Extent, Matrices, Region};
 use crate::{ArgumentKind, DType, Result, Scalar, View};
@@ -54,7 +55,7 @@ pub struct Nvfp4<'a> {
     pub(crate) values: Region<'a>,
     scales: Region<'a>,
     layout: ScaleLayout,
-    global_scale: Scalar<'a>,
+    pub(crate) global_scale: Scalar<'a>,
     divide: bool,
 }
 
@@ -82,14 +83,6 @@ impl<'a> Nvfp4<'a> {
     pub fn divided_by(self, global_scale: impl Into<Scalar<'a>>) -> Self {
         Self { global_scale: global_scale.into(), divide: true, ..self }
     }
-}
-
-/// What errors call the three pieces of an NVFP4 tensor.
-#[derive(Debug)]
-pub(crate) struct Names {
-    pub values: &'static str,
-    pub scales: &'static str,
-    pub global_scale: &'static str,
 }
 
 /// Where the e4m3 scales lie. Blocked ones have no row stride.

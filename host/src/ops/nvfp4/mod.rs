@@ -8,7 +8,7 @@ mod quantize;
 
 pub use buffer::Nvfp4Buffer;
 pub use dequantize::Dequantize;
-pub(crate) use format::{GlobalScale, Names, Packed, Scales};
+pub(crate) use format::{GlobalScale, Packed, Scales};
 pub use format::{Nvfp4, ScaleLayout};
 pub(crate) use launch::read_through;
 pub use quantize::Quantize;

@@ -4,8 +4,8 @@ mod problem;
 
 use problem::Problem;
 
+use crate::ops::formats::{Names, names};
 use crate::ops::gemm::{self, Gemm, Weights};
-use crate::ops::nvfp4::Names;
 use crate::ops::operation::{Call, operation_methods};
 use crate::ops::rope::{self, Caches, Destination, Rotation, Section, check_heads};
 use crate::runtime::memory::{Arguments, Extent, Layout, Matrices, Region};
@@ -14,9 +14,8 @@ use crate::{
     Status, View, ViewMut,
 };
 
-const X: Names = Names { values: "x", scales: "x.scales", global_scale: "x.global_scale" };
-const WEIGHTS: Names =
-    Names { values: "weights", scales: "weights.scales", global_scale: "weights.global_scale" };
+const X: &Names = names!("x");
+const WEIGHTS: &Names = names!("weights");
 const QK_NORMS: [&str; 2] = ["qk_norm.0", "qk_norm.1"];
 
 /// All of a decoder layer that comes before attention. Its steps, of which only the linear layer and the last are
@@ -132,13 +131,13 @@ impl<'a> QkvProjection<'a> {
 
     /// Checks the linear layer, whose result is a contiguous `[T, n]` that has no address yet.
     fn check_linear(&self, n: usize) -> Result<Option<gemm::Problem>> {
-        let (x, weights) = (self.x.values(&X), self.weights.values(&WEIGHTS));
-        if !matches!(*weights.shape(), [rows, _] if rows == n) {
+        let (x, weights) = (self.x.values(X), self.weights.values(WEIGHTS));
+        if self.weights.rank() != 2 || self.weights.rows() != n {
             return Err(weights.bad_shape(format!("it must be [{n}, K], with (Hq + 2 Hkv) D rows")));
         }
         let c = Region::placeholder(Layout::contiguous(&[x.shape()[0], n])?, x.dtype);
         let plain = Gemm::new(self.x, Weights::Linear(self.weights), c);
-        Gemm { a_names: &X, norm: self.norm, bias: self.bias, ..plain }.check()
+        Gemm { a_names: X, norm: self.norm, bias: self.bias, ..plain }.check()
     }
 }
 
@@ -149,9 +148,9 @@ impl Call for QkvProjection<'_> {
 
     fn arguments(&self) -> Arguments<'_> {
         let mut all = Arguments::of(&self.caches.arguments());
-        all.add(&self.weights.arguments(&WEIGHTS));
+        all.add(&self.weights.arguments(WEIGHTS));
         all.add(&[
-            Some(self.x.values(&X)),
+            Some(self.x.values(X)),
             Some(self.q.output("q")),
             self.norm.as_ref().map(|norm| norm.argument("rms_norm")),
             self.bias.as_ref().map(|bias| bias.input("bias")),
@@ -164,7 +163,7 @@ impl Call for QkvProjection<'_> {
     }
 
     fn check(&self) -> Result<Option<Problem>> {
-        let (x, q) = (self.x.values(&X), self.q.output("q"));
+        let (x, q) = (self.x.values(X), self.q.output("q"));
         let (q_rows, extent) = check_heads(q)?;
         let Extent { matrices: tokens, rows: q_heads, columns: head_dim } = extent;
         if !matches!(*x.shape(), [rows, _] if rows == tokens as usize) {

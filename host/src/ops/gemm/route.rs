@@ -1,0 +1,122 @@
+//! Where a checked GEMM goes: weights that no kernel reads are repacked, and then one planner takes the problem.
+
+use super::{Problem, plan};
+use crate::ops::formats::repack;
+use crate::ops::operation;
+use crate::ops::plan::WORKSPACE_ALIGN;
+use crate::runtime::backend::{DeviceFacts, Launcher};
+use crate::{DType, Kernel, Result};
+
+/// The plan of whichever planner took the problem. A new route is a variant here, and an arm in each method.
+enum Route {
+    /// The kernels that multiply in 16 bits, and widen any narrower operand.
+    Float16(plan::Plan),
+}
+
+impl Route {
+    fn plan(problem: &Problem, device: &DeviceFacts) -> Result<Self> {
+        plan::plan(problem, device).map(Self::Float16)
+    }
+
+    /// Every kernel that a route can name for activations and weights of these types.
+    fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Result<Vec<&'static Kernel>> {
+        plan::kernels_for(a, weights, device)
+    }
+
+    fn summary(&self) -> crate::Plan {
+        match self {
+            Self::Float16(plan) => plan.summary(),
+        }
+    }
+
+    /// # Safety
+    /// As [`operation::Problem::launch`].
+    unsafe fn launch(&self, problem: &Problem, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match self {
+                Self::Float16(plan) => problem.launch_plan(plan, workspace, launcher),
+            }
+        }
+    }
+}
+
+/// Every kernel that a GEMM on activations and weights of these types can launch.
+pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Result<Vec<&'static Kernel>> {
+    let mut all = Route::kernels_for(a, weights, device)?;
+    all.extend((weights == DType::Int4).then(|| repack::Problem::kernel(device).untyped()));
+    Ok(all)
+}
+
+pub(crate) struct Plan {
+    /// The launches that repack the slots' tensors.
+    repacks: [<Option<repack::Problem> as operation::Problem>::Plan; 2],
+    /// The bytes of their results, which start the workspace.
+    repacked_bytes: usize,
+    route: Route,
+}
+
+/// A problem's repacks, and the problem that is then left.
+struct Steps {
+    repacks: [Option<repack::Problem>; 2],
+    bytes: usize,
+    rest: Problem,
+}
+
+impl Problem {
+    /// The steps of a problem whose weights are repacked first, to `workspace`.
+    fn with_repacks_apart(&self, workspace: u64) -> Option<Steps> {
+        if self.repacks.iter().all(Option::is_none) {
+            return None;
+        }
+        let mut steps = Steps { repacks: [None; 2], bytes: 0, rest: Self { repacks: [None; 2], ..*self } };
+        for (slot, source) in self.repacks.into_iter().enumerate() {
+            let Some(source) = source else { continue };
+            let address = workspace + steps.bytes as u64;
+            steps.repacks[slot] = repack::Problem::new(source, address);
+            steps.rest.slots[slot].tensor = source.result(address);
+            steps.bytes += source.result_bytes().next_multiple_of(WORKSPACE_ALIGN);
+        }
+        if self.shares_tensor {
+            steps.rest.slots[1].tensor = steps.rest.slots[0].tensor;
+        }
+        Some(steps)
+    }
+}
+
+impl operation::Problem for Problem {
+    type Plan = Plan;
+
+    fn plan(&self, device: &DeviceFacts) -> Result<Plan> {
+        // The workspace is aligned as address 0 is, and a plan depends on nothing else of an address.
+        let Some(Steps { repacks: [first, second], bytes, rest }) = self.with_repacks_apart(0) else {
+            return Ok(Plan { repacks: [None; 2], repacked_bytes: 0, route: Route::plan(self, device)? });
+        };
+        let repacks = [first.plan(device)?, second.plan(device)?];
+        Ok(Plan { repacks, repacked_bytes: bytes, route: Route::plan(&rest, device)? })
+    }
+
+    fn summary(plan: &Plan) -> crate::Plan {
+        let routed = plan.route.summary();
+        if plan.repacked_bytes == 0 {
+            return routed;
+        }
+        let repacks =
+            crate::Plan::launching(plan.repacks.map(|plan| plan.map(|(kernel, _)| kernel.untyped())));
+        let all = repacks.with_more_workspace(plan.repacked_bytes).followed_by(routed);
+        crate::Plan { kernels: all.kernels, workspace: all.workspace, ..routed }
+    }
+
+    unsafe fn launch(&self, plan: &Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
+        // SAFETY: the caller's promise. The summary has room for the repacked weights before the route's own workspace.
+        unsafe {
+            let Some(steps) = self.with_repacks_apart(workspace) else {
+                return plan.route.launch(self, workspace, launcher);
+            };
+            for (repack, repack_plan) in steps.repacks.iter().zip(&plan.repacks) {
+                repack.launch(repack_plan, 0, launcher)?;
+            }
+            plan.route.launch(&steps.rest, workspace + steps.bytes as u64, launcher)
+        }
+    }
+}
