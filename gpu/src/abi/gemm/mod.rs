@@ -22,7 +22,7 @@ pub use tiles::{Consumers, MmaTile, WgmmaTile};
 
 use super::nvfp4::Nvfp4Matrix;
 use super::swizzle::PANEL_COLUMNS;
-use super::{Divisor, Matrix, TensorMap};
+use super::{Code, Divisor, FloatType, Matrix, TensorMap};
 
 /// Elements of K in a K tile of the 16-bit kernels.
 pub const K_TILE: u32 = PANEL_COLUMNS;
@@ -66,13 +66,26 @@ params! {
         pub unused: u32,
     }
 
-    /// One slot of block-scaled weights.
+    /// How the scales of a quantised matrix follow its rows and its elements.
+    pub struct ScaleCoding {
+        /// Row `r` has the row of scales `r >> rows_shift`.
+        pub rows_shift: u32,
+        /// Element `k` has the scale that lies `(k >> k_shift) * step` bytes into that row. Scales of one byte are
+        /// counted together, for 64 elements.
+        pub k_shift: u32,
+        pub step: u32,
+        /// The type of scales that have more than a byte.
+        pub float: Code<FloatType>,
+    }
+
+    /// One slot of quantised weights.
     pub struct QuantizedSlot {
         /// The slot's own values, and the scales of the whole tensor that it is part of.
         pub matrix: Nvfp4Matrix,
+        pub coding: ScaleCoding,
         /// At least 1.
         pub rows: u32,
-        /// Row `r` has the tensor's row of scales `first_scale_row + r * scale_row_step`.
+        /// Row `r` is the tensor's row `first_scale_row + r * scale_row_step`.
         pub first_scale_row: u32,
         pub scale_row_step: u32,
         pub unused: u32,
@@ -125,10 +138,32 @@ impl Schedule {
     }
 }
 
+impl ScaleCoding {
+    /// The shift for a dimension along which the scale does not change.
+    pub const CONSTANT: u32 = 31;
+
+    #[inline(always)]
+    pub const fn offset(&self, k: u32) -> u32 {
+        (k >> self.k_shift) * self.step
+    }
+
+    /// Whether a scale has 32 bits.
+    #[inline(always)]
+    pub const fn is_wide(&self) -> bool {
+        self.step == 4
+    }
+}
+
 impl QuantizedSlot {
+    /// Which row of scales a row has.
+    #[inline(always)]
+    pub const fn scale_index(&self, row: u32) -> u32 {
+        (self.first_scale_row + row * self.scale_row_step) >> self.coding.rows_shift
+    }
+
     /// The address of the first scale of a row.
     #[inline(always)]
     pub const fn scale_row(&self, group: u32, row: u32) -> u64 {
-        self.matrix.scale_row(group, self.first_scale_row + row * self.scale_row_step)
+        self.matrix.scale_row(group, self.scale_index(row))
     }
 }

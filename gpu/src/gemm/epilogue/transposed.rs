@@ -95,7 +95,7 @@ impl<'a> WarpColumns<'a> {
         warp: Warp,
         rings: Array<S>,
     ) -> Self {
-        assert!(S::BYTES == shape.weight_stage_bytes);
+        assert!(S::BYTES == shape.weight_stage_bytes());
         Self { shape, epilogue, warp, rings: rings.address() }
     }
 

@@ -1,55 +1,109 @@
-//! Weight formats for the dequantising main loop. Each is one file, which says how it loads and how it decodes.
+//! Weight formats. Each is one file, which says what scales a lane needs and how it decodes its codes.
+//!
+//! The dequantising and the streaming main loops both cut a row of weights into *segments* of 128 bytes. Each of a row's
+//! four lanes takes a *run* of 32 bytes from each segment, and decodes it in *pieces* of 16 elements. A sum over K may
+//! take any order that both operands share, so nothing is transposed on the way to the tensor cores.
 
+mod dense;
+mod fp8;
+mod int4;
+mod mxfp4;
 pub mod nvfp4;
+mod scales;
 
+pub use dense::Dense;
+pub use fp8::Fp8;
+pub use int4::Int4;
+pub use mxfp4::Mxfp4;
 pub use nvfp4::Nvfp4;
+pub use scales::{GlobalScaleRow, ScaleRow, SharedScaleRow};
 
-use crate::abi::gemm::QuantizedSlot;
-use crate::tile::{Float16, InShared, Operand};
+use crate::abi::Dtype;
+use crate::abi::gemm::ScaleCoding;
+use crate::ptx::math::{fma, fma_bf16x2, fma_f16x2, prmt};
+use crate::tile::{Accumulator, Float16};
 
-/// Which weights a warp loads: 8 rows of each slot, and 256 elements of each row.
-#[derive(Clone, Copy)]
-pub struct Place {
-    pub group: u32,
-    pub first_row: u32,
-    pub k_tile: u32,
-}
+/// A lane's 32 bytes of a segment.
+pub type Run = [u32; 8];
+/// 16 elements of 16 bits, in pairs.
+pub type Piece = [u32; 8];
+/// A run's scales, as memory holds them.
+pub type StoredScales = [u32; 2];
 
 /// The way from a checkpoint's bytes to the left operand of an MMA.
-///
-/// Lane `t` of each four decodes elements `64 t..64 t + 64` of its row's K tile. `stage_a` reorders A to match.
 pub trait WeightFormat {
-    /// One K tile of a warp's weights in shared memory.
-    type Stage: InShared;
-    /// A lane's addresses in one slot.
-    type Cursor;
-    /// What a lane keeps in registers while it decodes a stage.
-    type Decoder;
+    /// The size of a code.
+    const BITS: u32;
+    /// The elements in a run.
+    const RUN: u32 = 256 / Self::BITS;
+    /// The pieces in a run. A segment spans as many panels of A.
+    const PIECES: u32 = Self::RUN / 16;
+    /// Whether the main loop multiplies each segment's product by [`Self::factor`], in f32.
+    const SCALES_PRODUCT: bool = false;
 
-    /// Once this one of the four panels has been decoded, the stage may be refilled.
-    const LAST_PANEL_THAT_READS: u32;
+    /// A run's scales, ready for use.
+    type Scales: Copy;
 
-    /// Rows past the slot's last repeat it. Their results are not stored.
-    fn cursor(weights: &QuantizedSlot, place: Place) -> Self::Cursor;
+    /// Reads the scales of the run that starts at element `k`.
+    fn read_scales(row: &impl ScaleRow, k: u32) -> StoredScales;
 
-    /// Moves on to the next K tile.
-    fn advance(cursor: &mut Self::Cursor);
+    fn scales<T: Float16>(stored: StoredScales, coding: &ScaleCoding) -> Self::Scales;
 
-    /// Starts this lane's copies of a K tile, for both slots.
+    /// Decodes piece `piece`, which is a constant. It reads no later piece's codes.
     ///
-    /// # Safety
-    /// The K tile lies wholly within the weights, which are aligned as `whole_k_tiles` asks. The stage is free.
-    unsafe fn load(cursors: &[Self::Cursor; 2], stage: Self::Stage);
+    /// A word of 4-bit codes gives pairs of its nibbles `i` and `i + 4`. In repacked weights those are neighbours along K.
+    /// In published ones they are not, and A is [interleaved](interleave) to match.
+    fn decode<T: Float16>(run: &Run, scales: &Self::Scales, piece: u32) -> Piece;
 
-    /// [`Self::load`] for one slot, at any alignment. What lies past `k` or past the last row is zero.
-    ///
-    /// # Safety
-    /// `weights` describes live memory with `k` elements in a row. The stage is free.
-    unsafe fn load_edge(weights: &QuantizedSlot, k: u32, place: Place, slot: u32, stage: Self::Stage);
+    #[inline(always)]
+    fn factor(_: &Self::Scales) -> f32 {
+        1.0
+    }
+}
 
-    /// Starts on a stage that has been loaded.
-    fn decoder<T: Float16>(stage: Self::Stage) -> Self::Decoder;
+/// Adds a segment's product to `total`, with each slot's [`WeightFormat::factor`].
+#[inline(always)]
+pub fn promote<const N: usize>(total: &mut Accumulator<N>, product: &Accumulator<N>, factors: [f32; 2]) {
+    total.for_each(|slot, token, total| {
+        *total = fma(product.pair(slot, token as usize / 8)[token as usize % 2], factors[slot], *total);
+    });
+}
 
-    /// The operand for panel `panel`, with slot 0 in its upper 8 rows and slot 1 in the lower. Panels come in order.
-    fn decode<T: Float16>(decoder: &mut Self::Decoder, panel: u32) -> Operand<T, 4>;
+/// Turns eight elements in their order into pairs of elements `i` and `i + 4`.
+#[inline(always)]
+pub fn interleave([a, b, c, d]: [u32; 4]) -> [u32; 4] {
+    [prmt(a, c, 0x5410), prmt(a, c, 0x7632), prmt(b, d, 0x5410), prmt(b, d, 0x7632)]
+}
+
+/// The inverse of [`interleave`].
+#[inline(always)]
+pub fn deinterleave([a, b, c, d]: [u32; 4]) -> [u32; 4] {
+    [prmt(a, b, 0x5410), prmt(c, d, 0x5410), prmt(a, b, 0x7632), prmt(c, d, 0x7632)]
+}
+
+/// A piece of a run of 4-bit codes, from `decode` of each of its two words.
+#[inline(always)]
+fn piece_of_nibbles(run: &Run, piece: u32, decode: impl Fn(u32) -> [u32; 4]) -> Piece {
+    let ([a, b, c, d], [e, f, g, h]) = (decode(run[2 * piece as usize]), decode(run[2 * piece as usize + 1]));
+    [a, b, c, d, e, f, g, h]
+}
+
+/// A constant for both halves of a pair.
+#[inline(always)]
+const fn both(half: u32) -> u32 {
+    half * 0x0001_0001
+}
+
+#[inline(always)]
+fn multiply_add(dtype: Dtype, a: u32, b: u32, c: u32) -> u32 {
+    match dtype {
+        Dtype::F16 => fma_f16x2(a, b, c),
+        Dtype::Bf16 => fma_bf16x2(a, b, c),
+    }
+}
+
+/// Ampere has no packed multiplication of bf16. Adding -0 changes nothing.
+#[inline(always)]
+fn multiply(dtype: Dtype, a: u32, b: u32) -> u32 {
+    multiply_add(dtype, a, b, both(0x8000))
 }

@@ -4,9 +4,10 @@ use std::cell::RefCell;
 
 use ferrofuse_gpu::abi::gemm::{
     self as abi, Consumers, DequantizingParams, DequantizingTile, MmaParams, MmaTile, StreamingLayout,
-    StreamingParams, WgmmaParams, WgmmaTile, kernels,
+    StreamingParams, StreamingTile, WgmmaParams, WgmmaTile, kernels,
 };
-use ferrofuse_gpu::abi::{Dtype, MOST_CLUSTER_BLOCKS, nvfp4};
+use ferrofuse_gpu::abi::table::Tiled;
+use ferrofuse_gpu::abi::{Dtype, MOST_CLUSTER_BLOCKS};
 
 use super::problem::Problem;
 use crate::ops::cost::{self, Cheapest, L2_RATE, Load};
@@ -24,18 +25,21 @@ const MOST_SPLITS: u32 = 16;
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum WeightFormat {
     Dense,
+    Fp8,
     Nvfp4,
+    Mxfp4,
+    Int4,
 }
 
 impl WeightFormat {
     /// The format of weights whose type has been checked.
-    pub fn of(dtype: DType) -> Result<Self> {
+    pub fn of(dtype: DType) -> Self {
         match dtype {
-            DType::F16 | DType::Bf16 => Ok(Self::Dense),
-            DType::Nvfp4 => Ok(Self::Nvfp4),
-            DType::Fp8 | DType::Mxfp4 | DType::Int4 => {
-                Err(Error::Unsupported { reason: format!("no kernel multiplies by {dtype} weights") })
-            }
+            DType::F16 | DType::Bf16 => Self::Dense,
+            DType::Fp8 => Self::Fp8,
+            DType::Nvfp4 => Self::Nvfp4,
+            DType::Mxfp4 => Self::Mxfp4,
+            DType::Int4 => Self::Int4,
             DType::F32 | DType::I32 | DType::U32 | DType::U8 => unreachable!("no weights are {dtype}"),
         }
     }
@@ -43,7 +47,31 @@ impl WeightFormat {
     fn bytes_per_weight(self) -> f32 {
         match self {
             Self::Dense => 2.0,
-            Self::Nvfp4 => 0.5625,
+            Self::Fp8 => 1.0,
+            Self::Nvfp4 | Self::Mxfp4 | Self::Int4 => 0.5625,
+        }
+    }
+
+    /// Its dequantising kernels, on wgmma and on `mma.sync`.
+    fn dequantizing(self) -> Option<[Tiled<DequantizingParams, DequantizingTile>; 2]> {
+        use abi::dequantizing::kernels::*;
+        match self {
+            Self::Dense => None,
+            Self::Fp8 => Some([FP8_WGMMA, FP8_MMA]),
+            Self::Nvfp4 => Some([NVFP4_WGMMA, NVFP4_MMA]),
+            Self::Mxfp4 => Some([MXFP4_WGMMA, MXFP4_MMA]),
+            Self::Int4 => Some([INT4_WGMMA, INT4_MMA]),
+        }
+    }
+
+    pub fn streaming(self) -> Tiled<StreamingParams, StreamingTile> {
+        use abi::streaming::kernels::*;
+        match self {
+            Self::Dense => DENSE,
+            Self::Fp8 => FP8,
+            Self::Nvfp4 => NVFP4,
+            Self::Mxfp4 => MXFP4,
+            Self::Int4 => INT4,
         }
     }
 }
@@ -63,15 +91,14 @@ impl MainLoop {
         let wgmma =
             TypedKernel::tiled(kernels::WGMMA, arch, dtype).map(|(kernel, tile)| Self::Wgmma(kernel, tile));
         let mma = TypedKernel::tiled(kernels::MMA, arch, dtype).map(|(kernel, tile)| Self::Mma(kernel, tile));
-        let nvfp4 = [
-            ferrofuse_gpu::abi::gemm::dequantizing::kernels::NVFP4_WGMMA,
-            ferrofuse_gpu::abi::gemm::dequantizing::kernels::NVFP4_MMA,
-        ]
-        .into_iter()
-        .flat_map(move |tiled| TypedKernel::tiled(tiled, arch, dtype))
-        .map(|(kernel, tile)| Self::Dequantizing(kernel, tile));
+        let dequantizing = format
+            .dequantizing()
+            .into_iter()
+            .flatten()
+            .flat_map(move |tiled| TypedKernel::tiled(tiled, arch, dtype))
+            .map(|(kernel, tile)| Self::Dequantizing(kernel, tile));
         let dense = wgmma.chain(mma).filter(move |_| format == WeightFormat::Dense);
-        dense.chain(nvfp4.filter(move |_| format == WeightFormat::Nvfp4))
+        dense.chain(dequantizing)
     }
 
     pub fn kernel(self) -> &'static Kernel {
@@ -124,16 +151,15 @@ struct Shape {
 /// The tiled main loop for a problem whose A needs no norm, and its splits.
 pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
     thread_local!(static CHOSEN: RefCell<Memo<Shape, (Choice, u32)>> = const { Memo::new() });
-    let format = WeightFormat::of(p.slots[0].tensor.dtype())?;
-    if p.slots[0].tensor.repacked || p.gather.is_some() {
-        return Err(Error::Unsupported {
-            reason: "no kernel reads repacked weights or gathered rows".into(),
-        });
+    let format = WeightFormat::of(p.slots[0].tensor.dtype());
+    if format == WeightFormat::Dense && p.gather.is_some() {
+        return Err(Error::Unsupported { reason: "no kernel reads gathered rows".into() });
     }
     let suits_tma = || p.a.matrix().suits_tma() && p.slots.iter().all(|slot| slot.values(0).suits_tma());
-    // With no K there is nothing for TMA to describe, and the other kernels only run the epilogue.
-    let arch =
-        if p.k > 0 && (format != WeightFormat::Dense || suits_tma()) { device.arch } else { Arch::Sm80 };
+    // With no K there is nothing for TMA to describe, and the other kernels only run the epilogue. They also apply the
+    // scales of an FP8 A.
+    let suits_hopper = p.k > 0 && p.a.dtype() != DType::Fp8 && (format != WeightFormat::Dense || suits_tma());
+    let arch = if suits_hopper { device.arch } else { Arch::Sm80 };
     let shape = Shape {
         m: p.m,
         columns: p.least_columns(),
@@ -286,7 +312,8 @@ impl Search<'_> {
         for warps in (4..=tile.max_warps).step_by(4).filter(|&warps| tuning::allows("warps", warps)) {
             let (threads, shared_bytes, columns) =
                 (tile.threads(warps), tile.shared_bytes_for(warps), warps * DequantizingTile::WARP_COLUMNS);
-            let l2 = (512.0 * self.loaded(tile.tokens) + (warps * tile.weight_stage_bytes) as f32) / L2_RATE;
+            let l2 =
+                (512.0 * self.loaded(tile.tokens) + (warps * tile.weight_stage_bytes()) as f32) / L2_RATE;
             let busy = ((warps / 4) as f32
                 * (tensor.max(DECODE) + 0.5 * tensor.min(DECODE) * (DECODE / tensor).min(1.0)))
             .max(l2)
@@ -296,7 +323,7 @@ impl Search<'_> {
                 tile: [tile.tokens, columns],
                 threads,
                 shared_bytes,
-                k_tile: nvfp4::STEP,
+                k_tile: DequantizingTile::K_TILE,
             };
             let resident = cost::resident(
                 &self.shape.device,

@@ -1,21 +1,17 @@
 //! Fills in the main loops' parameters, and launches a plan's kernels.
 
 use bytemuck::Zeroable;
-use ferrofuse_gpu::abi::gemm::{
-    self as abi, ActivationFormat, DenseSlot, DequantizingParams, FinishParams, MmaParams, Output,
-    QuantizedSlot, StageParams, WgmmaParams,
-};
-use ferrofuse_gpu::abi::nvfp4::{self, Nvfp4Matrix};
-use ferrofuse_gpu::abi::swizzle::{self, PANEL_COLUMNS, PANEL_ROW_BYTES};
+use ferrofuse_gpu::abi::gemm::{self as abi, DenseSlot, FinishParams, MmaParams, Output, WgmmaParams};
+use ferrofuse_gpu::abi::swizzle;
 use ferrofuse_gpu::abi::{Divisor, Matrix, TensorMap};
 
 use super::choose::MainLoop;
-use super::plan::{Plan, Staging};
-use super::problem::{Format, Input, Problem, Slot};
+use super::plan::Plan;
+use super::problem::{Problem, Slot};
 use crate::ops::norm;
 use crate::ops::operation::Problem as _;
 use crate::runtime::backend::{LaunchConfig, Launcher};
-use crate::{Arch, DType, Result};
+use crate::{DType, Result};
 
 impl Slot {
     /// The slot's rows of values, from its row `first` on.
@@ -26,21 +22,10 @@ impl Slot {
     }
 }
 
-impl Input {
-    /// The values and scales, `k` to a row. A 16-bit operand has no scales.
-    fn with_scales(&self, k: u32) -> Nvfp4Matrix {
-        match self.format {
-            Format::Dense(_) => Nvfp4Matrix { values: self.matrix(), ..Nvfp4Matrix::zeroed() },
-            Format::Nvfp4(scales) => scales.to_abi(self.values, k),
-            Format::Mxfp4(_) | Format::Fp8(_) | Format::Int4(_) => unreachable!("the planner refuses them"),
-        }
-    }
-}
-
 impl Problem {
     /// The first column of C that each slot has. If a linear layer is too narrow to reach slot 1, that repeats slot 0,
     /// and none of its results is stored.
-    fn first_columns(&self, plan: &Plan) -> [u32; 2] {
+    pub(super) fn first_columns(&self, plan: &Plan) -> [u32; 2] {
         [0, if plan.slot_distance < self.n { plan.slot_distance } else { 0 }]
     }
 
@@ -54,20 +39,6 @@ impl Problem {
             matrix: self.slots[i].values(first[i]),
             rows: self.n - first[i],
             unused: 0,
-        })
-    }
-
-    fn quantized_slots(&self, plan: &Plan) -> [QuantizedSlot; 2] {
-        let first = self.first_columns(plan);
-        [0, 1].map(|i| {
-            let slot = &self.slots[i];
-            QuantizedSlot {
-                matrix: Nvfp4Matrix { values: slot.values(first[i]), ..slot.tensor.with_scales(self.k) },
-                rows: self.n - first[i],
-                first_scale_row: slot.first_row + first[i] * slot.row_step,
-                scale_row_step: slot.row_step,
-                unused: 0,
-            }
         })
     }
 
@@ -118,68 +89,6 @@ impl Problem {
             a_rows: if gather.indices == 0 { a_rows } else { 0 },
             gather,
         })
-    }
-
-    /// For tokens that are staged at `address`.
-    fn dequantizing_params(
-        &self,
-        plan: &Plan,
-        tile: abi::DequantizingTile,
-        (output, address): (Output, u64),
-        launcher: &Launcher<'_>,
-    ) -> Result<DequantizingParams> {
-        let (schedule, weights) = (plan.schedule, self.quantized_slots(plan));
-        let row_stride = u64::from(schedule.k_tiles) * u64::from(2 * nvfp4::STEP);
-        let tokens_map = if plan.choice.main_loop.kernel().arch() == Arch::Sm90a {
-            let sizes =
-                [PANEL_COLUMNS, self.batch * self.m, schedule.k_tiles * (nvfp4::STEP / PANEL_COLUMNS)];
-            let strides = [row_stride, PANEL_ROW_BYTES.into()];
-            launcher.tile_map(address, sizes, &strides, [PANEL_COLUMNS, tile.tokens, tile.panels])?
-        } else {
-            TensorMap::zeroed()
-        };
-        let is_aligned = |slot: &QuantizedSlot| {
-            slot.matrix.values.alignment() == 16 && slot.matrix.scales.alignment() >= 4
-        };
-        Ok(DequantizingParams {
-            tokens_map,
-            tokens: Matrix { address, row_stride, batch_stride: u64::from(self.m) * row_stride },
-            weights,
-            output,
-            schedule,
-            whole_k_tiles: if weights.iter().all(is_aligned) { self.k / nvfp4::STEP } else { 0 },
-            unused: 0,
-        })
-    }
-
-    /// # Safety
-    /// As [`Problem::launch`].
-    unsafe fn stage_a(
-        &self,
-        plan: &Plan,
-        staging: Staging,
-        workspace: u64,
-        launcher: &Launcher<'_>,
-    ) -> Result<()> {
-        let format = match self.a.format {
-            Format::Dense(_) => ActivationFormat::Float16,
-            Format::Nvfp4(_) => ActivationFormat::Nvfp4,
-            Format::Mxfp4(_) | Format::Fp8(_) | Format::Int4(_) => unreachable!("the planner refuses them"),
-        };
-        let params = StageParams {
-            a: self.a.with_scales(self.k),
-            staged: workspace + staging.offset,
-            m: Divisor::new(self.m),
-            row_warps: Divisor::new(plan.schedule.k_tiles.div_ceil(abi::STAGE_K_TILES)),
-            k: self.k,
-            k_tiles: plan.schedule.k_tiles,
-            rows: self.batch * self.m,
-            format: format.into(),
-        };
-        // SAFETY: it reads A, and writes the K tiles that the plan reserved.
-        unsafe {
-            launcher.launch(staging.kernel, &LaunchConfig::new(staging.ctas, staging.threads, 0), &params)
-        }
     }
 
     /// Launches the main loop, after the kernel that stages A if it has one.

@@ -3,6 +3,7 @@
 mod call;
 mod check;
 mod choose;
+mod dequantizing;
 mod dual;
 mod launch;
 mod linear;
@@ -10,6 +11,7 @@ mod operand;
 mod output;
 mod plan;
 mod problem;
+mod quantized;
 mod route;
 mod streaming;
 

@@ -1,7 +1,10 @@
 //! Turns the chosen main loop into launches, a schedule and a workspace.
 
-use ferrofuse_gpu::abi::gemm::{FinishParams, STAGE_K_TILES, STAGE_THREADS, Schedule, StageParams, kernels};
-use ferrofuse_gpu::abi::{Divisor, Matrix, nvfp4};
+use ferrofuse_gpu::abi::gemm::dequantizing::kernels::STAGE;
+use ferrofuse_gpu::abi::gemm::{
+    DequantizingTile, FinishParams, STAGE_K_TILES, STAGE_THREADS, Schedule, StageParams, kernels,
+};
+use ferrofuse_gpu::abi::{Divisor, Matrix};
 
 use super::choose::{self, Choice, MainLoop, WeightFormat};
 use super::problem::{Epilogue, Input, Problem};
@@ -39,30 +42,27 @@ pub(super) struct Plan {
 
 /// Every kernel that a plan for these types can name. On Hopper, K = 0 and unaligned operands use the sm80 kernels.
 pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Result<Vec<&'static Kernel>> {
-    let (arch, format) = (device.arch, WeightFormat::of(weights)?);
+    let (arch, format) = (device.arch, WeightFormat::of(weights));
     let mut all = Vec::from_iter(MainLoop::all(arch, a.computed_as(), format).map(MainLoop::kernel));
     if arch != Arch::Sm80 {
         all.extend(MainLoop::all(Arch::Sm80, a.computed_as(), format).map(MainLoop::kernel));
     }
     let finish = |arch: Arch| TypedKernel::plain(kernels::FINISH, arch).untyped();
     all.push(finish(Arch::Sm80));
-    match format {
-        WeightFormat::Dense if arch != Arch::Sm80 => {
-            all.push(finish(arch));
-            all.extend(
-                TypedKernel::tiled(
-                    ferrofuse_gpu::abi::gemm::streaming::kernels::STREAMING,
-                    arch,
-                    a.computed_as(),
-                )
-                .map(|(kernel, _)| kernel.untyped()),
-            );
-        }
-        WeightFormat::Dense => {}
-        WeightFormat::Nvfp4 => all
-            .push(TypedKernel::plain(ferrofuse_gpu::abi::gemm::dequantizing::kernels::STAGE, arch).untyped()),
+    if format != WeightFormat::Dense {
+        all.push(TypedKernel::plain(STAGE, arch).untyped());
     }
-    if a != DType::Nvfp4 {
+    if arch != Arch::Sm80 {
+        all.push(if format == WeightFormat::Dense {
+            finish(arch)
+        } else {
+            TypedKernel::plain(STAGE, Arch::Sm80).untyped()
+        });
+    }
+    if matches!(a, DType::F16 | DType::Bf16) {
+        all.extend(
+            TypedKernel::tiled(format.streaming(), arch, a.computed_as()).map(|(kernel, _)| kernel.untyped()),
+        );
         all.push(norm::Problem::kernel(device).untyped());
     }
     Ok(all)
@@ -142,8 +142,8 @@ fn complete(
         let rounds = warps.div_ceil(full * device.sm_count);
         let each = if rounds > 1 { warps.div_ceil(rounds * device.sm_count) } else { full };
         stage = Some(Staging {
-            kernel: TypedKernel::plain(ferrofuse_gpu::abi::gemm::dequantizing::kernels::STAGE, arch),
-            offset: workspace.reserve(u64::from(units) * u64::from(2 * nvfp4::STEP)),
+            kernel: TypedKernel::plain(STAGE, arch),
+            offset: workspace.reserve(u64::from(units) * u64::from(2 * DequantizingTile::K_TILE)),
             ctas: warps.div_ceil(each),
             threads: 32 * each,
         });

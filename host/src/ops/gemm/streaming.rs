@@ -1,26 +1,30 @@
 //! When the streaming main loop is used, and how it is launched.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 use ferrofuse_gpu::abi::gemm::{
-    FoldedNorm, Output, StreamingLayout, StreamingParams, StreamingTile, streaming::kernels,
+    FoldedNorm, Output, QuantizedSlot, ScaleCoding, StreamingLayout, StreamingParams, StreamingTile,
 };
 use ferrofuse_gpu::abi::swizzle::{PANEL_COLUMNS, PANEL_ROW_BYTES};
 use ferrofuse_gpu::abi::{Divisor, Matrix, TensorMap, ring_bytes};
 
-use super::choose::{Choice, MainLoop};
+use super::choose::{Choice, MainLoop, WeightFormat};
 use super::plan::Plan;
 use super::problem::{Epilogue, Format, Problem};
 use crate::Result;
 use crate::ops::tuning;
-use crate::runtime::backend::{DeviceFacts, Launcher};
+use crate::runtime::backend::{DeviceFacts, L2Promotion, Launcher, Swizzle, TensorMapSpec};
 use crate::runtime::kernel::TypedKernel;
 
 /// A run of columns that never ends.
 const ENDLESS: u32 = 1 << 31;
 /// A stage is made smaller until the ring has this many.
 const LEAST_STAGES: u32 = 5;
-/// The most fragments in a tile. A stage can then have two panels, so that TMA reads 256 bytes of each row.
+/// The most fragments in a tile. A stage can then have two segments, so that TMA reads 256 bytes of each row.
 const MOST_FRAGMENTS: u32 = StreamingTile::MAX_WARPS / 2;
+/// The most panels of A in a stage of 16-bit weights.
+const MOST_DENSE_PANELS: u32 = 8;
 /// A CTA lets the next launch start when it has this many bytes of weights left to ask for. Any sooner, and that
 /// launch's prefetches on idle SMs would compete with them.
 const TRIGGER_BYTES: u32 = 64 * 1024;
@@ -41,6 +45,52 @@ impl Problem {
         }
     }
 
+    /// The segments in a row of weights. Repacked rows are padded to a whole one.
+    fn k_segments(&self) -> u32 {
+        self.k.div_ceil(8 * PANEL_ROW_BYTES / self.slots[0].tensor.bits())
+    }
+
+    /// The slots as their maps see them.
+    fn mapped_slots(&self, plan: &Plan) -> [QuantizedSlot; 2] {
+        let step = self.row_step();
+        self.quantized_slots(plan).map(|mut slot| {
+            slot.matrix.values.row_stride *= u64::from(step);
+            QuantizedSlot {
+                rows: slot.rows.div_ceil(step),
+                scale_row_step: slot.scale_row_step * step,
+                ..slot
+            }
+        })
+    }
+
+    fn row_step(&self) -> u32 {
+        if self.runs()[0] == 1 { 2 } else { 1 }
+    }
+
+    /// The map of a slot's scales, and the addresses that it spans. There is none unless they change along K.
+    fn scale_map(
+        &self,
+        slot: &QuantizedSlot,
+        layout: StreamingLayout,
+        launcher: &Launcher<'_>,
+    ) -> Result<(TensorMap, Range<u64>)> {
+        if layout.scale_rows == 0 {
+            return Ok((TensorMap::zeroed(), 0..0));
+        }
+        let (scales, rows) = (slot.matrix.scales, slot.scale_index(slot.rows - 1) + 1);
+        let bytes = u64::from(slot.coding.offset(self.k - 1) + slot.coding.step);
+        let map = launcher.tensor_map(&TensorMapSpec {
+            address: scales.address,
+            element_bytes: 2,
+            sizes: &[bytes / 2, rows.into(), 1],
+            byte_strides: &[scales.row_stride, 0],
+            box_sizes: &[layout.scale_row_bytes / 2, layout.scale_rows, 1],
+            swizzle: Swizzle::None,
+            l2_promotion: L2Promotion::B256,
+        })?;
+        Ok((TensorMap(map), scales.address..scales.row(0, rows - 1) + bytes))
+    }
+
     pub(super) fn streaming_params(
         &self,
         plan: &Plan,
@@ -48,27 +98,44 @@ impl Problem {
         output: Output,
         launcher: &Launcher<'_>,
     ) -> Result<StreamingParams> {
-        let (k_panels, [output_run, weight_run]) = (self.k / PANEL_COLUMNS, self.runs());
-        let map = |address: u64, row_stride: u64, [rows, box_rows]: [u32; 2]| {
-            let (sizes, strides) = ([PANEL_COLUMNS, rows, k_panels], [row_stride, PANEL_ROW_BYTES.into()]);
-            launcher.tile_map(address, sizes, &strides, [PANEL_COLUMNS, box_rows, layout.panels])
+        let (k_panels, k_segments, [output_run, weight_run]) =
+            (self.k / PANEL_COLUMNS, self.k_segments(), self.runs());
+        // Each pair is a size of the tensor, and that of its box.
+        let map = |address: u64, row_stride: u64, rows: [u32; 2], segments: [u32; 2]| {
+            let [sizes, box_sizes] = [0, 1].map(|i| [PANEL_COLUMNS, rows[i], segments[i]]);
+            launcher.tile_map(address, sizes, &[row_stride, PANEL_ROW_BYTES.into()], box_sizes)
         };
-        let (a, slots, step) = (self.a.matrix(), self.dense_slots(plan), if output_run == 1 { 2 } else { 1 });
+        let (a, slots, panels) = (self.a.matrix(), self.mapped_slots(plan), [k_panels, layout.panels]);
         let [first, second] = slots.map(|slot| {
-            let rows = [slot.rows.div_ceil(step), layout.columns()];
-            map(slot.matrix.address, slot.matrix.row_stride * u64::from(step), rows)
+            let values = slot.matrix.values;
+            map(
+                values.address,
+                values.row_stride,
+                [slot.rows, layout.columns()],
+                [k_segments, layout.segments],
+            )
         });
-        let addresses =
-            slots.map(|slot| slot.matrix.address..slot.matrix.row(0, slot.rows - 1) + 2 * u64::from(self.k));
+        let [gate, up] = slots.map(|QuantizedSlot { matrix, rows, .. }| {
+            matrix.values.address
+                ..matrix.values.row(0, rows - 1) + u64::from(k_segments) * u64::from(PANEL_ROW_BYTES)
+        });
+        let (gate_scales, up_scales) =
+            (self.scale_map(&slots[0], layout, launcher)?, self.scale_map(&slots[1], layout, launcher)?);
         let tiles = plan.schedule.column_tiles;
         let steps = tiles.div_ceil(plan.ctas).saturating_mul(plan.schedule.k_tiles);
         let norm_addresses = self.norm.map_or(0..0, |norm| norm.addresses(self.k));
-        let [gate, up] = addresses;
-        let is_early = tuning::allows("early", 1) && launcher.may_read_early(&[gate, up, norm_addresses]);
+        let is_early = tuning::allows("early", 1)
+            && launcher.may_read_early(&[gate, up, gate_scales.1, up_scales.1, norm_addresses]);
         Ok(StreamingParams {
-            a: map(a.address, a.row_stride, [self.m; 2])?,
+            a: map(a.address, a.row_stride, [self.m, layout.token_rows], panels)?,
             weights: [first?, second?],
-            norm_weights: self.norm.map_or(Ok(TensorMap::zeroed()), |norm| map(norm.address, 0, [1; 2]))?,
+            norm_weights: self
+                .norm
+                .map_or(Ok(TensorMap::zeroed()), |norm| map(norm.address, 0, [1; 2], panels))?,
+            scales: [gate_scales.0, up_scales.0],
+            slots,
+            interleaves: self.slots[0].tensor.interleaves().into(),
+            unused: 0,
             layout,
             norm: self.norm.map_or(FoldedNorm::zeroed(), |norm| FoldedNorm {
                 eps: norm.eps,
@@ -76,13 +143,15 @@ impl Problem {
                 adds_one: (norm.offset == 1.0).into(),
             }),
             fragments: Divisor::new(layout.fragments),
-            k_panels,
+            k_segments,
             columns: plan.schedule.columns,
             tiles,
             output_run: Divisor::new(output_run),
             weight_run: Divisor::new(weight_run),
             early_stages: if is_early { layout.stages } else { 0 },
-            trigger_step: steps.saturating_sub(TRIGGER_BYTES / (2 * layout.slot_bytes())),
+            trigger_step: steps.saturating_sub(
+                tuning::number("trigger").unwrap_or(TRIGGER_BYTES) / (2 * layout.slot_bytes()),
+            ),
             output,
             heads: if let Epilogue::Heads { heads, .. } = self.epilogue { heads } else { Zeroable::zeroed() },
         })
@@ -91,10 +160,11 @@ impl Problem {
 
 /// How the streaming kernel would take the problem, if it can.
 pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Option<Choice> {
-    let Format::Dense(dtype) = p.slots[0].tensor.format else { return None };
-    let (kernel, tile) = TypedKernel::tiled(kernels::STREAMING, device.arch, dtype.computed_as())
+    let (Format::Dense(dtype), weights) = (p.a.format, p.slots[0].tensor) else { return None };
+    let kernels = WeightFormat::of(weights.dtype()).streaming();
+    let (kernel, tile) = TypedKernel::tiled(kernels, device.arch, dtype.computed_as())
         .find(|(kernel, tile)| tile.tokens >= p.m && tuning::allows_kernel(kernel))?;
-    let is_plain = p.batch == 1 && p.groups.is_none() && !p.batch_invariant;
+    let is_plain = p.batch == 1 && p.groups.is_none() && p.gather.is_none() && !p.batch_invariant;
     // The map of interleaved heads has twice the stride.
     let suits = |matrix: Matrix| Matrix { batch_stride: 2 * matrix.row_stride, ..matrix }.suits_tma();
     let operands_suit = suits(p.a.matrix()) && p.slots.iter().all(|slot| suits(slot.values(0)));
@@ -102,10 +172,11 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Option<Choice> {
         let is_foldable = StreamingTile::folds_norm(dtype.computed_as()) && [0.0, 1.0].contains(&norm.offset);
         is_foldable && norm.dtype == dtype && norm.address.is_multiple_of(16)
     });
-    if !(is_plain && operands_suit && norm_suits && p.k > 0 && p.k.is_multiple_of(PANEL_COLUMNS)) {
+    let k_step = if weights.repacked { 1 } else { tile.segment_panels() } * PANEL_COLUMNS;
+    if !(is_plain && operands_suit && scales_suit(p) && norm_suits && p.k > 0 && p.k.is_multiple_of(k_step)) {
         return None;
     }
-    let layout = layout(p, tile, fragments(p, device)?);
+    let layout = layout(p, tile, fragments(p, tile, device)?);
     Some(Choice {
         main_loop: MainLoop::Streaming(kernel, layout),
         tile: [tile.tokens, layout.columns()],
@@ -115,34 +186,79 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Option<Choice> {
     })
 }
 
-/// The fragments in a tile. Each tile reads all of A, so the best width is the one for which an SM loads the fewest rows.
-fn fragments(p: &Problem, device: &DeviceFacts) -> Option<u32> {
-    /// What the end of a tile costs, in rows.
+/// Whether the kernel can fetch the weights' scales. Those that change along K come by TMA, and only FP8 has others.
+fn scales_suit(p: &Problem) -> bool {
+    p.slots.iter().all(|slot| {
+        let (matrix, coding) = slot.tensor.with_scales(p.k);
+        match slot.tensor.format {
+            Format::Dense(_) => true,
+            Format::Fp8(scales) if !scales.along_k => true,
+            _ => matrix.blocked == 0 && matrix.scales.suits_tma() && coding.k_shift <= 7,
+        }
+    })
+}
+
+/// The fragments in a tile. Each tile reads all of A, so the best width is the one for which an SM loads the fewest bytes.
+fn fragments(p: &Problem, tile: StreamingTile, device: &DeviceFacts) -> Option<u32> {
+    /// What the end of a tile costs, in rows of A.
     const EPILOGUE: u32 = 2;
-    let rows_per_sm = |fragments: u32| {
+    let bits_per_sm = |fragments: u32| {
         let waves = p.least_columns().div_ceil(8 * fragments).div_ceil(device.sm_count);
-        u64::from(waves) * u64::from(16 * fragments + p.m + EPILOGUE)
+        u64::from(waves) * u64::from(16 * fragments * tile.bits + 16 * (p.m + EPILOGUE))
     };
     let weight_run = p.runs()[1];
     (1..=MOST_FRAGMENTS)
         .filter(|&fragments| tuning::allows("fragments", fragments))
         .filter(|fragments| weight_run == ENDLESS || weight_run.is_multiple_of(8 * fragments))
-        .min_by_key(|&fragments| rows_per_sm(fragments))
+        .min_by_key(|&fragments| bits_per_sm(fragments))
 }
 
-/// The layout with the most panels, and so the most warps, that still leaves a deep ring and pads K only a little.
+/// The rows and the bytes in a row of a box that holds the scales of `columns` rows of weights, and of `k` elements,
+/// wherever those start.
+fn scale_box(p: &Problem, columns: u32, k: u32) -> (u32, u32) {
+    let coding = p.slots[0].tensor.with_scales(p.k).1;
+    if coding.step == 0 || coding.k_shift == ScaleCoding::CONSTANT {
+        return (0, 0);
+    }
+    let (span, bytes) = ((columns - 1) * p.slots[0].row_step * p.row_step(), coding.offset(k));
+    // A box starts at a multiple of 16 bytes, and a stage's scales at a multiple of their own size.
+    let skipped = 16 - (1 << (bytes | 16).trailing_zeros());
+    (span.div_ceil(1 << coding.rows_shift) + 1, (skipped + bytes).next_multiple_of(16))
+}
+
+/// The layout with the most segments, and so the most warps, that still leaves a deep ring and pads K only a little.
 fn layout(p: &Problem, tile: StreamingTile, fragments: u32) -> StreamingLayout {
-    let with_panels = |panels: u32| {
-        let layout =
-            StreamingLayout { tokens: p.m, fragments, panels, stages: 0, has_norm: p.norm.is_some().into() };
-        let room = tile.shared_bytes() - layout.partial_bytes(tile);
+    // The lanes of a row read neighbouring panels of quantised weights' tokens, and two rows are read together.
+    let token_rows = if tile.bits == 16 || p.m == 1 { p.m } else { (p.m + 2).next_multiple_of(4) - 2 };
+    let with_segments = |segments: u32| {
+        let panels = segments * tile.segment_panels();
+        let (scale_rows, scale_row_bytes) = scale_box(p, 8 * fragments, panels * PANEL_COLUMNS);
+        let has_norm = p.norm.is_some().into();
+        let layout = StreamingLayout {
+            tokens: p.m,
+            token_rows,
+            fragments,
+            segments,
+            panels,
+            scale_rows,
+            scale_row_bytes,
+            stages: 0,
+            has_norm,
+        };
+        let room = tuning::number("ring").unwrap_or(tile.shared_bytes()) - layout.partial_bytes(tile);
         StreamingLayout { stages: room / (layout.stage_bytes() + ring_bytes(1)), ..layout }
     };
-    let k_panels = p.k / PANEL_COLUMNS;
-    (2..=(StreamingTile::MAX_WARPS / fragments).min(StreamingTile::MAX_PANELS))
+    let (k_segments, most) = (p.k_segments(), StreamingTile::MAX_WARPS / fragments);
+    // Decoding needs many warps more than it needs a deep ring.
+    let (most, least_stages) =
+        if tile.bits == 16 { (most.min(MOST_DENSE_PANELS), LEAST_STAGES) } else { (most, 3) };
+    (2..=most.min(tuning::number("segments").unwrap_or(most)))
         .rev()
-        .filter(|&panels| k_panels.next_multiple_of(panels) - k_panels <= k_panels / 16)
-        .map(with_panels)
-        .find(|layout| layout.stages >= tuning::number("stages").unwrap_or(LEAST_STAGES))
-        .unwrap_or(with_panels(1))
+        .filter(|&segments| {
+            k_segments.next_multiple_of(segments) - k_segments
+                <= k_segments / tuning::number("padding").unwrap_or(16)
+        })
+        .map(with_segments)
+        .find(|layout| layout.stages >= tuning::number("stages").unwrap_or(least_stages))
+        .unwrap_or(with_segments(1))
 }

@@ -3,7 +3,7 @@
 #[cfg(any(family = "dequantizing", not(target_arch = "nvptx64")))]
 pub mod kernels;
 
-use super::{Output, QuantizedSlot, Schedule};
+use super::{Output, QuantizedSlot, ScaleCoding, Schedule};
 use crate::abi::nvfp4::Nvfp4Matrix;
 use crate::abi::swizzle::PANEL_ROW_BYTES;
 use crate::abi::{Bounds, Code, Divisor, Matrix, TensorMap, inbox_bytes, ring_bytes};
@@ -17,6 +17,7 @@ coded! {
     pub enum ActivationFormat {
         Float16,
         Nvfp4,
+        Fp8,
     }
 }
 
@@ -25,20 +26,32 @@ params! {
         /// The staged A, for Hopper: `[panels, batches * m, 64]`.
         pub tokens_map: TensorMap,
         pub tokens: Matrix,
+        /// The scales of an FP8 A, which only the `mma.sync` kernels apply. The address is zero if there are none.
+        pub token_scales: Matrix,
+        pub token_coding: ScaleCoding,
         pub weights: [QuantizedSlot; 2],
         pub output: Output,
         pub schedule: Schedule,
-        /// The K tiles that lie wholly within K, if values are 16-byte aligned and scales 4-byte aligned; else 0.
+        /// The K tiles that lie wholly within K, if values are 16-byte aligned and the scales of a run are aligned to
+        /// their size; else 0.
         pub whole_k_tiles: u32,
         pub unused: u32,
     }
 
     /// Copies A into the order in which the dequantising main loop decodes weights, padding K with zeros.
     pub struct StageParams {
-        /// A 16-bit A has only values.
+        /// Only NVFP4 has its scales here.
         pub a: Nvfp4Matrix,
-        /// `[batches * m, k_tiles * 256]`, contiguous; bf16 if A is NVFP4.
+        /// `[batches * m, k_tiles * 256]`, contiguous; bf16 if A is quantised.
         pub staged: u64,
+        /// If not zero, an i32 for each staged row: the row of A that it is. Zeros stand for a row that A does not have.
+        pub gather: u64,
+        pub source_rows: u32,
+        /// The elements of a lane's run of weights.
+        pub run: Divisor,
+        /// Whether the weights decode as pairs of elements `i` and `i + 4`.
+        pub interleaves: u32,
+        pub unused: u32,
         pub m: Divisor,
         /// Warps for each row.
         pub row_warps: Divisor,
@@ -61,14 +74,16 @@ pub struct DequantizingTile {
     pub token_stages: u32,
     /// Few. Deeper rings are slower, and take their memory from L1, which caches the scales.
     pub weight_stages: u32,
-    /// One K tile of a warp's weights, in the kernel's format.
-    pub weight_stage_bytes: u32,
+    /// The size of a weight's code.
+    pub bits: u32,
     /// Warps that come before those that compute, and give them their registers. The first also loads the tokens.
     pub producer_warps: u32,
 }
 
 impl DequantizingTile {
     pub const WARP_COLUMNS: u32 = 8;
+    /// Elements of K in a K tile.
+    pub const K_TILE: u32 = 256;
 
     /// The threads of a CTA in which `warps` compute.
     pub const fn threads(self, warps: u32) -> u32 {
@@ -98,8 +113,13 @@ impl DequantizingTile {
         self.token_stages * self.tokens * self.panels * PANEL_ROW_BYTES
     }
 
+    /// One K tile of a warp's weights.
+    pub const fn weight_stage_bytes(self) -> u32 {
+        2 * Self::WARP_COLUMNS * Self::K_TILE * self.bits / 8
+    }
+
     pub const fn weight_ring_bytes(self) -> u32 {
-        self.weight_stages * self.weight_stage_bytes
+        self.weight_stages * self.weight_stage_bytes()
     }
 
     /// For a CTA in which `warps` compute.

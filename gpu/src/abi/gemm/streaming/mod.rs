@@ -2,7 +2,7 @@
 
 pub mod kernels;
 
-use super::{Heads, Output};
+use super::{Heads, Output, QuantizedSlot};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
 use crate::abi::{Bounds, Divisor, Dtype, HOPPER_SHARED_BYTES, TensorMap, ring_bytes};
 
@@ -11,13 +11,18 @@ use crate::abi::{Bounds, Divisor, Dtype, HOPPER_SHARED_BYTES, TensorMap, ring_by
 pub struct StreamingTile {
     /// The most rows of A.
     pub tokens: u32,
+    /// The size of a weight's code.
+    pub bits: u32,
 }
 
 impl StreamingTile {
     /// The most consumer warps. Each thread then still has 128 registers.
     pub const MAX_WARPS: u32 = 15;
-    /// The most panels in a stage. The norm's weights for them fill one span of the swizzle.
-    pub const MAX_PANELS: u32 = 8;
+
+    /// The panels of A that a segment of weights spans.
+    pub const fn segment_panels(self) -> u32 {
+        16 / self.bits
+    }
 
     /// Whether the kernel can apply an RMSNorm to an A of this type. In f16, an element times its weight could overflow
     /// before its row is divided by the RMS.
@@ -35,14 +40,20 @@ impl StreamingTile {
 }
 
 params! {
-    /// What a stage holds, and how many there are. There is a consumer warp for each fragment of each panel.
+    /// What a stage holds, and how many there are. There is a consumer warp for each fragment of each segment.
     pub struct StreamingLayout {
         /// The rows of A.
         pub tokens: u32,
+        /// The rows of each panel of A in a stage. Padding keeps lanes that read different panels in different banks.
+        pub token_rows: u32,
         /// A tile's fragments of weights. Each is 8 rows of both slots.
         pub fragments: u32,
-        /// Panels of 64 along K in a stage.
+        /// Segments of 128 bytes of each row of weights in a stage, and the panels of 64 along K that they span.
+        pub segments: u32,
         pub panels: u32,
+        /// The box of a slot's scales. It has no rows unless they change along K.
+        pub scale_rows: u32,
+        pub scale_row_bytes: u32,
         pub stages: u32,
         /// Whether a stage holds the weights of an RMSNorm.
         pub has_norm: u32,
@@ -58,15 +69,23 @@ params! {
 
     /// K is a positive multiple of 64.
     pub struct StreamingParams {
-        /// Each is `[panels, rows, 64]`.
+        /// Each is `[panels or segments, rows, 128 bytes]`.
         pub a: TensorMap,
         pub weights: [TensorMap; 2],
         pub norm_weights: TensorMap,
+        /// Each is `[1, rows, bytes]`, of all the scales of the tensor that the slot is part of.
+        pub scales: [TensorMap; 2],
+        /// If quantised, the slots as their maps see them.
+        pub slots: [QuantizedSlot; 2],
+        /// Whether the weights decode as pairs of elements `i` and `i + 4`.
+        pub interleaves: u32,
+        pub unused: u32,
         pub layout: StreamingLayout,
         pub norm: FoldedNorm,
         /// `layout.fragments`.
         pub fragments: Divisor,
-        pub k_panels: u32,
+        /// The segments in a row of weights.
+        pub k_segments: u32,
         /// The columns that are computed, each for both slots, and their tiles.
         pub columns: u32,
         pub tiles: u32,
@@ -91,33 +110,46 @@ impl StreamingLayout {
 
     #[inline(always)]
     pub const fn consumer_warps(self) -> u32 {
-        self.fragments * self.panels
+        self.fragments * self.segments
     }
 
     /// The box of one slot of weights.
     #[inline(always)]
     pub const fn slot_bytes(self) -> u32 {
-        self.panels * self.columns() * PANEL_ROW_BYTES
+        self.segments * self.columns() * PANEL_ROW_BYTES
     }
 
     /// The box of tokens, padded to where the swizzle starts again.
     #[inline(always)]
     pub const fn token_bytes(self) -> u32 {
-        (self.panels * self.tokens).next_multiple_of(8) * PANEL_ROW_BYTES
+        (self.panels * self.token_rows).next_multiple_of(8) * PANEL_ROW_BYTES
+    }
+
+    /// The box of the norm's weights, padded likewise.
+    #[inline(always)]
+    pub const fn norm_bytes(self) -> u32 {
+        self.has_norm * self.panels.next_multiple_of(8) * PANEL_ROW_BYTES
+    }
+
+    /// The box of one slot's scales. Two of them end where the swizzle starts again.
+    #[inline(always)]
+    pub const fn scale_bytes(self) -> u32 {
+        (self.scale_rows * self.scale_row_bytes).next_multiple_of(4 * PANEL_ROW_BYTES)
     }
 
     #[inline(always)]
     pub const fn stage_bytes(self) -> u32 {
-        2 * self.slot_bytes() + self.token_bytes() + self.has_norm * 8 * PANEL_ROW_BYTES
+        2 * self.slot_bytes() + self.token_bytes() + self.norm_bytes() + 2 * self.scale_bytes()
     }
 
     /// What TMA delivers to a stage.
     #[inline(always)]
     pub const fn loaded_bytes(self) -> u32 {
-        2 * self.slot_bytes() + self.panels * (self.tokens + self.has_norm) * PANEL_ROW_BYTES
+        2 * (self.slot_bytes() + self.scale_rows * self.scale_row_bytes)
+            + self.panels * (self.token_rows + self.has_norm) * PANEL_ROW_BYTES
     }
 
-    /// A token's partial results from one panel. The padding holds its sum of squares, and spreads rows over the banks.
+    /// A token's partial results from one segment. The padding holds its sum of squares, and spreads rows over the banks.
     #[inline(always)]
     pub const fn partial_row_bytes(self) -> u32 {
         8 * self.columns() + 16
@@ -125,7 +157,7 @@ impl StreamingLayout {
 
     #[inline(always)]
     pub const fn partial_bytes(self, tile: StreamingTile) -> u32 {
-        self.panels * tile.tokens * self.partial_row_bytes()
+        self.segments * tile.tokens * self.partial_row_bytes()
     }
 
     pub const fn shared_bytes(self, tile: StreamingTile) -> u32 {

@@ -1,11 +1,12 @@
 //! The dequantising kernel for other GPUs. Tokens come by `cp.async`, and the weights' copies join their groups.
 
-use super::weights::WeightLoader;
+use super::token_scales;
+use super::weights::{ScaleLoader, WeightLoader};
 use super::{Layout, PANELS};
 use crate::abi::gemm::{DequantizingParams, DequantizingTile};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
 use crate::gemm::epilogue::{Epilogue, WarpColumns};
-use crate::gemm::format::WeightFormat;
+use crate::gemm::format::{WeightFormat, promote};
 use crate::gemm::schedule::{Tile, Tiles};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::{cp_async, thread};
@@ -32,12 +33,13 @@ pub unsafe fn run<T: Float16, F: WeightFormat, const N: usize, const C: usize>(
     let layout = Layout::<T, F, N, C>::new(shape);
     // SAFETY: every fill follows a wait for tokens, whose barrier ended the reads of the stages that it refills. A K tile
     // of weights is loaded at least two groups before it is read, so those waits cover it too.
-    let (mut token_ring, mut token_loader, mut weight_ring, mut weight_loader) = unsafe {
+    let (mut token_ring, mut token_loader, mut weight_ring, mut weight_loader, mut scales) = unsafe {
         (
             CopyRing::new(layout.tokens.stages(), cta),
             TokenLoader::new(p, &tile),
             CopyRing::new(layout.weights.chunk(warp.index(), shape.weight_stages), warp),
             WeightLoader::<F>::new(p, params, &tile, warp),
+            ScaleLoader::<F>::new(p, &tile, warp),
         )
     };
     for group in rolled(0..2) {
@@ -50,10 +52,10 @@ pub unsafe fn run<T: Float16, F: WeightFormat, const N: usize, const C: usize>(
         );
     }
 
-    let mut accumulator = [Accumulator::<N>::ZERO];
-    for _ in 0..tile.k_tiles {
+    let (mut accumulator, mut total) = ([Accumulator::<N>::ZERO], Accumulator::<N>::ZERO);
+    for k_tile in tile.first_k_tile..tile.k_tile_end() {
         let mut tokens = token_ring.wait::<1>();
-        let mut decoder = F::decoder::<T>(weight_ring.next_full());
+        let mut decoder = weight_ring.next_full().decoder(scales.next::<T>());
         weight_loader.load_next(weight_ring.next_free());
         for panel in 0..PANELS {
             if panel % shape.panels == 0 {
@@ -65,10 +67,18 @@ pub unsafe fn run<T: Float16, F: WeightFormat, const N: usize, const C: usize>(
                     |stage| token_loader.load_next(stage),
                 );
             }
-            let weights = F::decode::<T>(&mut decoder, panel);
+            let weights = decoder.operand::<T>(panel);
             warp.mma_abt_add(&mut accumulator, |_, k| weights.0[k], tokens.panel::<4>(panel % shape.panels));
+            if F::SCALES_PRODUCT && panel % F::PIECES == F::PIECES - 1 {
+                let k = (k_tile * PANELS + panel / F::PIECES * F::PIECES) * 64;
+                // SAFETY: launched as planned, and the tile exists.
+                unsafe { token_scales::apply(&mut accumulator[0], p, &tile, k) };
+                promote(&mut total, &accumulator[0], decoder.factors(panel));
+                accumulator = [Accumulator::ZERO];
+            }
         }
     }
+    let accumulator = if F::SCALES_PRODUCT { total } else { accumulator[0] };
     token_ring.drain();
 
     // SAFETY: launched as planned, the tile is this CTA's, and every warp comes here with its copies ended.
@@ -76,9 +86,9 @@ pub unsafe fn run<T: Float16, F: WeightFormat, const N: usize, const C: usize>(
         let columns =
             WarpColumns::new(shape, Epilogue::new(&p.output, &p.schedule, &tile), warp, layout.weights);
         if p.schedule.splits.get() > 1 {
-            columns.store_partial(&accumulator[0])
+            columns.store_partial(&accumulator)
         } else {
-            columns.store(&accumulator[0])
+            columns.store(&accumulator)
         }
     }
 }

@@ -8,8 +8,11 @@
 //! two kernels differ only in how tokens arrive and are multiplied.
 
 pub mod mma;
+mod token_scales;
 mod weights;
 pub mod wgmma;
+
+use weights::Stage;
 
 use crate::abi::gemm::DequantizingTile;
 use crate::gemm::format::WeightFormat;
@@ -22,7 +25,7 @@ const PANELS: u32 = 4;
 struct Layout<T, F: WeightFormat, const N: usize, const C: usize> {
     tokens: Ring<SharedTile<T, N, C>>,
     /// A ring for each warp, one after another.
-    weights: Array<F::Stage>,
+    weights: Array<Stage<F>>,
 }
 
 impl<T: Float16, F: WeightFormat, const N: usize, const C: usize> Layout<T, F, N, C> {

@@ -2,11 +2,11 @@
 
 use core::mem::offset_of;
 
-use super::weights::WeightLoader;
+use super::weights::{ScaleLoader, WeightLoader, last_panel_that_reads};
 use super::{Layout, PANELS};
 use crate::abi::gemm::{DequantizingParams, DequantizingTile};
 use crate::gemm::epilogue::{Epilogue, WarpColumns};
-use crate::gemm::format::WeightFormat;
+use crate::gemm::format::{WeightFormat, promote};
 use crate::gemm::schedule::{Tile, Tiles};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::{thread, tma};
@@ -123,12 +123,13 @@ unsafe fn consume<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
 {
     // SAFETY: the producer walks the same K tiles. A stage of tokens is released after the wait for its last MMA, and a
     // stage of weights is refilled after the warp barrier that follows its last read.
-    let (warpgroup, mut token_ring, mut weight_ring, mut loader) = unsafe {
+    let (warpgroup, mut token_ring, mut weight_ring, mut loader, mut scales) = unsafe {
         (
             Warpgroup::of(warp),
             layout.tokens.consumer(warp),
             CopyRing::new(layout.weights.chunk(warp.index(), shape.weight_stages), warp),
             WeightLoader::<F>::new(p, params, tile, warp),
+            ScaleLoader::<F>::new(p, tile, warp),
         )
     };
     for stage in rolled(0..shape.weight_stages) {
@@ -145,22 +146,31 @@ unsafe fn consume<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
     let epilogue = unsafe { Epilogue::new(&p.output, &p.schedule, tile) };
 
     let mut accumulator = warpgroup.hand_over(Accumulator::<N>::ZERO);
+    // If the format scales each segment's product, the accumulator holds only the latest, whose factors these are.
+    let (mut total, mut factors) = (Accumulator::<N>::ZERO, [0.0; 2]);
     // SAFETY: this first value is replaced before it is read, and is not released.
     let mut tokens = unsafe { token_ring.peek() };
     for k_tile in 0..tile.k_tiles {
-        let mut decoder = F::decoder::<T>(weight_ring.wait::<PENDING>());
+        let mut decoder = weight_ring.wait::<PENDING>().decoder(scales.next::<T>());
         for panel in 0..PANELS {
             let (previous, starts_stage) = (tokens, panel % shape.panels == 0);
             if starts_stage {
                 tokens = token_ring.wait();
             }
-            let weights = F::decode::<T>(&mut decoder, panel).fenced();
-            accumulator = warpgroup.mma_abt_add(accumulator, &weights, tokens.panel(panel % shape.panels));
+            let (weights, right) = (decoder.operand::<T>(panel).fenced(), tokens.panel(panel % shape.panels));
+            if F::SCALES_PRODUCT && panel % F::PIECES == 0 {
+                let last_segment = accumulator.wait();
+                promote(&mut total, &last_segment, factors);
+                (accumulator, factors) =
+                    (warpgroup.mma_abt_over(last_segment, &weights, right), decoder.factors(panel));
+            } else {
+                accumulator = warpgroup.mma_abt_add(accumulator, &weights, right);
+            }
             warpgroup.wait_for_all_but_latest();
             if starts_stage {
                 token_ring.release_if(previous, panel > 0 || k_tile > 0);
             }
-            if panel == F::LAST_PANEL_THAT_READS {
+            if panel == last_panel_that_reads::<F>() {
                 warp.sync();
                 weight_ring.fill(
                     #[inline(always)]
@@ -169,7 +179,11 @@ unsafe fn consume<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
             }
         }
     }
-    let accumulator = accumulator.wait();
+    let mut accumulator = accumulator.wait();
+    if F::SCALES_PRODUCT {
+        promote(&mut total, &accumulator, factors);
+        accumulator = total;
+    }
     weight_ring.drain();
 
     // SAFETY: every consumer warp comes here, with its copies and MMAs ended. The splits of K are the CTAs of a cluster.

@@ -2,8 +2,8 @@
 //!
 //! It computes the transpose, `W Aᵀ`, on `mma.sync`. So the rows of A, here called *tokens*, come in steps of 8, and so
 //! do a tile's columns, which lets even a narrow layer fill every SM. CTAs are persistent. A producer warp loads by TMA.
-//! Each consumer warp multiplies one fragment of weights by one panel of every stage, and at the end of a tile the warps
-//! that had the same fragment add up their partial results.
+//! Each consumer warp decodes and multiplies one fragment of one segment of every stage, and at the end of a tile the
+//! warps that had the same fragment add up their partial results.
 //!
 //! Weights do not depend on the launch ahead. So a CTA starts as soon as that one leaves its SM, and fills its whole ring
 //! with them while the rest of that launch ends. Memory then stays busy between the two.
@@ -11,13 +11,15 @@
 mod reduce;
 mod stage;
 
+use core::marker::PhantomData;
 use core::mem::offset_of;
 
 use reduce::{Finisher, Partials};
-use stage::Stages;
+use stage::{PIECES_AT_ONCE, Stages};
 
 use crate::abi::TensorMap;
-use crate::abi::gemm::{StreamingParams, StreamingTile};
+use crate::abi::gemm::{StreamingLayout, StreamingParams, StreamingTile};
+use crate::gemm::format::WeightFormat;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::{thread, tma};
 use crate::tile::compiler::place_code_after_producers;
@@ -27,18 +29,24 @@ use crate::tile::{
 
 const TOKEN_MAP: usize = offset_of!(StreamingParams, a);
 const NORM_MAP: usize = offset_of!(StreamingParams, norm_weights);
-const WEIGHT_MAPS: [usize; 2] =
-    [offset_of!(StreamingParams, weights), offset_of!(StreamingParams, weights) + size_of::<TensorMap>()];
+const WEIGHT_MAPS: [usize; 2] = both_maps(offset_of!(StreamingParams, weights));
+const SCALE_MAPS: [usize; 2] = both_maps(offset_of!(StreamingParams, scales));
+
+const fn both_maps(first: usize) -> [usize; 2] {
+    [first, first + size_of::<TensorMap>()]
+}
 
 /// What the producer and the consumers both know.
-struct Kernel<'a> {
+struct Kernel<'a, F> {
     p: &'a StreamingParams,
+    layout: StreamingLayout,
     maps: ParamAddress,
     /// The launch decides what a stage holds, so the ring has only the barriers.
     ring: Ring<BarriersOnly>,
     stages: Stages,
     partials: Partials,
     normalizes: bool,
+    format: PhantomData<F>,
 }
 
 /// The kernel. There are up to `8 * G` tokens, in an accumulator that is `W` fragments wide.
@@ -46,18 +54,21 @@ struct Kernel<'a> {
 /// # Safety
 /// Launched as planned.
 #[inline(always)]
-pub unsafe fn run<T: Float16, const G: usize, const W: usize>(
+pub unsafe fn run<T: Float16, F: WeightFormat, const G: usize, const W: usize>(
     tile: StreamingTile,
     p: &StreamingParams,
     maps: ParamAddress,
 ) {
     // SAFETY: every branch below that holds a collective call depends only on the warp's index and on the parameters.
     let (cta, warp) = unsafe { (Cta::current(), Warp::current()) };
-    let (layout, mut memory) = (p.layout, SharedMemory::new(tile.shared_bytes()));
+    // What the format settles is restated as constants.
+    let scale_rows = if F::BITS == 16 { 0 } else { p.layout.scale_rows };
+    let layout = StreamingLayout { panels: F::PIECES * p.layout.segments, scale_rows, ..p.layout };
+    let mut memory = SharedMemory::new(tile.shared_bytes());
     let (stages, partials) = (Stages::new(layout, &mut memory), Partials::new(tile, layout, &mut memory));
     let ring = Ring::new(memory.array(layout.stages), &mut memory);
     let normalizes = StreamingTile::folds_norm(T::DTYPE) && layout.has_norm != 0;
-    let kernel = Kernel { p, maps, ring, stages, partials, normalizes };
+    let kernel = Kernel::<F> { p, layout, maps, ring, stages, partials, normalizes, format: PhantomData };
 
     let is_producer = warp.index() == layout.consumer_warps();
     // SAFETY: those are the parameters' tensor maps, and one thread sets the ring up before it is published. Each role is
@@ -69,6 +80,10 @@ pub unsafe fn run<T: Float16, const G: usize, const W: usize>(
             tma::prefetch_map(maps.generic(TOKEN_MAP));
             if normalizes {
                 tma::prefetch_map(maps.generic(NORM_MAP));
+            }
+            if scale_rows != 0 {
+                tma::prefetch_map(maps.generic(SCALE_MAPS[0]));
+                tma::prefetch_map(maps.generic(SCALE_MAPS[1]));
             }
             ring.init(layout.consumer_warps());
         }
@@ -82,36 +97,42 @@ pub unsafe fn run<T: Float16, const G: usize, const W: usize>(
     }
 }
 
-/// A place in a CTA's work: a tile, and the first panel of one of its K tiles.
+/// A place in a CTA's work: a tile, and the first segment of one of its K tiles.
 #[derive(Clone, Copy)]
 struct Step {
     tile: u32,
-    panel: u32,
+    segment: u32,
 }
 
 impl Step {
     #[inline(always)]
     fn first() -> Self {
-        Self { tile: thread::block_idx_x(), panel: 0 }
+        Self { tile: thread::block_idx_x(), segment: 0 }
     }
 
-    /// Where its box starts in the map of either slot.
+    /// Its first row in the map of either slot.
     #[inline(always)]
-    fn weight_coordinates(self, p: &StreamingParams) -> [u32; 3] {
+    fn first_row(self, p: &StreamingParams) -> u32 {
         let column = self.tile * p.layout.columns();
-        [0, column + p.weight_run.quotient(column) * p.weight_run.get(), self.panel]
+        column + p.weight_run.quotient(column) * p.weight_run.get()
+    }
+
+    /// Where its scales start in a row of them, in bytes.
+    #[inline(always)]
+    fn scale_offset<F: WeightFormat>(self, p: &StreamingParams) -> u32 {
+        p.slots[0].coding.offset(self.segment * 4 * F::RUN)
     }
 
     #[inline(always)]
     fn next(self, p: &StreamingParams) -> Self {
-        match self.panel + p.layout.panels {
-            panel if panel < p.k_panels => Self { panel, ..self },
-            _ => Self { tile: self.tile + thread::grid_dim_x(), panel: 0 },
+        match self.segment + p.layout.segments {
+            segment if segment < p.k_segments => Self { segment, ..self },
+            _ => Self { tile: self.tile + thread::grid_dim_x(), segment: 0 },
         }
     }
 }
 
-impl Kernel<'_> {
+impl<F: WeightFormat> Kernel<'_, F> {
     /// The producer. The first lap's weights load while the launch ahead still runs, and their tokens follow when it has
     /// ended.
     ///
@@ -155,26 +176,38 @@ impl Kernel<'_> {
         thread::griddep_launch_dependents();
     }
 
-    /// Tells a stage's barrier what to expect, and starts loading the weights, those of the norm too.
+    /// Tells a stage's barrier what to expect, and starts loading the weights, their scales, and the norm's weights.
     ///
     /// # Safety
     /// One thread calls it, with a stage that it has acquired, and [`Self::load_tokens`] follows.
     #[inline(always)]
     unsafe fn load_weights(&self, stage_ref: StageRef<BarriersOnly>, step: Step) {
         let (p, stage) = (self.p, self.stages.get(stage_ref.index));
-        let coordinates = step.weight_coordinates(p);
+        let row = step.first_row(p);
         // SAFETY: TMA keeps within the maps, and always delivers whole boxes, so the stage gets the bytes it expects.
         unsafe {
-            stage_ref.expect(p.layout.loaded_bytes());
+            stage_ref.expect(self.layout.loaded_bytes());
             for i in 0..2 {
                 let (to, map) = (stage.weights(i as u32), self.maps.generic(WEIGHT_MAPS[i]));
-                tma::load_3d(to, map, coordinates, stage_ref.full);
+                tma::load_3d(to, map, [0, row, step.segment], stage_ref.full);
+            }
+            if self.layout.scale_rows != 0 {
+                for i in 0..2 {
+                    // A box starts at a multiple of 16 bytes, and the map counts in twos.
+                    let at = [step.scale_offset::<F>(p) / 16 * 8, p.slots[i].scale_index(row), 0];
+                    tma::load_3d(
+                        stage.scales(i as u32),
+                        self.maps.generic(SCALE_MAPS[i]),
+                        at,
+                        stage_ref.full,
+                    );
+                }
             }
             if self.normalizes {
                 tma::load_3d(
                     stage.norm_weights(),
                     self.maps.generic(NORM_MAP),
-                    [0, 0, step.panel],
+                    [0, 0, F::PIECES * step.segment],
                     stage_ref.full,
                 );
             }
@@ -188,7 +221,12 @@ impl Kernel<'_> {
         let stage = self.stages.get(stage_ref.index);
         // SAFETY: as in `load_weights`.
         unsafe {
-            tma::load_3d(stage.tokens(), self.maps.generic(TOKEN_MAP), [0, 0, step.panel], stage_ref.full)
+            tma::load_3d(
+                stage.tokens(),
+                self.maps.generic(TOKEN_MAP),
+                [0, 0, F::PIECES * step.segment],
+                stage_ref.full,
+            )
         };
     }
 
@@ -199,11 +237,11 @@ impl Kernel<'_> {
     #[inline(always)]
     unsafe fn consume<T: Float16, const G: usize, const W: usize>(&self, warp: Warp) {
         let (p, threads) = (self.p, 32 * self.p.layout.consumer_warps());
-        let (panel, fragment) = p.fragments.split(warp.index());
+        let (segment, fragment) = p.fragments.split(warp.index());
         // SAFETY: the producer takes the same steps, and a stage is released after a fence that orders its reads before the next TMA load.
         let (mut ring, reader) =
-            unsafe { (self.ring.consumer(warp), self.stages.reader::<G>(fragment, panel)) };
-        // The warps of a panel all have the same tokens, and share the work of finding their RMS.
+            unsafe { (self.ring.consumer(warp), self.stages.reader::<F, G>(fragment, segment)) };
+        // The warps of a segment all have the same tokens, and share the work of finding their RMS.
         let own_groups = (0..G as u32)
             .fold(0, |groups, group| groups | ((p.fragments.split(group).1 == fragment) as u32) << group);
         let mut sums_of_squares = [0.0; G];
@@ -216,28 +254,41 @@ impl Kernel<'_> {
             // The tokens' RMS is the same for every tile, so the first one finds it.
             let measured = if self.normalizes && tile == thread::block_idx_x() { own_groups } else { 0 };
 
+            let mut step = Step { tile, segment: 0 };
+            // SAFETY: as above.
+            let scale_rows = unsafe { reader.scale_rows(p, step.first_row(p)) };
+
             let mut accumulator = Accumulator::<W>::ZERO;
-            let mut first_panel = 0;
-            while first_panel < p.k_panels {
+            while step.segment < p.k_segments {
                 let stage_ref = ring.wait();
                 let stage = self.stages.get(stage_ref.index);
-                let (weights, mut tokens) = (reader.weights(stage), reader.tokens(stage));
-                if self.normalizes {
-                    tokens.add_squares_to(&mut sums_of_squares, measured);
-                    tokens.apply_norm_weights(reader.norm_weights(stage), p.norm.adds_one != 0);
+                let weights = reader.weights::<T>(stage, &scale_rows, step.scale_offset::<F>(p) % 16);
+                for first_piece in (0..F::PIECES).step_by(PIECES_AT_ONCE) {
+                    let mut tokens = reader.tokens(stage, first_piece);
+                    if self.normalizes {
+                        tokens.add_squares_to(&mut sums_of_squares, measured);
+                        tokens.apply_norm_weights(
+                            reader.norm_weights(stage, first_piece),
+                            p.norm.adds_one != 0,
+                        );
+                    }
+                    if F::BITS == 4 && p.interleaves != 0 {
+                        tokens.interleave();
+                    }
+                    weights.multiply::<T, G, W>(warp, first_piece, &tokens, &mut accumulator);
                 }
-                weights.multiply::<T, G, W>(warp, &tokens, &mut accumulator);
                 tma::fence_proxy_async();
                 warp.sync();
                 ring.release(stage_ref);
-                first_panel += p.layout.panels;
+                step.segment += p.layout.segments;
             }
+            scale_rows.finish::<F, W>(&mut accumulator);
 
             // SAFETY: the first barrier ends the reads of the last tile's partial results, and the second follows every
             // warp's write of this tile's.
             unsafe {
                 Barrier::Consumers.sync(threads);
-                self.partials.write(warp, [fragment, panel], &accumulator, (sums_of_squares, own_groups));
+                self.partials.write(warp, [fragment, segment], &accumulator, (sums_of_squares, own_groups));
                 Barrier::Consumers.sync(threads);
                 finisher.store(&self.partials, self.normalizes);
             }

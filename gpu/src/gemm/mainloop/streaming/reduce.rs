@@ -1,4 +1,4 @@
-//! The end of a tile in the streaming kernel: the panels' partial results are added up in their order, and go through
+//! The end of a tile in the streaming kernel: the segments' partial results are added up in their order, and go through
 //! the epilogue.
 
 use crate::abi::gemm::{StreamingLayout, StreamingParams, StreamingTile};
@@ -7,7 +7,7 @@ use crate::ptx::math::{fma, rsqrt};
 use crate::ptx::{shared, thread};
 use crate::tile::{Accumulator, SharedMemory, Warp, lane_column, lane_row};
 
-/// For each panel and token, a pair of f32 for each column, and then the token's sum of squares.
+/// For each segment and token, a pair of f32 for each column, and then the token's sum of squares.
 pub struct Partials {
     tile: StreamingTile,
     layout: StreamingLayout,
@@ -21,19 +21,19 @@ impl Partials {
     }
 
     #[inline(always)]
-    fn address(&self, panel: u32, token: u32, column: u32) -> u32 {
-        self.address + (panel * self.tile.tokens + token) * self.layout.partial_row_bytes() + 8 * column
+    fn address(&self, segment: u32, token: u32, column: u32) -> u32 {
+        self.address + (segment * self.tile.tokens + token) * self.layout.partial_row_bytes() + 8 * column
     }
 
     /// Writes a warp's accumulator, and its sums of squares for the groups of tokens whose bits are set.
     ///
     /// # Safety
-    /// This warp alone has that fragment and panel, and barriers order every read before or after this.
+    /// This warp alone has that fragment and segment, and barriers order every read before or after this.
     #[inline(always)]
     pub unsafe fn write<const W: usize, const G: usize>(
         &self,
         warp: Warp,
-        [fragment, panel]: [u32; 2],
+        [fragment, segment]: [u32; 2],
         accumulator: &Accumulator<W>,
         (sums_of_squares, own_groups): ([f32; G], u32),
     ) {
@@ -44,12 +44,12 @@ impl Partials {
             unsafe {
                 for i in 0..2 {
                     let address =
-                        self.address(panel, first + lane_column() + i as u32, 8 * fragment + lane_row());
+                        self.address(segment, first + lane_column() + i as u32, 8 * fragment + lane_row());
                     shared::st_v2(address, [slots[0][i], slots[1][i]]);
                 }
                 if own_groups >> group & 1 != 0 {
                     let address =
-                        self.address(panel, first + lane_row(), self.layout.columns()) + 2 * lane_column();
+                        self.address(segment, first + lane_row(), self.layout.columns()) + 2 * lane_column();
                     shared::st_u32(address, sum_of_squares.to_bits());
                 }
             }
@@ -63,8 +63,8 @@ impl Partials {
     #[inline(always)]
     unsafe fn total(&self, token: u32, column: u32) -> ([f32; 2], f32) {
         let mut sums = [0.0; 3];
-        for panel in 0..self.layout.panels {
-            let address = |column: u32| self.address(panel, token, column);
+        for segment in 0..self.layout.segments {
+            let address = |column: u32| self.address(segment, token, column);
             // SAFETY: the caller's promise.
             let ([a, b], c) =
                 unsafe { (shared::ld_v2(address(column)), shared::ld_u32(address(self.layout.columns()))) };
@@ -139,7 +139,7 @@ impl<'a> Finisher<'a> {
         let (p, epilogue) = (self.p, &self.epilogue);
         let (mut token, mut next) = (self.first_token, self.first);
         while token < p.layout.tokens {
-            let (fetched, next_token) = (next, token + 4 * p.layout.panels);
+            let (fetched, next_token) = (next, token + 4 * p.layout.segments);
             if next_token < p.layout.tokens {
                 next = self.fetch(next_token);
             }

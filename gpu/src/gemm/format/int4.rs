@@ -1,0 +1,74 @@
+//! INT4: `(code - zero point) * scale`, with a 16-bit scale for each group of at least 32.
+//!
+//! A code in the lowest mantissa bits of a float whose last place is 1 reads as that float plus the code. Subtracting the
+//! zero point in the same form is exact, so the multiplication by the scale is the only rounding.
+
+use super::{
+    Piece, Run, ScaleRow, StoredScales, WeightFormat, both, multiply, multiply_add, piece_of_nibbles,
+};
+use crate::abi::Dtype;
+use crate::abi::gemm::ScaleCoding;
+use crate::ptx::math::{blend, low_twice};
+use crate::tile::compiler::select;
+use crate::tile::{Float16, pack, unpack};
+
+pub struct Int4;
+
+/// What 32 codes are decoded with, each in both halves of a pair.
+#[derive(Clone, Copy)]
+pub struct Group {
+    scale: u32,
+    negated_zero_point: u32,
+}
+
+/// The least float whose last place is 1, and 1 itself.
+#[inline(always)]
+const fn constants(dtype: Dtype) -> (u32, u32) {
+    match dtype {
+        Dtype::F16 => (0x6400, 0x3c00),
+        Dtype::Bf16 => (0x4300, 0x3f80),
+    }
+}
+
+impl WeightFormat for Int4 {
+    const BITS: u32 = 4;
+
+    type Scales = [Group; 2];
+
+    #[inline(always)]
+    fn read_scales(row: &impl ScaleRow, k: u32) -> StoredScales {
+        [row.number(k), row.number(k + 32)]
+    }
+
+    /// A scale that is stored as a whole word has its zero point in the upper half. Otherwise that is 8.
+    #[inline(always)]
+    fn scales<T: Float16>(stored: StoredScales, coding: &ScaleCoding) -> [Group; 2] {
+        let other = if T::DTYPE == Dtype::F16 { Dtype::Bf16 } else { Dtype::F16 };
+        let is_other = coding.float.get().narrow() == Some(other);
+        let negated_base = 0x8000 + constants(T::DTYPE).0 + if coding.is_wide() { 0 } else { 8 };
+        let group = |bits: u32| Group {
+            scale: low_twice(select(is_other, pack(T::DTYPE, unpack(other, bits)[0], 0.0), bits)),
+            negated_zero_point: low_twice(negated_base + (bits >> 16)),
+        };
+        [group(stored[0]), group(stored[1])]
+    }
+
+    #[inline(always)]
+    fn decode<T: Float16>(run: &Run, groups: &[Group; 2], piece: u32) -> Piece {
+        let (group, (base, one)) = (groups[piece as usize / 2], constants(T::DTYPE));
+        let pair = |codes: u32| {
+            let biased = blend(both(0xf), codes, both(base));
+            multiply(
+                T::DTYPE,
+                multiply_add(T::DTYPE, biased, both(one), group.negated_zero_point),
+                group.scale,
+            )
+        };
+        piece_of_nibbles(
+            run,
+            piece,
+            #[inline(always)]
+            |codes| [pair(codes), pair(codes >> 4), pair(codes >> 8), pair(codes >> 12)],
+        )
+    }
+}

@@ -1,0 +1,61 @@
+//! MXFP4: e2m1 values, with a power of two for each group of 32.
+//!
+//! The values decode as NVFP4's do. No one 16-bit factor can both undo that decoding and reach every scale, so there are
+//! two multiplications. The first is exact, and the second rounds only what A's type cannot hold.
+
+use super::nvfp4::decode_values;
+use super::{Piece, Run, ScaleRow, StoredScales, WeightFormat, both, multiply, piece_of_nibbles};
+use crate::abi::Dtype;
+use crate::abi::gemm::ScaleCoding;
+use crate::ptx::math::fma;
+use crate::tile::{Float16, pack};
+
+pub struct Mxfp4;
+
+impl WeightFormat for Mxfp4 {
+    const BITS: u32 = 4;
+
+    /// For each of the run's two groups, the two factors.
+    type Scales = [[u32; 2]; 2];
+
+    #[inline(always)]
+    fn read_scales(row: &impl ScaleRow, k: u32) -> StoredScales {
+        [row.bytes::<2>(k), 0]
+    }
+
+    #[inline(always)]
+    fn scales<T: Float16>([bytes, _]: StoredScales, _: &ScaleCoding) -> Self::Scales {
+        [factors(T::DTYPE, bytes & 0xff), factors(T::DTYPE, bytes >> 8 & 0xff)]
+    }
+
+    #[inline(always)]
+    fn decode<T: Float16>(run: &Run, scales: &Self::Scales, piece: u32) -> Piece {
+        let [first, second] = scales[piece as usize / 2];
+        piece_of_nibbles(
+            run,
+            piece,
+            #[inline(always)]
+            |codes| {
+                let [a, b, c, d] = decode_values(T::DTYPE, codes, first);
+                let scaled = |pair: u32| multiply(T::DTYPE, pair, second);
+                [scaled(a), scaled(b), scaled(c), scaled(d)]
+            },
+        )
+    }
+}
+
+/// The two factors for the scale `2^(byte - 127)`, each in both halves of a pair.
+#[inline(always)]
+fn factors(dtype: Dtype, byte: u32) -> [u32; 2] {
+    // The byte 0 is subnormal in f32. The byte 255 reads as infinity, and 0 * inf is the NaN that it means.
+    let power = f32::from_bits((byte << 23).max(1 << 22));
+    let scale = fma(power, 0.0, power);
+    let (first, second) = match dtype {
+        // The codes' bits mean the value / 2^126.
+        Dtype::Bf16 => (0x7e80, scale),
+        // They mean the value / 2^14. The first factor is 2^10 or 2^15, which keeps the second within f16's range.
+        Dtype::F16 if byte < 127 => (0x6400, 16.0 * scale),
+        Dtype::F16 => (0x7800, 0.5 * scale),
+    };
+    [both(first), pack(dtype, second, second)]
+}
