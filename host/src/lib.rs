@@ -22,6 +22,7 @@
 //! | For | Operations |
 //! |---|---|
 //! | GEMMs | [`DualGemm`], [`Linear`], [`QkvProjection`] |
+//! | Mixtures of experts | [`Experts`], [`Route`] |
 //! | Attention | [`Attention`], [`Merge`] |
 //! | The rest of a decoder | [`Embedding`], [`RmsNorm`], [`Rope`], [`CacheAppend`], [`Sample`], [`Advance`] |
 //! | NVFP4 | [`Quantize`], [`Dequantize`] |
@@ -80,6 +81,7 @@ pub use half::{bf16, f16};
 pub use ops::advance::Advance;
 pub use ops::attention::{Attention, Merge, WorkList};
 pub use ops::embedding::Embedding;
+pub use ops::experts::{Experts, Route, RouterScores, Routing};
 pub use ops::formats::{Fp8, Int4, Mxfp4, Repacked};
 pub use ops::gemm::{DualGemm, GateUpLayout, Linear, Operand};
 pub use ops::norm::{NormWeights, RmsNorm};

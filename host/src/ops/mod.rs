@@ -4,6 +4,7 @@ pub(crate) mod advance;
 pub(crate) mod attention;
 mod cost;
 pub(crate) mod embedding;
+pub(crate) mod experts;
 pub(crate) mod formats;
 pub(crate) mod gemm;
 mod memo;

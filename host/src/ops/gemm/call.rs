@@ -30,7 +30,7 @@ pub(crate) struct Gemm<'a> {
     pub batch_invariant: bool,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 #[expect(clippy::large_enum_variant, reason = "a call must not allocate")]
 pub(crate) enum Weights<'a> {
     GateAndUp([Operand<'a>; 2]),

@@ -15,7 +15,7 @@ use crate::ops::memo::Memo;
 use crate::ops::tuning;
 use crate::runtime::device::DeviceFacts;
 use crate::runtime::kernel::TypedKernel;
-use crate::{Arch, DType, Error, Kernel, Result};
+use crate::{Arch, DType, Kernel, Result};
 
 /// Splits of K are at least this long, and at most this many.
 const LEAST_SPLIT_K: u32 = 512;
@@ -152,9 +152,6 @@ struct Shape {
 pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
     thread_local!(static CHOSEN: RefCell<Memo<Shape, (Choice, u32)>> = const { Memo::new() });
     let format = WeightFormat::of(p.slots[0].tensor.dtype());
-    if format == WeightFormat::Dense && p.gather.is_some() {
-        return Err(Error::Unsupported { reason: "no kernel reads gathered rows".into() });
-    }
     let suits_tma = || p.a.matrix().suits_tma() && p.slots.iter().all(|slot| slot.values(0).suits_tma());
     // With no K there is nothing for TMA to describe, and the other kernels only run the epilogue. They also apply the
     // scales of an FP8 A.

@@ -30,7 +30,7 @@ impl Problem {
     }
 
     fn gathered_a(&self) -> abi::Gather {
-        abi::Gather { a: self.a.matrix(), indices: 0 }
+        abi::Gather { a: self.a.matrix(), indices: self.gather.map_or(0, |gather| gather.indices) }
     }
 
     pub(super) fn dense_slots(&self, plan: &Plan) -> [DenseSlot; 2] {

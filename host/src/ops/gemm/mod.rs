@@ -19,7 +19,7 @@ pub(crate) use call::{Gemm, Weights};
 pub use dual::{DualGemm, GateUpLayout};
 pub use linear::Linear;
 pub use operand::Operand;
-pub(crate) use problem::{Epilogue, Format, Fp8Scales, Input, Int4Scales, Problem};
+pub(crate) use problem::{Epilogue, Format, Fp8Scales, Gather, Groups, Input, Int4Scales, Problem};
 pub(crate) use route::Plan;
 
 use crate::{DType, Device, Result};

@@ -64,6 +64,13 @@ impl<'a> From<&'a Repacked> for Operand<'a> {
     }
 }
 
+impl<'a> Operand<'a> {
+    /// A region of `f16` or `bf16`.
+    pub(crate) fn dense(region: Region<'a>) -> Self {
+        Self(Format::Dense(region))
+    }
+}
+
 impl Operand<'_> {
     pub(crate) fn dtype(&self) -> DType {
         match &self.0 {
