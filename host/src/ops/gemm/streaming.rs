@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
+use ferrofuse_gpu::abi::gemm::streaming::Prefetch;
 use ferrofuse_gpu::abi::gemm::{
     FoldedNorm, Output, QuantizedSlot, ScaleCoding, StreamingLayout, StreamingParams, StreamingTile,
 };
@@ -91,6 +92,22 @@ impl Problem {
         Ok((TensorMap(map), scales.address..scales.row(0, rows - 1) + bytes))
     }
 
+    /// What each of `ctas` prefetches for the next call. A launch whose weights `fit` in its rings has fetched them all
+    /// while it waits, so memory is idle for longer.
+    fn prefetch(&self, ctas: u32, fit: bool) -> Prefetch {
+        let [start, end] = self.next_weights.unwrap_or_default();
+        let most =
+            if fit { tuning::number("idle").unwrap_or(10) } else { tuning::number("ahead").unwrap_or(4) }
+                << 20;
+        let address = start.next_multiple_of(16);
+        let bytes = end.saturating_sub(address).min(most.into()) as u32;
+        Prefetch {
+            address,
+            lane_bytes: bytes / (32 * ctas) / 128 * 128,
+            is_late: (!fit && tuning::number("late") == Some(1)).into(),
+        }
+    }
+
     pub(super) fn streaming_params(
         &self,
         plan: &Plan,
@@ -152,6 +169,7 @@ impl Problem {
             trigger_step: steps.saturating_sub(
                 tuning::number("trigger").unwrap_or(TRIGGER_BYTES) / (2 * layout.slot_bytes()),
             ),
+            prefetch: self.prefetch(plan.ctas, steps <= layout.stages),
             output,
             heads: if let Epilogue::Heads { heads, .. } = self.epilogue { heads } else { Zeroable::zeroed() },
         })
@@ -176,7 +194,12 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Option<Choice> {
     if !(is_plain && operands_suit && scales_suit(p) && norm_suits && p.k > 0 && p.k.is_multiple_of(k_step)) {
         return None;
     }
-    let layout = layout(p, tile, fragments(p, tile, device)?);
+    let mut layout = layout(p, tile, fragments(p, tile, device)?);
+    if tuning::number("fit") == Some(1) {
+        let steps = p.least_columns().div_ceil(layout.columns()).div_ceil(device.sm_count)
+            * p.k_segments().div_ceil(layout.segments);
+        layout.stages = layout.stages.min(steps);
+    }
     Some(Choice {
         main_loop: MainLoop::Streaming(kernel, layout),
         tile: [tile.tokens, layout.columns()],

@@ -67,6 +67,14 @@ params! {
         pub adds_one: u32,
     }
 
+    /// The first bytes of the next launch's weights. Each lane of one warp in each CTA asks L2 for its share.
+    pub struct Prefetch {
+        pub address: u64,
+        /// A multiple of 16.
+        pub lane_bytes: u32,
+        pub is_late: u32,
+    }
+
     /// K is a positive multiple of 64.
     pub struct StreamingParams {
         /// Each is `[panels or segments, rows, 128 bytes]`.
@@ -97,6 +105,7 @@ params! {
         pub early_stages: u32,
         /// How many stages a CTA fills before it lets the next launch start.
         pub trigger_step: u32,
+        pub prefetch: Prefetch,
         pub output: Output,
         pub heads: Heads,
     }
