@@ -4,7 +4,7 @@ use std::sync::atomic::Ordering;
 
 use crate::runtime::backend::simulator::Simulator;
 pub use crate::runtime::backend::{L2Promotion, LaunchConfig, Swizzle, TensorMap, TensorMapSpec};
-use crate::{Arch, Device, Error, Kernel, Result, Stream, View, lock};
+use crate::{Arch, Device, Error, Kernel, Repacked, Result, Stream, View, lock};
 
 /// The kernel with this name, even if [`kernels`](crate::kernels) leaves it out.
 pub fn kernel(name: &str, arch: Arch) -> Option<&'static Kernel> {
@@ -19,6 +19,11 @@ pub fn replace_ptx(device: &Device, kernel: &Kernel, ptx: &str) -> Result<()> {
 /// Makes the events of a simulated device order nothing from now on, and with them the library's buffers.
 pub fn ignore_events(device: &Device) -> Result<()> {
     simulator(device).map(|simulator| simulator.ignores_events.store(true, Ordering::Relaxed))
+}
+
+/// The values of repacked weights, followed by their scales.
+pub fn repacked_memory(weights: &Repacked) -> Result<View<'_, u8>> {
+    weights.memory().ok_or_else(|| Error::Unsupported { reason: "a placeholder has no memory".into() })
 }
 
 fn simulator(device: &Device) -> Result<&Simulator> {

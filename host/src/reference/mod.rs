@@ -18,6 +18,7 @@
 mod attention;
 mod compare;
 pub mod e4m3;
+mod formats;
 mod gemm;
 mod layer;
 mod merge;
@@ -28,6 +29,7 @@ mod values;
 
 pub use attention::{Attention, ExpectedAttention};
 pub use compare::{Comparison, Expected, Worst};
+pub use formats::{Fp8, Int4, Mxfp4};
 pub use gemm::{DualGemm, Linear};
 pub use layer::{
     ExpectedQkv, ExpectedRmsNorm, NextToken, NormWeights, QkvProjection, RmsNorm, RopeTable, Sample, advance,

@@ -117,12 +117,13 @@ pub(super) fn encode(magnitude: f32, grid: Precision, table: &[f32]) -> u8 {
 
 /// Element `index`: its code's value times its group's scale, which is exact.
 pub(super) fn element(codes: &[u8], scales: &[u8], index: usize) -> f32 {
-    let signed = |table: &[f32], bits: u8| {
-        let (negative, magnitude) =
-            (usize::from(bits) >= table.len(), table[usize::from(bits) % table.len()]);
-        if negative { -magnitude } else { magnitude }
-    };
-    signed(&E2M1, (codes[index / 2] >> (index % 2 * 4)) & 15) * signed(&E4M3, scales[index / BLOCK])
+    e2m1((codes[index / 2] >> (index % 2 * 4)) & 15) * super::e4m3::value(scales[index / BLOCK])
+}
+
+/// The value of a 4-bit code.
+pub(super) fn e2m1(code: u8) -> f32 {
+    let magnitude = E2M1[usize::from(code & 7)];
+    if code < 8 { magnitude } else { -magnitude }
 }
 
 /// Each code times its group's scale, which is exact, times `global_scale`. `scales` is row-major.

@@ -3,7 +3,7 @@
 use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 
-use super::{Invalid, nvfp4, require, require_len};
+use super::{Fp8, Int4, Invalid, Mxfp4, nvfp4, require, require_len};
 
 /// The elements of a dense row-major tensor on the host. Slices and vectors convert with `into`.
 #[derive(Clone, Copy, Debug)]
@@ -22,6 +22,12 @@ pub enum Values<'a> {
         /// One e4m3 byte per 16 elements, row-major; see [`nvfp4::scales_from_blocked`].
         scales: &'a [u8],
     },
+    /// FP8, with its scales.
+    Fp8(Fp8<'a>),
+    /// MXFP4.
+    Mxfp4(Mxfp4<'a>),
+    /// INT4, in any packing.
+    Int4(Int4<'a>),
 }
 
 macro_rules! values_from {
@@ -48,6 +54,9 @@ impl Values<'_> {
             Self::Bf16(slice) => slice.len(),
             Self::F32(slice) => slice.len(),
             Self::Nvfp4 { codes, .. } => 2 * codes.len(),
+            Self::Fp8(tensor) => tensor.len(),
+            Self::Mxfp4(tensor) => tensor.len(),
+            Self::Int4(tensor) => tensor.len(),
         }
     }
 
@@ -64,13 +73,16 @@ impl Values<'_> {
         Ok(())
     }
 
-    /// One element. Every element type is exact in f32.
+    /// One element. It is exact in f32, except that FP8 with an f32 scale is rounded to that.
     pub(super) fn get(self, index: usize) -> f32 {
         match self {
             Self::F16(slice) => slice[index].into(),
             Self::Bf16(slice) => slice[index].into(),
             Self::F32(slice) => slice[index],
             Self::Nvfp4 { codes, scales } => nvfp4::element(codes, scales, index),
+            Self::Fp8(tensor) => tensor.get(index),
+            Self::Mxfp4(tensor) => tensor.get(index),
+            Self::Int4(tensor) => tensor.get(index),
         }
     }
 
@@ -88,7 +100,7 @@ impl Values<'_> {
         match self {
             Self::F16(_) => Precision { digits: 11, least_exponent: -14, largest: f16::MAX.into() },
             Self::Bf16(_) => Precision { digits: 8, least_exponent: -126, largest: bf16::MAX.into() },
-            Self::F32(_) | Self::Nvfp4 { .. } => {
+            Self::F32(_) | Self::Nvfp4 { .. } | Self::Fp8(_) | Self::Mxfp4(_) | Self::Int4(_) => {
                 Precision { digits: 24, least_exponent: -126, largest: f32::MAX.into() }
             }
         }
@@ -96,7 +108,7 @@ impl Values<'_> {
 }
 
 /// The grid of numbers that a floating-point type holds.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Precision {
     /// Significant bits, the implicit one included.
     pub digits: i64,

@@ -16,7 +16,7 @@ pub enum Epilogue {
     Linear,
     /// Likewise, to f32.
     LinearF32,
-    /// `Gated` or `Linear`, after a norm unless A is NVFP4.
+    /// `Gated` or `Linear`, after a norm unless A is quantised.
     Normalised,
 }
 
@@ -119,7 +119,11 @@ impl GemmCase {
             Epilogue::Normalised => {
                 // The weight mostly has A's type, as in a checkpoint, which lets a kernel fold the norm in.
                 let (dtype, eps) = (random.maybe(3, &FLOAT_TYPES).unwrap_or(a), random.pick(&[1e-6, 0.05]));
-                let norm = (a != Nvfp4).then_some(Norm { dtype, eps, offset: random.pick(&[0.0, 1.0]) });
+                let norm = crate::HALF_TYPES.contains(&a).then_some(Norm {
+                    dtype,
+                    eps,
+                    offset: random.pick(&[0.0, 1.0]),
+                });
                 Self { norm, ..if random.one_in(2) { gated } else { linear } }
             }
         }

@@ -1,10 +1,10 @@
 //! What a GEMM case should give.
 
 use anyhow::Result;
-use ferrofuse::DType;
 use ferrofuse::reference::{self, Expected, Pick, Values};
+use ferrofuse::{DType, GateUpLayout};
 
-use super::{Form, GemmCase, Inputs, Matrix, Norm};
+use super::{Form, GemmCase, Inputs, Matrix, Norm, Packing};
 use crate::{Floats, Halves, Random, set};
 
 impl GemmCase {
@@ -13,10 +13,13 @@ impl GemmCase {
         let [m, n, k] = self.sizes;
         let halves =
             [0, 1, 2].map(|index| Halves::new(self.operand(index).0, &inputs.operands[index].values));
-        let [a, gate, up] = [0, 1, 2].map(|index| match (self.operand(index).0, &inputs.operands[index]) {
-            (DType::Nvfp4, Matrix { codes, scales, .. }) => Values::Nvfp4 { codes, scales },
-            _ => halves[index].values(),
-        });
+        let values =
+            |index: usize| match (self.quantized(index), self.operand(index).0, &inputs.operands[index]) {
+                (Some(quantized), _, data) => quantized.values(data),
+                (None, DType::Nvfp4, Matrix { codes, scales, .. }) => Ok(Values::Nvfp4 { codes, scales }),
+                _ => Ok(halves[index].values()),
+            };
+        let (a, gate) = (values(0)?, values(1)?);
         let alphas = [0, 1].map(|side| self.whole_alphas(inputs, side));
         let rounded = |dtype: DType, data: &[f32]| Floats::new(dtype, data).to_f32();
         let biases =
@@ -45,7 +48,16 @@ impl GemmCase {
             set!(problem.bias(biases[0].as_deref()).residual(&residual));
             return evaluate!(problem);
         }
-        let mut problem = reference::DualGemm::new(a, gate, up, sizes)
+        let operands = match (self.quantized(1), self.packing) {
+            (Some(_), Packing::Halves) => {
+                reference::DualGemm::from_gate_up(a, gate, GateUpLayout::Halves, sizes)
+            }
+            (Some(_), Packing::Interleaved) => {
+                reference::DualGemm::from_gate_up(a, gate, GateUpLayout::Interleaved, sizes)
+            }
+            _ => reference::DualGemm::new(a, gate, values(2)?, sizes),
+        };
+        let mut problem = operands
             .alphas(&alphas[0], &alphas[1])
             .biases(biases[0].as_deref(), biases[1].as_deref())
             .activation(self.activation);

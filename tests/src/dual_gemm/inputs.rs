@@ -5,7 +5,8 @@ use ferrofuse::DType;
 use super::{Factor, Form, GemmCase};
 use crate::Random;
 
-/// One operand. A 16-bit one has only `values`, and an NVFP4 one has the rest.
+/// One operand. A 16-bit one has only `values`, and a quantised one has those of the rest that its format stores.
+/// If FP8, MXFP4 or INT4 gate and up are given whole, the gate holds both, and up is not used.
 #[derive(Clone, Default)]
 pub struct Matrix {
     /// Not yet rounded.
@@ -15,6 +16,11 @@ pub struct Matrix {
     pub scales: Vec<u8>,
     /// As the call is given them: divisors, if the case divides.
     pub globals: Vec<f32>,
+    /// FP8's or INT4's scales, already rounded to their type.
+    pub factors: Vec<f32>,
+    /// INT4's packed values and zero points.
+    pub words: Vec<i32>,
+    pub zero_points: Vec<i32>,
 }
 
 #[derive(Clone)]
@@ -60,6 +66,9 @@ impl Inputs {
 impl Matrix {
     /// `count` elements with a standard deviation near `spread`, global scale included.
     fn new(case: &GemmCase, is_a: bool, count: usize, spread: f32, random: &mut Random) -> Self {
+        if let Some(quantized) = case.quantized(usize::from(!is_a)) {
+            return quantized.random(spread, random);
+        }
         if (if is_a { case.types.0 } else { case.types.1 }) != DType::Nvfp4 {
             return Self {
                 values: random.normals(count).iter().map(|x| x * spread).collect(),
@@ -75,7 +84,7 @@ impl Matrix {
             if case.divides { 1.0 / global } else { global }
         };
         let globals = (0..case.factor_len(case.globals, is_a)).map(&mut global).collect();
-        Self { values: Vec::new(), codes: random.bytes(count / 2), scales, globals }
+        Self { codes: random.bytes(count / 2), scales, globals, ..Self::default() }
     }
 
     /// Sets every element to zero, and every scale to one.

@@ -3,13 +3,17 @@
 mod draw;
 mod expected;
 mod inputs;
+mod quantized;
 mod run;
+mod scheme;
 mod tensors;
 
 pub use draw::Epilogue;
 use ferrofuse::Activation;
 use ferrofuse::DType::{self, Bf16, F16, Nvfp4};
 pub use inputs::{Inputs, Matrix};
+pub use quantized::{Quantized, QuantizedTensors};
+pub use scheme::{BUILT, Format, Int4Packing, Scaling, Scheme};
 pub use tensors::Tensors;
 
 use crate::Layout;
@@ -59,7 +63,8 @@ pub enum Factor {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packing {
     Apart,
-    /// The halves of one tensor, given as two views. Each has NVFP4 scales of its own.
+    /// The halves of one tensor, given as two views. Each has NVFP4 scales of its own. The other quantised formats
+    /// take this as `Apart`.
     Sliced,
     /// One tensor, given whole, with one tensor of NVFP4 scales and one global scale.
     Halves,
@@ -115,6 +120,7 @@ pub struct GemmCase {
     pub divides: bool,
     /// NVFP4 scales are in the blocked layout, padded with NaN.
     pub blocked: bool,
+    pub scheme: Scheme,
     pub layout: Layout,
     /// The layout of A, C and the residual, if it is not that of the weights.
     pub row_layout: Option<Layout>,
@@ -144,6 +150,7 @@ impl GemmCase {
             globals: Factor::Absent,
             divides: false,
             blocked: false,
+            scheme: Scheme::DEFAULT,
             layout: Layout::Dense,
             row_layout: None,
             norm: None,

@@ -2,9 +2,9 @@
 
 use anyhow::{Context, Result};
 use ferrofuse::reference::nvfp4;
-use ferrofuse::{DType, Element, Nvfp4, Operand, Scalar, ScaleLayout, Stream, View};
+use ferrofuse::{DType, Element, Nvfp4, Operand, Repacked, Scalar, ScaleLayout, Stream, View};
 
-use super::{Factor, Form, GemmCase, Inputs, Packing, Residual};
+use super::{Factor, Form, GemmCase, Inputs, Packing, QuantizedTensors, Residual};
 use crate::{FloatTensor, HalfTensor, Layout, Outcome, Random, Tensor, typed};
 
 pub struct Tensors {
@@ -24,11 +24,14 @@ pub(super) struct Operands {
     /// Those of NVFP4 operands.
     scales: Vec<Option<Tensor<u8>>>,
     globals: Vec<Number>,
+    /// The tensors of weights that the call takes, if they are repacked.
+    repacked: Vec<Repacked>,
 }
 
 enum Stored {
     Halves(HalfTensor),
     Codes(Tensor<u8>),
+    Quantized(Box<QuantizedTensors>),
 }
 
 /// An alpha or a global scale.
@@ -85,7 +88,8 @@ impl GemmCase {
 
     /// Whether operand `index` holds up's values as well as its own, and whether it holds up's scales.
     fn holds_up(&self, index: usize) -> [bool; 2] {
-        [index == 1 && self.packing != Packing::Apart, index == 1 && self.packing.is_whole()]
+        let is_sliced = self.packing == Packing::Sliced && self.quantized(1).is_none();
+        [index == 1 && (is_sliced || self.packing.is_whole()), index == 1 && self.packing.is_whole()]
     }
 }
 
@@ -112,6 +116,11 @@ impl Tensors {
             },
             norm_weight: case.norm.map(|norm| FloatTensor::input(norm.dtype, &[k], vector_layout, random)),
         }
+    }
+
+    /// The gate or up of a case whose weights are repacked.
+    pub fn repacked(&self, side: usize) -> &Repacked {
+        &self.operands.repacked[side]
     }
 
     pub(super) fn upload(&mut self, case: &GemmCase, stream: &Stream, inputs: &Inputs) -> Outcome {
@@ -145,6 +154,9 @@ impl Operands {
             case.holds_up(1).map(|shared| 3 - usize::from(shared || case.is_linear));
         let stored = |index: usize| {
             let ((dtype, leading, rows), layout) = (case.operand(index), case.layout_of(index));
+            if let Some(quantized) = case.quantized(index) {
+                return Stored::Quantized(Box::new(quantized.tensors(layout, random)));
+            }
             let rows = if case.holds_up(index)[0] { 2 * rows } else { rows };
             match dtype {
                 DType::Nvfp4 => Stored::Codes(Tensor::input(&shape(leading, &[rows, k / 2]), layout, random)),
@@ -164,7 +176,22 @@ impl Operands {
             let factor = if scales[index].is_some() { case.globals } else { Factor::Absent };
             Number::new(case, factor, index == 0, random)
         };
-        Self { values, globals: (0..scale_count).map(global).collect(), scales }
+        let mut operands =
+            Self { values, globals: (0..scale_count).map(global).collect(), scales, repacked: Vec::new() };
+        operands
+            .repack(case, |weights| Repacked::placeholder(weights))
+            .expect("the case's weights can be repacked");
+        operands
+    }
+
+    fn repack(
+        &mut self,
+        case: &GemmCase,
+        repack: impl Fn(Operand<'_>) -> ferrofuse::Result<Repacked>,
+    ) -> Outcome {
+        let weights = (1..self.scales.len()).filter(|_| case.scheme.repacked);
+        self.repacked = weights.map(|index| Ok(repack(self.stored(case, index)?)?)).collect::<Result<_>>()?;
+        Ok(())
     }
 
     fn upload(&mut self, case: &GemmCase, stream: &Stream, inputs: &Inputs) -> Outcome {
@@ -173,6 +200,7 @@ impl Operands {
             match (stored, case.holds_up(index)[0]) {
                 (Stored::Halves(it), false) => it.write(stream, &own.values)?,
                 (Stored::Halves(it), true) => it.write(stream, &case.pack([&own.values, &up.values], k))?,
+                (Stored::Quantized(it), _) => it.write(stream, own)?,
                 (Stored::Codes(it), false) => it.write(stream, &own.codes)?,
                 (Stored::Codes(it), true) => it.write(stream, &case.pack([&own.codes, &up.codes], k / 2))?,
             }
@@ -190,12 +218,22 @@ impl Operands {
             tensor.write(stream, &scales)?;
             self.globals[index].write(stream, &own.globals)?;
         }
-        Ok(())
+        self.repack(case, |weights| Repacked::new(stream, weights))
     }
 
     /// A, gate or up, as the call takes it. If gate and up are given whole, the gate is both.
     pub fn get(&self, case: &GemmCase, index: usize) -> Result<Operand<'_>> {
+        if index > 0 && case.scheme.repacked {
+            Ok((&self.repacked[index - 1]).into())
+        } else {
+            self.stored(case, index)
+        }
+    }
+
+    /// The same before any repack.
+    fn stored(&self, case: &GemmCase, index: usize) -> Result<Operand<'_>> {
         let codes = match &self.values[index.min(self.values.len() - 1)] {
+            Stored::Quantized(tensors) => return tensors.operand(),
             Stored::Halves(tensor) => {
                 return Ok(typed!(tensor, it => own_rows(case, it.view()?, index)?.into()));
             }

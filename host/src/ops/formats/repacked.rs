@@ -7,7 +7,7 @@ use super::{Checked, Names, names};
 use crate::ops::nvfp4::GlobalScale;
 use crate::ops::operation::{self, Call};
 use crate::runtime::memory::{Argument, Arguments, Layout, Region};
-use crate::{ArgumentKind, Buffer, DType, Device, Operand, Result, Scalar, Stream};
+use crate::{ArgumentKind, Buffer, DType, Device, Operand, Result, Scalar, Stream, View};
 
 const WEIGHTS: &Names = names!("weights");
 
@@ -31,8 +31,9 @@ const WEIGHTS: &Names = names!("weights");
 #[derive(Debug)]
 #[must_use]
 pub struct Repacked {
-    /// The values, and then the scales.
-    memory: Buffer<u8>,
+    /// The values, and then the scales. A placeholder has none.
+    memory: Option<Buffer<u8>>,
+    len: usize,
     /// Where they lie in it.
     checked: Checked,
     /// The contiguous layout of `[.., N, K]`.
@@ -52,17 +53,13 @@ impl Repacked {
     /// [`OutOfMemory`](crate::Error::OutOfMemory).
     pub fn new<'w>(stream: &Stream, weights: impl Into<Operand<'w>>) -> Result<Self> {
         let (weights, device) = (weights.into(), stream.device());
-        let source = check(&weights)?;
-        let extent = source.extent;
-        let GlobalScale { factor, divide } = weights.global_scale(WEIGHTS, extent.matrices)?;
+        let (source, described) = Self::describe(&weights)?;
         let mut inputs = Arguments::default();
         inputs.add(&weights.arguments(WEIGHTS));
         inputs.check(device)?;
-        let sizes = [extent.matrices, extent.rows, extent.columns].map(|size| size as usize);
-        let shape = Layout::contiguous(&sizes[3 - weights.rank()..])?;
 
-        let mut memory = Buffer::uninit(device, &[source.result_bytes()])?;
-        let checked = Checked::in_place(source.result(memory.view().address()), extent);
+        let mut memory = Buffer::uninit(device, &[described.len])?;
+        let checked = Checked::in_place(source.result(memory.view().address()), source.extent);
         let mut global_scales = None;
         if let Some(given) = weights.global_scales_on_device() {
             global_scales
@@ -71,7 +68,27 @@ impl Repacked {
                 .copy_from(stream, given)?;
         }
         operation::run(&Repack { weights, source, result: memory.view_mut().region }, stream, None)?;
-        Ok(Self { memory, checked, shape, number: factor.host, global_scales, divide })
+        Ok(Self { memory: Some(memory), checked, global_scales, ..described })
+    }
+
+    /// What [`new`](Self::new) would give, with no memory behind it. Like a [placeholder](View::placeholder) view, it
+    /// serves only to ask for a [`Plan`](crate::Plan), or for its [`bytes`](Self::bytes).
+    pub fn placeholder<'w>(weights: impl Into<Operand<'w>>) -> Result<Self> {
+        Ok(Self::describe(&weights.into())?.1)
+    }
+
+    /// Checks the weights, and gives their placeholder.
+    fn describe(weights: &Operand<'_>) -> Result<(Source, Self)> {
+        let source = check(weights)?;
+        let (extent, len) = (source.extent, source.result_bytes());
+        let GlobalScale { factor, divide } = weights.global_scale(WEIGHTS, extent.matrices)?;
+        let sizes = [extent.matrices, extent.rows, extent.columns].map(|size| size as usize);
+        let shape = Layout::contiguous(&sizes[3 - weights.rank()..])?;
+        let checked = Checked::in_place(source.result(View::<u8>::placeholder(&[len])?.address()), extent);
+        Ok((
+            source,
+            Self { memory: None, len, checked, shape, number: factor.host, global_scales: None, divide },
+        ))
     }
 
     /// Loads the kernel that [`new`](Self::new) launches, so that it does not wait for the driver's compiler.
@@ -91,14 +108,19 @@ impl Repacked {
 
     /// The device memory that it holds.
     pub fn bytes(&self) -> usize {
-        self.memory.len() + self.global_scales.as_ref().map_or(0, |scales| scales.len() * size_of::<f32>())
+        self.len + self.global_scales.as_ref().map_or(0, |scales| scales.len() * size_of::<f32>())
+    }
+
+    pub(crate) fn memory(&self) -> Option<View<'_, u8>> {
+        self.memory.as_ref().map(Buffer::view)
     }
 
     pub(crate) fn view(&self) -> RepackedView<'_> {
+        let shape = Region::placeholder(self.shape, DType::U8);
         RepackedView {
             weights: self,
-            memory: self.memory.view().region,
-            shape: Region::placeholder(self.shape, DType::U8),
+            memory: self.memory().map_or(shape, |memory| memory.region),
+            shape,
             global_scale: self.global_scales.as_ref().map_or(Scalar::from(self.number), Scalar::from),
         }
     }

@@ -3,8 +3,8 @@
 use std::f64::consts::FRAC_2_PI;
 
 use super::{Bounded, Form, Gemm, Norm, Projection};
-use crate::Activation;
 use crate::reference::{Expected, Invalid, Pick, Values, require};
+use crate::{Activation, GateUpLayout};
 
 /// The absolute error allowed in the factor between 0 and 1 that an activation puts on its gate: one rounding
 /// to f32 of a number near 1. It matters only far below zero, where the factor underflows.
@@ -33,6 +33,21 @@ impl<'a> DualGemm<'a> {
         let up = Projection::new(["b2", "alpha2", "bias2"], b2.into());
         let gemm = Gemm::new(a.into(), sizes);
         Self { gemm, projections: [gate, up], activation: Activation::Silu, limit: None }
+    }
+
+    /// As [`new`](Self::new), for gate and up in one tensor of `[2 N, K]`.
+    pub fn from_gate_up(
+        a: impl Into<Values<'a>>,
+        gate_up: impl Into<Values<'a>>,
+        layout: GateUpLayout,
+        sizes: [usize; 3],
+    ) -> Self {
+        let gate_up = gate_up.into();
+        let mut problem = Self::new(a, gate_up, gate_up, sizes);
+        for (half, projection) in problem.projections.iter_mut().enumerate() {
+            (projection.names[0], projection.half) = ("gate_up", Some((layout, half)));
+        }
+        problem
     }
 
     /// The batched form: every operand, and the result, has a leading dimension of `batch`.
@@ -88,7 +103,7 @@ impl<'a> DualGemm<'a> {
     ///
     /// For SiLU with no limit, bias or norm, an element may be off by one unit in the last place, plus
     /// `e * (|A||B1|^T |up| + |A||B2|^T |silu(gate)|)` for accumulating in f32, alphas included. `e` is 4e-6 up to
-    /// K 8,192, and grows in proportion beyond.
+    /// K 8,192, and grows in proportion beyond. It is 5e-4 if A and the weights are both FP8.
     ///
     /// Otherwise `G` and `U` may each be off as a [`Linear`](super::Linear::evaluate) may before its rounding. An
     /// element may be off by as much as that can move it through the limit and the activation, plus one unit in

@@ -78,7 +78,7 @@ impl<'a> Linear<'a> {
     ///
     /// An element may be off by one unit in the last place of the result's type, which may be f32, plus
     /// `e * (|alpha| |A||B|^T + |bias| + |residual|)` for accumulating in f32. `e` is 4e-6 up to K 8,192, and grows
-    /// in proportion beyond.
+    /// in proportion beyond. For the product of FP8 A and FP8 weights it is 5e-4.
     ///
     /// # Errors
     /// If a slice does not fit the sizes, or an offset or a picked index is out of range.

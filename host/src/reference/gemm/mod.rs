@@ -15,9 +15,13 @@ use rayon::prelude::*;
 use super::compare::Element;
 use super::pick::within;
 use super::{Expected, Invalid, Pick, Values, dot, ranges, require, sum_pairs};
+use crate::GateUpLayout;
 
 /// Rows of A that are decoded together, and stay in cache while the weights pass by.
 const ROW_BLOCK: usize = 64;
+
+/// The error allowed for multiplying FP8 by FP8 on tensor cores, which add with few bits.
+const FP8_ERROR: f64 = 5e-4;
 
 /// A, and how its rows meet the weights.
 #[derive(Clone, Copy, Debug)]
@@ -40,6 +44,8 @@ struct Projection<'a> {
     /// The names of the three, for messages.
     names: [&'static str; 3],
     weights: Values<'a>,
+    /// If the tensor holds both gate and up: how, and which of the two this is.
+    half: Option<(GateUpLayout, usize)>,
     alpha: &'a [f32],
     bias: Option<&'a [f32]>,
 }
@@ -93,7 +99,7 @@ impl<'a> Gemm<'a> {
         let block = |(group, rows): (usize, &[usize])| -> Vec<Element> {
             let a_rows: Vec<Row> = rows.iter().map(|&row| self.row(row)).collect();
             let column = |&column: &usize| {
-                let weights = projections.each_ref().map(|it| it.weights.row(group * n + column, k));
+                let weights = projections.each_ref().map(|it| it.weights.row(it.row([group, column], n), k));
                 let epilogue = &epilogue;
                 rows.iter().zip(&a_rows).map(move |(row, a)| {
                     let project = |p: usize| self.project(&projections[p], a, &weights[p], [group, column]);
@@ -129,23 +135,39 @@ impl<'a> Gemm<'a> {
         let alpha = f64::from(of.alpha[group % of.alpha.len()]);
         let bias = of.bias.map(|bias| f64::from(bias[(group * self.sizes[1] + column) % bias.len()]));
         let product = alpha * dot(&a.values, weights);
-        let magnitude = alpha.abs() * magnitude(&a.values, weights) + bias.map_or(0.0, f64::abs);
+        let magnitude = alpha.abs() * magnitude(&a.values, weights);
+        let is_fp8 = matches!((self.a, of.weights), (Values::Fp8(_), Values::Fp8(_)));
+        let share = if is_fp8 { FP8_ERROR } else { self.accumulation_error() };
         let rounding = a.roundings.iter().map(|rounding| rounding.effect(weights)).fold(0.0, f64::max);
         Bounded {
             value: bias.map_or(product, |bias| product + bias),
-            error: self.accumulation_error() * magnitude + alpha.abs() * rounding,
+            error: share * magnitude
+                + self.accumulation_error() * bias.map_or(0.0, f64::abs)
+                + alpha.abs() * rounding,
         }
     }
 }
 
 impl<'a> Projection<'a> {
     fn new(names: [&'static str; 3], weights: Values<'a>) -> Self {
-        Self { names, weights, alpha: &[1.0], bias: None }
+        Self { names, weights, half: None, alpha: &[1.0], bias: None }
     }
 
-    fn check(&self, shape @ [groups, n, _]: [usize; 3]) -> Result<(), Invalid> {
+    /// The row of the tensor that gives a group's column, where C has `n` columns.
+    fn row(&self, [group, column]: [usize; 2], n: usize) -> usize {
+        match self.half {
+            None => group * n + column,
+            Some((GateUpLayout::Halves, half)) => (2 * group + half) * n + column,
+            Some((GateUpLayout::Interleaved, half)) => 2 * (group * n + column) + half,
+        }
+    }
+
+    fn check(&self, [groups, n, k]: [usize; 3]) -> Result<(), Invalid> {
         let [weights, alpha, bias] = self.names;
-        self.weights.require_shape(weights, &shape)?;
+        self.weights.require_shape(
+            weights,
+            &[groups, if self.half.is_some() { n.saturating_mul(2) } else { n }, k],
+        )?;
         let count = self.alpha.len();
         require!(count == 1 || count == groups, "{alpha} has {count} values, not 1 or {groups}");
         let count = self.bias.map_or(n, <[f32]>::len);

@@ -26,6 +26,7 @@ pub(super) struct Rounding {
 impl Norm<'_> {
     pub fn check(&self, a: Values<'_>, k: usize) -> Result<(), Invalid> {
         require!(!matches!(a, Values::Nvfp4 { .. }), "a is NVFP4, which cannot be normalised");
+        require!(!matches!(a, Values::Fp8(_)), "a is FP8, which cannot be normalised");
         require!(
             self.eps >= 0.0 && self.eps.is_finite(),
             "eps is {}, but must be finite and at least 0",

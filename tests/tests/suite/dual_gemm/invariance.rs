@@ -161,6 +161,7 @@ fn with_weights_of(probes: &Inputs, call: &GemmCase) -> Inputs {
         codes: matrix.codes.repeat(call.pairs()),
         scales: matrix.scales.repeat(call.pairs()),
         globals: matrix.globals.clone(),
+        ..Matrix::default()
     };
     let operands = [a, repeated(&probes.operands[1]), repeated(&probes.operands[2])];
     Inputs { operands, offsets, residual, ..probes.clone() }

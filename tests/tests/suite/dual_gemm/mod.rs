@@ -2,6 +2,7 @@
 
 mod chains;
 mod faults;
+mod formats;
 mod gates;
 mod grouped;
 mod invariance;
@@ -20,6 +21,7 @@ pub fn register(suite: &mut Suite) {
     shapes::register(suite);
     faults::register(suite);
     nvfp4::register(suite);
+    formats::register(suite);
     grouped::register(suite);
     gates::register(suite);
     linear::register(suite);
