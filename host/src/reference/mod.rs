@@ -18,18 +18,17 @@
 mod attention;
 mod compare;
 pub mod e4m3;
-mod formats;
 mod gemm;
 mod layer;
 mod merge;
 pub mod nvfp4;
 mod pick;
+mod quantized;
 mod sequences;
 mod values;
 
 pub use attention::{Attention, ExpectedAttention};
 pub use compare::{Comparison, Expected, Worst};
-pub use formats::{Fp8, Int4, Mxfp4};
 pub use gemm::{DualGemm, Linear};
 pub use layer::{
     ExpectedQkv, ExpectedRmsNorm, NextToken, NormWeights, QkvProjection, RmsNorm, RopeTable, Sample, advance,
@@ -37,6 +36,7 @@ pub use layer::{
 };
 pub use merge::merge;
 pub use pick::Pick;
+pub use quantized::{Fp8, Int4, Mxfp4};
 pub use values::Values;
 
 /// The arguments of a reference do not describe a problem. The message names the argument and the rule.

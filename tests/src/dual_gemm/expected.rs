@@ -13,12 +13,9 @@ impl GemmCase {
         let [m, n, k] = self.sizes;
         let halves =
             [0, 1, 2].map(|index| Halves::new(self.operand(index).0, &inputs.operands[index].values));
-        let values =
-            |index: usize| match (self.quantized(index), self.operand(index).0, &inputs.operands[index]) {
-                (Some(quantized), _, data) => quantized.values(data),
-                (None, DType::Nvfp4, Matrix { codes, scales, .. }) => Ok(Values::Nvfp4 { codes, scales }),
-                _ => Ok(halves[index].values()),
-            };
+        let values = |index: usize| {
+            anyhow::Ok(self.quantized_values(inputs, index)?.unwrap_or(halves[index].values()))
+        };
         let (a, gate) = (values(0)?, values(1)?);
         let alphas = [0, 1].map(|side| self.whole_alphas(inputs, side));
         let rounded = |dtype: DType, data: &[f32]| Floats::new(dtype, data).to_f32();
@@ -63,6 +60,15 @@ impl GemmCase {
             .activation(self.activation);
         set!(problem.limit(self.limit));
         evaluate!(problem)
+    }
+
+    /// A, gate or up as the references take it, unless it has 16 bits. Global scales are left out.
+    pub fn quantized_values<'a>(&self, inputs: &'a Inputs, index: usize) -> Result<Option<Values<'a>>> {
+        let data @ Matrix { codes, scales, .. } = &inputs.operands[index];
+        match self.operand(index).0 {
+            DType::Nvfp4 => Ok(Some(Values::Nvfp4 { codes, scales })),
+            _ => self.quantized(index).map(|quantized| quantized.values(data)).transpose(),
+        }
     }
 
     /// The gate's or up's alpha for each pair of weights, with the global scales folded in.

@@ -13,7 +13,7 @@ use ferrofuse::Activation;
 use ferrofuse::DType::{self, Bf16, F16, Nvfp4};
 pub use inputs::{Inputs, Matrix};
 pub use quantized::{Quantized, QuantizedTensors};
-pub use scheme::{BUILT, Format, Int4Packing, Scaling, Scheme};
+pub use scheme::{Format, Int4Packing, Scaling, Scheme};
 pub use tensors::Tensors;
 
 use crate::Layout;

@@ -5,9 +5,6 @@ use ferrofuse::DType::{self, Fp8, Int4, Mxfp4, Nvfp4};
 use super::GemmCase;
 use crate::{FLOAT_TYPES, HALF_TYPES, Random};
 
-/// The formats whose kernels exist. Only their tests are registered.
-pub const BUILT: &[Format] = &[];
-
 /// The formats that have kernels of their own, apart from 16-bit weights and published NVFP4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Format {
@@ -22,6 +19,18 @@ pub enum Format {
     RepackedMxfp4,
     /// Any packing. Those that need it are at times left for the call to repack.
     RepackedInt4,
+}
+
+impl Format {
+    pub const ALL: [Self; 7] = [
+        Self::Fp8Weights,
+        Self::Fp8Both,
+        Self::Mxfp4,
+        Self::Int4,
+        Self::RepackedNvfp4,
+        Self::RepackedMxfp4,
+        Self::RepackedInt4,
+    ];
 }
 
 /// Which FP8 codes share a scale.

@@ -118,6 +118,11 @@ impl Tensors {
         }
     }
 
+    /// A, gate or up, as the call takes it.
+    pub fn operand(&self, case: &GemmCase, index: usize) -> Result<Operand<'_>> {
+        self.operands.get(case, index)
+    }
+
     /// The gate or up of a case whose weights are repacked.
     pub fn repacked(&self, side: usize) -> &Repacked {
         &self.operands.repacked[side]

@@ -6,6 +6,7 @@ use ferrofuse::{DType, Nvfp4, Operand, Plan, QkvProjection, Stream};
 
 use super::rope::AngleTensors;
 use super::{Angles, Cache, Norm, Table, is_below, is_unwritten, rows_of};
+use crate::dual_gemm::{self, Format, GemmCase};
 use crate::{
     Action, Case, FLOAT_TYPES, FloatTensor, Floats, HALF_TYPES, HalfTensor, Halves, Layout, Outcome,
     REFERENCE_WORK, Random, Tensor, act, any_float, passes, same, set, typed,
@@ -18,6 +19,8 @@ pub struct QkvCase {
     pub dtype: DType,
     /// Whether the weights are NVFP4.
     pub quantized: bool,
+    /// Or else any other format of the weights. K is then a multiple of 128.
+    pub format: Option<Format>,
     pub tokens: usize,
     pub k: usize,
     /// `[Hq, Hkv, D]`.
@@ -45,6 +48,8 @@ pub struct QkvTensors {
     dense: HalfTensor,
     /// The codes and the scales of NVFP4 weights.
     packed: [Tensor<u8>; 2],
+    /// The linear layer that holds weights of any other format.
+    formatted: Option<(GemmCase, dual_gemm::Tensors)>,
     norms: [Option<FloatTensor>; 3],
     bias: Option<FloatTensor>,
     angles: Option<AngleTensors>,
@@ -63,6 +68,7 @@ impl QkvCase {
             seed: 0,
             dtype,
             quantized: false,
+            format: None,
             tokens,
             k,
             heads,
@@ -85,6 +91,7 @@ impl QkvCase {
             seed,
             dtype,
             quantized,
+            format: None,
             tokens,
             k: unit * random.size(320 / unit),
             heads: [random.range(1..=5), random.range(1..=2), head_dim],
@@ -101,6 +108,12 @@ impl QkvCase {
         (self.heads[0] + 2 * self.heads[1]) * self.heads[2]
     }
 
+    /// A linear layer whose weights are this case's, if they have a `format`.
+    fn formatted(&self) -> Option<GemmCase> {
+        let dense = GemmCase::new((self.dtype, self.dtype, self.dtype), [1, self.n(), self.k]);
+        Some(GemmCase { seed: self.seed, layout: self.layout, ..dense }.linear().in_format(self.format?))
+    }
+
     fn norm_len(&self, index: usize) -> usize {
         if index == 0 { self.k } else { self.heads[2] }
     }
@@ -114,6 +127,9 @@ impl QkvCase {
         let weights = packed
             .as_ref()
             .map_or(dense.values(), |it| Values::Nvfp4 { codes: &it.codes, scales: &it.scales });
+        let formatted = self.formatted().map(|case| (case.inputs(), case));
+        let stored = formatted.as_ref().map(|(inputs, case)| case.quantized_values(inputs, 1)).transpose()?;
+        let weights = stored.flatten().unwrap_or(weights);
         let positions = inputs.angles.iter().flat_map(|it| tokens.iter().map(|&token| it.positions[token]));
         let positions: Vec<i32> = positions.collect();
         let [norm, q_norm, k_norm] =
@@ -174,6 +190,7 @@ impl Case for QkvCase {
         QkvTensors {
             x: HalfTensor::input(self.dtype, &[self.tokens, self.k], layout, random),
             dense: HalfTensor::input(self.dtype, &[self.n(), self.k], layout, random),
+            formatted: self.formatted().map(|case| (case.clone(), case.tensors())),
             packed: [2, 16].map(|per_byte| Tensor::input(&[self.n(), self.k / per_byte], layout, random)),
             norms: [0, 1, 2]
                 .map(|index| self.norms[index].map(|it| it.tensor(self.norm_len(index), layout, random))),
@@ -187,7 +204,9 @@ impl Case for QkvCase {
 
     fn upload(&self, stream: &Stream, inputs: &QkvInputs, tensors: &mut QkvTensors) -> Outcome {
         tensors.x.write(stream, &inputs.x)?;
-        if self.quantized {
+        if let Some((case, formatted)) = &mut tensors.formatted {
+            case.upload(stream, &case.inputs(), formatted)?;
+        } else if self.quantized {
             let packed = nvfp4::quantize(&inputs.weights, Some(GLOBAL_SCALE))?;
             tensors.packed[0].write(stream, &packed.codes)?;
             tensors.packed[1].write(stream, &packed.scales)?;
@@ -209,8 +228,11 @@ impl Case for QkvCase {
     }
 
     fn call(&self, tensors: &mut QkvTensors, action: Action<'_>) -> Result<Plan> {
-        let QkvTensors { x, dense, packed, norms, bias, angles, slots, outputs: [q, k, v] } = tensors;
-        let weights: Operand<'_> = if self.quantized {
+        let QkvTensors { x, dense, packed, formatted, norms, bias, angles, slots, outputs: [q, k, v] } =
+            tensors;
+        let weights: Operand<'_> = if let Some((case, formatted)) = formatted {
+            formatted.operand(case, 1)?
+        } else if self.quantized {
             Nvfp4::new(packed[0].view()?, packed[1].view()?).multiplied_by(GLOBAL_SCALE).into()
         } else {
             typed!(dense, dense => dense.view()?.into())

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use anyhow::{Result, ensure};
 use ferrofuse::{Arch, Kernel};
 use ferrofuse_tests::attention::{AttentionCase, Keys};
-use ferrofuse_tests::dual_gemm::{BUILT, Epilogue, GemmCase};
+use ferrofuse_tests::dual_gemm::{Epilogue, Format, GemmCase};
 use ferrofuse_tests::layer::{AdvanceCase, EmbeddingCase, NormCase, RopeCase, SampleCase};
 use ferrofuse_tests::merge::MergeCase;
 use ferrofuse_tests::quantize::QuantizeCase;
@@ -74,10 +74,9 @@ fn draw_all(target: &Target) -> Result<Found> {
             offer_gemm(&mut found, target, epilogue, gemm.clone().with_epilogue(epilogue))?;
         }
         // Each of the other formats gets a share of the draws, and of the shapes for decoding.
-        if let Some(&format) = BUILT.get(seed as usize / 3 % BUILT.len().max(1)) {
-            for (case, epilogue) in iproduct!([gemm, decoding(target, seed)], UNNORMALISED) {
-                offer_gemm(&mut found, target, epilogue, case.with_epilogue(epilogue).in_format(format))?;
-            }
+        let format = Format::ALL[seed as usize / 3 % Format::ALL.len()];
+        for (case, epilogue) in iproduct!([gemm, decoding(target, seed)], UNNORMALISED) {
+            offer_gemm(&mut found, target, epilogue, case.with_epilogue(epilogue).in_format(format))?;
         }
         // Only a kernel for decoding can meet a norm. The others get an A that is already normalised.
         if seed % 4 == 0 {

@@ -5,8 +5,11 @@ mod references;
 mod refusals;
 mod repack;
 
-use ferrofuse::DType::{Bf16, F16};
-use ferrofuse_tests::dual_gemm::{BUILT, Epilogue, Format, GemmCase, Packing, Types};
+use anyhow::ensure;
+use ferrofuse::DType::{Bf16, F16, Fp8};
+use ferrofuse::QkvProjection;
+use ferrofuse_tests::dual_gemm::{Epilogue, Format, GemmCase, Packing, Types};
+use ferrofuse_tests::layer::QkvCase;
 use ferrofuse_tests::{Case, Layout, Outcome, Suite, Target, check_all, check_cases, same};
 use itertools::iproduct;
 
@@ -14,7 +17,7 @@ use super::{in_every_form, varied};
 
 type Test = fn(&Target, Format) -> Outcome;
 
-const TESTS: [(&str, Test); 9] = [
+const TESTS: [(&str, Test); 10] = [
     ("every_code_with_every_scale", decoding::every_code_with_every_scale),
     ("nan_stays_in_its_column", decoding::nan_stays_in_its_column),
     ("few_rows", few_rows),
@@ -23,6 +26,7 @@ const TESTS: [(&str, Test); 9] = [
     ("every_form", every_form),
     ("gate_and_up_in_one_tensor", gate_and_up_in_one_tensor),
     ("batch_invariance", batch_invariance),
+    ("qkv_projection", qkv_projection),
     ("random", random),
 ];
 
@@ -30,7 +34,7 @@ pub fn register(suite: &mut Suite) {
     references::register(suite);
     refusals::register(suite);
     repack::register(suite);
-    for (&format, (name, test)) in iproduct!(BUILT, TESTS) {
+    for (format, (name, test)) in iproduct!(Format::ALL, TESTS) {
         suite.each_path(&format!("dual_gemm::formats::{format:?}::{name}"), move |target| {
             test(target, format)
         });
@@ -117,6 +121,24 @@ fn batch_invariance(target: &Target, format: Format) -> Outcome {
             (tall.check_with(target, &inputs)?.bits(), short.check_with(target, &first)?.bits());
         same("the first rows", &all[..alone.len()], &alone)
     })
+}
+
+/// Few tokens, whose heads the GEMM's own epilogue may rotate and store, and many.
+fn qkv_projection(target: &Target, format: Format) -> Outcome {
+    if format == Format::Fp8Both {
+        // `x` has 16 bits by its type, so there is only a refusal to check.
+        let refused = QkvProjection::warm_up(&target.device, Fp8, Fp8).is_err();
+        ensure!(refused, "a projection of FP8 activations is taken");
+        return Ok(());
+    }
+    let (k, heads) = target.scaled((4096, [32, 8, 128]), (256, [2, 1, 64]));
+    let cases = iproduct!([Bf16, F16], [1, 13, 40]).zip(0..).map(|((dtype, tokens), seed)| QkvCase {
+        seed,
+        format: Some(format),
+        bias: (seed % 2 == 1).then_some(dtype),
+        ..QkvCase::new(dtype, [tokens, k], heads)
+    });
+    check_cases(target, cases)
 }
 
 fn random(target: &Target, format: Format) -> Outcome {
