@@ -2,8 +2,10 @@
 
 use ferrofuse::reference::nvfp4::scales_to_blocked;
 use ferrofuse::{ScaleLayout, bf16, f16};
+use ferrofuse_model::checkpoint::{Fp8Scaling, Int4Packing};
 
 use super::cases::{Case, list, normal};
+use super::formats;
 use crate::failure::Result;
 use crate::job::{ActivationName, DualGemm, FloatName, Gemm, Half, Input, Job, Linear, Operand, Tensor};
 use crate::random::Random;
@@ -13,6 +15,10 @@ use crate::random::Random;
 enum Format {
     Dense,
     Nvfp4(ScaleLayout),
+    Fp8(Fp8Scaling),
+    Mxfp4,
+    /// With zero points, unless the packing is compressed-tensors'.
+    Int4(Int4Packing),
 }
 
 /// The formats of A and of the weights, their shapes without K, K, and any group offsets.
@@ -43,8 +49,12 @@ fn operand<T: Half>(
     size: f32,
 ) -> Result<Operand> {
     let shape = |per_byte: usize| [rows, &[k / per_byte]].concat();
-    let Format::Nvfp4(layout) = format else {
-        return Ok(Input::from(normal::<T>(random, &shape(1), size)).into());
+    let layout = match format {
+        Format::Dense => return Ok(Input::from(normal::<T>(random, &shape(1), size)).into()),
+        Format::Fp8(scaling) => return Ok(formats::fp8(random, shape(1), scaling, size)),
+        Format::Mxfp4 => return Ok(formats::mxfp4(random, shape(1), size)),
+        Format::Int4(packing) => return Ok(formats::int4::<T>(random, shape(1), packing, size)),
+        Format::Nvfp4(layout) => layout,
     };
     let codes = Tensor::from_fn(&shape(2), || random.codes());
     let mut scales = Tensor::from_fn(&shape(16), || random.scale());
@@ -63,7 +73,7 @@ fn addend(shape: &[usize], seed: u64) -> Option<Input> {
 
 fn dual<T: Half>(shapes: Shapes<'_>, options: DualGemm) -> Result<Box<dyn Job>> {
     let (gemm, [gate, up]) = shapes.draw::<T, 2>()?;
-    let gemm = Gemm { batch_invariant: options.gemm.batch_invariant, ..gemm };
+    let gemm = Gemm { batch_invariant: options.gemm.batch_invariant, repack: options.gemm.repack, ..gemm };
     Ok(Box::new(DualGemm { gemm, b1: Some(gate), b2: Some(up), ..options }))
 }
 
@@ -74,12 +84,25 @@ fn gate_up<T: Half>(shapes: Shapes<'_>, options: DualGemm) -> Result<Box<dyn Job
 
 fn linear<T: Half>(shapes: Shapes<'_>, options: Linear) -> Result<Box<dyn Job>> {
     let (gemm, [b]) = shapes.draw::<T, 1>()?;
-    Ok(Box::new(Linear { gemm, b, ..options }))
+    Ok(Box::new(Linear { gemm: Gemm { repack: options.gemm.repack, ..gemm }, b, ..options }))
 }
 
 const DENSE: [Format; 2] = [Format::Dense; 2];
 const NVFP4_WEIGHTS: [Format; 2] = [Format::Dense, Format::Nvfp4(ScaleLayout::Rows)];
 const BLOCKED: [Format; 2] = [Format::Nvfp4(ScaleLayout::Blocked); 2];
+
+const FP8_BLOCKS: [Format; 2] = [Format::Dense, Format::Fp8(Fp8Scaling::Block)];
+const FP8_ROWS: [Format; 2] = [Format::Dense, Format::Fp8(Fp8Scaling::Row)];
+const FP8_BOTH: [Format; 2] = [Format::Fp8(Fp8Scaling::RowBlock), Format::Fp8(Fp8Scaling::Block)];
+const MXFP4: [Format; 2] = [Format::Dense, Format::Mxfp4];
+
+fn int4(packing: Int4Packing) -> [Format; 2] {
+    [Format::Dense, Format::Int4(packing)]
+}
+
+fn repacking() -> Gemm {
+    Gemm { repack: true, ..Gemm::default() }
+}
 
 pub fn dual_gemms() -> Result<Vec<Case>> {
     let silu = DualGemm::default;
@@ -124,6 +147,26 @@ pub fn dual_gemms() -> Result<Vec<Case>> {
             gate_up::<bf16>(Shapes(NVFP4_WEIGHTS, &[20], &[150], 272, &[]), gpt_oss(&[150]))?,
         ),
         ("dual GEMM, bf16, batch-invariant", dual::<bf16>(Shapes(DENSE, &[9], &[136], 520, &[]), invariant)?),
+        (
+            "dual GEMM, bf16 x FP8, blocks, 4 rows",
+            dual::<bf16>(Shapes(FP8_BLOCKS, &[4], &[136], 512, &[]), silu())?,
+        ),
+        ("dual GEMM, FP8 x FP8, blocks", dual::<bf16>(Shapes(FP8_BOTH, &[70], &[136], 272, &[]), silu())?),
+        (
+            "dual GEMM, bf16 x MXFP4, gpt-oss, interleaved, grouped",
+            gate_up::<bf16>(Shapes(MXFP4, &[40], &[3, 144], 288, &[0, 31, 31, 40]), gpt_oss(&[3, 144]))?,
+        ),
+        (
+            "dual GEMM, f16 x INT4, AWQ",
+            dual::<f16>(Shapes(int4(Int4Packing::Awq), &[40], &[72], 320, &[]), silu())?,
+        ),
+        (
+            "dual GEMM, bf16 x NVFP4, repacked, 5 rows",
+            dual::<bf16>(
+                Shapes(NVFP4_WEIGHTS, &[5], &[72], 512, &[]),
+                DualGemm { gemm: repacking(), ..silu() },
+            )?,
+        ),
     ])
 }
 
@@ -154,6 +197,24 @@ pub fn linears() -> Result<Vec<Case>> {
         (
             "linear, NVFP4 x NVFP4, blocked scales",
             linear::<f16>(Shapes(BLOCKED, &[72], &[200], 272, &[]), Linear::default())?,
+        ),
+        (
+            "linear, f16 x FP8, a scale for each row",
+            linear::<f16>(Shapes(FP8_ROWS, &[50], &[75], 201, &[]), Linear::default())?,
+        ),
+        (
+            "linear, bf16 x INT4, compressed-tensors",
+            linear::<bf16>(
+                Shapes(int4(Int4Packing::CompressedTensors), &[20], &[75], 320, &[]),
+                Linear::default(),
+            )?,
+        ),
+        (
+            "linear, f16 x INT4, GPTQ, repacked, 2 rows",
+            linear::<f16>(
+                Shapes(int4(Int4Packing::Gptq), &[2], &[136], 512, &[]),
+                Linear { gemm: repacking(), ..Linear::default() },
+            )?,
         ),
     ])
 }

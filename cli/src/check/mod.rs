@@ -1,6 +1,7 @@
 //! `ferrofuse check`: a small case of every kernel family, against its reference.
 
 mod cases;
+mod formats;
 mod gemm;
 mod helpers;
 mod layer;

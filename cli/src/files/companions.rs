@@ -4,6 +4,7 @@
 
 use std::collections::BTreeMap;
 
+use ferrofuse_model::checkpoint::{Int4Packing, Weight, WeightFormat};
 use safetensors::Dtype;
 
 use super::{Found, Stored};
@@ -70,6 +71,24 @@ impl Found {
         stems.iter().find(has_scale).unwrap_or(&stems[1]).clone()
     }
 
+    /// Whether it is named as gpt-oss names MXFP4, and has no scales that would make it NVFP4.
+    pub fn is_named_as_mxfp4(&self) -> bool {
+        let Stored { name, dtype, .. } = &self.stored;
+        *dtype == Dtype::U8
+            && name.ends_with("blocks")
+            && !self.checkpoint.names().contains(&format!("{name}_scale"))
+    }
+
+    /// The FP8, MXFP4 or INT4 weight whose values this tensor holds, if it has one of those formats.
+    pub fn weight(&self) -> Result<Option<Weight>> {
+        match Weight::recognise(self.stored.clone(), |name| self.checkpoint.find(name)) {
+            Ok(Weight { format: WeightFormat::Dense | WeightFormat::Nvfp4 { .. }, .. }) => Ok(None),
+            // `run` takes more forms of NVFP4 than checkpoints have, and judges them itself.
+            Err(_) if self.stored.dtype == Dtype::U8 && !self.is_named_as_mxfp4() => Ok(None),
+            recognised => Ok(Some(recognised?)),
+        }
+    }
+
     /// The companion of this kind, if there is one.
     pub fn companion(&self, kind: &str) -> Result<Option<Self>> {
         let companions = self.companions(Role::Weights);
@@ -82,7 +101,8 @@ impl Found {
         // A `weight` owns every name that begins as its own does, and every tensor of its module. Other names are
         // anyone's choice (`gate` and `gate_up` are unrelated), so only known kinds count for them.
         let stems = self.stems();
-        let module = stems[1].strip_suffix("weight").filter(|_| role == Role::Weights);
+        let packed_module = own.strip_suffix("qweight").filter(|_| self.stored.dtype == Dtype::I32);
+        let module = packed_module.or(stems[1].strip_suffix("weight")).filter(|_| role == Role::Weights);
         let (is_weight, mut prefixes) = (module.is_some(), Vec::new());
         for stem in stems.iter().filter(|it| **it == stem || !names.contains(*it)) {
             prefixes.extend([(format!("{stem}_"), is_weight), (format!("{stem}."), is_weight)]);
@@ -93,6 +113,9 @@ impl Found {
                 prefixes.push((module.to_owned(), module.ends_with('.')));
             }
         }
+        prefixes.extend(
+            own.strip_suffix("blocks").filter(|_| self.is_named_as_mxfp4()).map(|it| (it.to_owned(), false)),
+        );
         let neighbour = format!("{}pre_quant_scale", &stem[..stem.rfind('.').map_or(0, |dot| dot + 1)]);
 
         // One file may hold a weight twice: as it was, and packed. The scales belong to the packed one.
@@ -158,10 +181,14 @@ impl Ignored {
             refuse!("--ignore names {}, which is part of the operation and cannot be left out", found.stored);
         }
         for (operand, role) in operands {
+            // Those that cannot be recognised are refused where they are read.
+            let weight = operand.weight().ok().flatten();
             let is_settled = |name: &str| {
                 let is_read =
                     |it: &&Found| it.stored.name == name && operand.checkpoint.holds(&it.stored.path);
-                self.ignore.iter().any(|ignored| ignored == name) || read.iter().any(is_read)
+                self.ignore.iter().any(|ignored| ignored == name)
+                    || read.iter().any(is_read)
+                    || weight.iter().flat_map(|it| &it.checked).any(|it| it.name == name)
             };
             let (mut harmless, mut refused) = (Vec::new(), Vec::new());
             for (name, kind) in operand.companions(role).into_iter().filter(|(name, _)| !is_settled(name)) {
@@ -181,18 +208,36 @@ impl Ignored {
                 say!("note: {stored} is used without {}", listed(&harmless));
             }
             if role == Role::Weights {
-                self.judge_absences(operand)?;
+                self.judge_absences(operand, weight.as_ref())?;
             }
         }
         Ok(())
     }
 
-    /// NVFP4's global scale is optional, so one that lies in a file that cannot be read would pass for 1.
-    fn judge_absences(&self, operand: &Found) -> Result<()> {
+    /// NVFP4's global scale is optional, so one that lies in a file that cannot be read would pass for 1. INT4's zero
+    /// points and group index are optional too.
+    fn judge_absences(&self, operand: &Found, weight: Option<&Weight>) -> Result<()> {
         let (stored, stem, names) = (&operand.stored, operand.stem(), operand.checkpoint.names());
         let globals @ [factor, divisor] = &["_scale_2", "_global_scale"].map(|suffix| stem.clone() + suffix);
         let is_accounted_for = |name: &String| names.contains(name) || self.ignore.contains(name);
-        let lacks_global = stored.dtype == Dtype::U8 && !globals.iter().any(is_accounted_for);
+        let lacks_global =
+            stored.dtype == Dtype::U8 && weight.is_none() && !globals.iter().any(is_accounted_for);
+        let optional = match weight.map(|weight| &weight.format) {
+            Some(WeightFormat::Int4 { packing: Int4Packing::CompressedTensors, .. }) => {
+                vec![format!("{stem}_zero_point"), format!("{stem}_g_idx")]
+            }
+            Some(WeightFormat::Int4 { packing: Int4Packing::Gptq, .. }) => {
+                vec![format!("{}g_idx", stem.trim_end_matches("qweight"))]
+            }
+            _ => Vec::new(),
+        };
+        if let Some((why, name)) =
+            operand.checkpoint.unread().zip(optional.iter().find(|it| !is_accounted_for(it)))
+        {
+            refuse!(
+                "{stored} may have `{name}` in another file, but {why}; if it has none, give --ignore {name}"
+            );
+        }
         match operand.checkpoint.unread() {
             Some(why) if lacks_global => refuse!(
                 "{stored} may have a global scale `{factor}` in another file, but {why}; if it has none, give \

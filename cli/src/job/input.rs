@@ -67,7 +67,9 @@ readable! {
     bf16: BF16, FLOATS, HALF_RULE, read_halves;
     f32: F32, FLOATS, "must be F16, BF16 or F32", |_, stored| Ok(stored.floats()?);
     i32: I32, &[Dtype::I32, Dtype::U32, Dtype::I64], "must be I32 or I64", |_, stored| Ok(stored.indices()?);
-    u8: U8, &[Dtype::U8, Dtype::F8_E4M3], "must be F8_E4M3 or U8", |_, stored| Ok(stored.read()?);
+    // Packed words, which are not indices.
+    u32: I32, &[Dtype::I32], "must be I32", |_, stored| Ok(stored.read()?);
+    u8: U8, &[Dtype::F8_E8M0, Dtype::U8, Dtype::F8_E4M3], "must be F8_E4M3 or U8", |_, stored| Ok(stored.read()?);
 }
 
 fn read_halves<T: Half>(input: &Input, stored: &Stored) -> Result<Vec<T>> {

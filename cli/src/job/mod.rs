@@ -14,7 +14,7 @@ mod verify;
 pub use attention::Attention;
 use ferrofuse::Plan;
 use ferrofuse::reference::{Expected, Pick};
-pub use gemm::{ActivationName, DualGemm, FloatName, Gemm, Linear, Operand};
+pub use gemm::{ActivationName, DualGemm, Encoding, FloatName, Gemm, Linear, Operand, Quantized};
 pub use input::Input;
 use safetensors::Dtype;
 pub use target::{Target, Use};

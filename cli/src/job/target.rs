@@ -3,7 +3,7 @@
 use std::any::Any;
 use std::cell::RefCell;
 
-use ferrofuse::{Buffer, Device, Element, Status, Stream, View, ViewMut};
+use ferrofuse::{Buffer, Device, Element, Operand, Repacked, Status, Stream, View, ViewMut};
 use typed_arena::Arena;
 
 use super::input::Readable;
@@ -57,8 +57,8 @@ impl<'a> Target<'a> {
         input.row_factors.iter().try_for_each(|factors| self.list::<f32>(factors))
     }
 
-    fn keep<T: Element>(&self, buffer: Buffer<T>) -> &mut Buffer<T> {
-        self.buffers.alloc(Box::new(buffer)).downcast_mut().expect("it was stored as this type")
+    fn keep<T: Any>(&self, memory: T) -> &mut T {
+        self.buffers.alloc(Box::new(memory)).downcast_mut().expect("it was stored as this type")
     }
 
     pub(super) fn view<T: Readable>(&self, input: &Input) -> Result<View<'_, T>> {
@@ -71,6 +71,13 @@ impl<'a> Target<'a> {
 
     pub(super) fn optional<T: Readable>(&self, input: &Option<Input>) -> Result<Option<View<'_, T>>> {
         input.as_ref().map(|input| self.view(input)).transpose()
+    }
+
+    pub(super) fn repacked(&self, weights: Operand<'_>) -> Result<Operand<'_>> {
+        let repacked = self
+            .stream
+            .map_or_else(|| Repacked::placeholder(weights), |stream| Repacked::new(stream, weights))?;
+        Ok(Operand::from(&*self.keep(repacked)))
     }
 
     /// Room for a result. Rows that the operation leaves alone stay zero.

@@ -16,6 +16,10 @@ fn check_passes_with_each_family_of_kernels() {
         for family in [
             "dual GEMM",
             "NVFP4 x NVFP4",
+            "FP8 x FP8",
+            "MXFP4",
+            "INT4",
+            "repacked",
             "grouped",
             "split-K",
             "paged decode",

@@ -9,6 +9,7 @@ mod companions;
 mod dual_gemm;
 mod epilogues;
 mod files;
+mod formats;
 mod generate;
 mod limits;
 mod nvfp4;

@@ -5,7 +5,6 @@ use std::borrow::Cow;
 use clap::ValueEnum;
 use ferrofuse::{Activation, DualGemm as Call, GateUpLayout, Plan, bf16, f16, reference};
 
-use super::operand::split_rows;
 use super::{Gemm, Operand};
 use crate::failure::Result;
 use crate::job::{Elements, Half, HalfName, Input, Job, Product, Reference, Target, parse_number, with};
@@ -43,7 +42,7 @@ pub struct DualGemm {
     /// In place of --bias1 and --bias2: [2N] or [L, 2N], in the order of the rows of --gate-up
     #[arg(long, value_name = "TENSOR", requires = "gate_up", conflicts_with_all = ["b1", "b2", "bias1", "bias2"])]
     pub gate_up_bias: Option<Input>,
-    /// The result's type [default: A's, or f16 if A is NVFP4]
+    /// The result's type [default: A's; bf16 if A is FP8, f16 if it is NVFP4]
     #[arg(long)]
     pub out_dtype: Option<HalfName>,
 }
@@ -77,7 +76,7 @@ impl DualGemm {
     }
 
     fn n(&self) -> usize {
-        self.weights()[0].values.back(1) / if self.gate_up.is_some() { 2 } else { 1 }
+        self.weights()[0].rows() / if self.gate_up.is_some() { 2 } else { 1 }
     }
 
     fn layout(&self) -> GateUpLayout {
@@ -93,8 +92,8 @@ impl DualGemm {
         Vec<T>: Into<Elements>,
     {
         let (gemm, [gate, up]) = (&self.gemm, self.weights());
-        let view = |operand: &Operand| operand.view(target, gemm.half);
-        let (a, first) = (view(&gemm.a)?, view(gate)?);
+        let view = |operand: &Operand| gemm.weights_view(operand, target);
+        let (a, first) = (gemm.a.view(target, gemm.half)?, view(gate)?);
         let mut c = target.zeros::<T>(&gemm.result_shape(self.n()))?;
         let mut call = match self.gate_up {
             Some(_) => Call::from_gate_up::<T>(a, first, self.layout(), c.reborrow()),
@@ -114,7 +113,11 @@ impl DualGemm {
 
     fn biases(&self) -> [Option<Cow<'_, [f32]>>; 2] {
         match &self.gate_up_bias {
-            Some(both) => split_rows(both.elements(), both.leading(0), self.n(), self.layout()).map(Some),
+            Some(both) => {
+                let (both, run) =
+                    (both.elements::<f32>(), if self.interleaved { 1 } else { self.n().max(1) });
+                [0, 1].map(|side| Some(both.chunks(run).skip(side).step_by(2).flatten().copied().collect()))
+            }
             None => [&self.bias1, &self.bias2].map(|bias| Some(bias.as_ref()?.elements().into())),
         }
     }
@@ -169,29 +172,28 @@ impl Job for DualGemm {
     }
 
     fn reference_bytes(&self) -> f64 {
-        // The reference takes gate and up apart, in a copy of at most two bytes for each stored element.
-        let copy = self.gate_up.as_ref().map_or(0.0, |both| 2.0 * both.values.leading(0) as f64);
-        self.gemm.reference_bytes(self.weights()[0]) + copy
+        self.gemm.reference_bytes(self.weights()[0])
     }
 
     fn reference(&self) -> Result<Reference<'_>> {
         let (gemm, n, weights) = (&self.gemm, self.n(), self.weights());
-        let (a, first) = (gemm.a.on_host(gemm.half)?, weights[0].on_host(gemm.half)?);
-        let [gate, up] = match &self.gate_up {
-            Some(both) => first.split(both.values.leading(1), n, self.layout()),
-            None => [first, weights[1].on_host(gemm.half)?],
-        };
+        let (a, gate) = (gemm.a.on_host(gemm.half)?, weights[0].on_host(gemm.half)?);
+        let up = self.b2.as_ref().map(|up| up.on_host(gemm.half)).transpose()?;
         let (alphas, biases) = (weights.map(|weights| gemm.alphas(weights)), self.biases());
         Ok(Box::new(move |rows, columns| {
-            let problem =
-                reference::DualGemm::new(a.values(), gate.values(), up.values(), gemm.sizes(weights[0], n))
-                    .alphas(&alphas[0], &alphas[1])
-                    .biases(biases[0].as_deref(), biases[1].as_deref())
-                    .activation(self.activation.into());
+            let (a, gate, sizes) = (a.values()?, gate.values()?, gemm.sizes(weights[0], n));
+            let operands = match &up {
+                Some(up) => reference::DualGemm::new(a, gate, up.values()?, sizes),
+                None => reference::DualGemm::from_gate_up(a, gate, self.layout(), sizes),
+            };
+            let problem = operands
+                .alphas(&alphas[0], &alphas[1])
+                .biases(biases[0].as_deref(), biases[1].as_deref())
+                .activation(self.activation.into());
             let problem = with(problem, self.limit, reference::DualGemm::limit);
             let problem = match &gemm.group_offsets {
                 Some(offsets) => problem.grouped(offsets.elements()),
-                None => problem.batched(weights[0].values.leading(2)),
+                None => problem.batched(weights[0].matrices()),
             };
             Ok(vec![problem.evaluate(rows, columns)?])
         }))

@@ -22,7 +22,7 @@ pub struct Linear {
     /// Added to the result, and shaped as it
     #[arg(long, value_name = "TENSOR")]
     pub residual: Option<Input>,
-    /// The result's type [default: A's, or f16 if A is NVFP4]
+    /// The result's type [default: A's; bf16 if A is FP8, f16 if it is NVFP4]
     #[arg(long)]
     pub out_dtype: Option<FloatName>,
 }
@@ -36,7 +36,7 @@ pub enum FloatName {
 
 impl Linear {
     fn n(&self) -> usize {
-        self.b.values.back(1)
+        self.b.rows()
     }
 
     fn result(&self) -> FloatName {
@@ -51,7 +51,7 @@ impl Linear {
         Vec<T>: Into<Elements>,
     {
         let gemm = &self.gemm;
-        let (a, weights) = (gemm.a.view(target, gemm.half)?, self.b.view(target, gemm.half)?);
+        let (a, weights) = (gemm.a.view(target, gemm.half)?, gemm.weights_view(&self.b, target)?);
         let mut c = target.zeros::<T>(&gemm.result_shape(self.n()))?;
         let mut call = Call::new::<T>(a, weights, c.reborrow()).batch_invariant(gemm.batch_invariant);
         call = with(call, target.optional::<f32>(&self.bias)?, Call::bias);
@@ -113,12 +113,13 @@ impl Job for Linear {
             (gemm.a.on_host(gemm.half)?, self.b.on_host(gemm.half)?, gemm.alphas(&self.b));
         let [bias, residual] = [&self.bias, &self.residual].map(|it| it.as_ref().map(Input::elements::<f32>));
         Ok(Box::new(move |rows, columns| {
-            let problem = reference::Linear::new(a.values(), weights.values(), gemm.sizes(&self.b, self.n()));
+            let problem =
+                reference::Linear::new(a.values()?, weights.values()?, gemm.sizes(&self.b, self.n()));
             let problem = with(problem.alpha(&alpha), bias, reference::Linear::bias);
             let problem = with(problem, residual, reference::Linear::residual);
             let problem = match &gemm.group_offsets {
                 Some(offsets) => problem.grouped(offsets.elements()),
-                None => problem.batched(self.b.values.leading(2)),
+                None => problem.batched(self.b.matrices()),
             };
             Ok(vec![problem.evaluate(rows, columns)?])
         }))

@@ -3,6 +3,7 @@
 mod dual;
 mod linear;
 mod operand;
+mod quantized;
 
 use clap::ValueEnum;
 pub use dual::{ActivationName, DualGemm};
@@ -10,8 +11,9 @@ use ferrofuse::ScaleLayout;
 use ferrofuse::reference::{self, Pick, Values};
 pub use linear::{FloatName, Linear};
 pub use operand::Operand;
+pub use quantized::{Encoding, Quantized};
 
-use super::{HalfName, Input, padded, steps};
+use super::{HalfName, Input, Target, padded, steps};
 use crate::failure::{Result, refuse};
 use crate::files::Role;
 use crate::text::say;
@@ -19,7 +21,7 @@ use crate::text::say;
 #[derive(clap::Args, Default)]
 #[group(skip)]
 pub struct Gemm {
-    /// Activations: [..., K]. A U8 tensor is NVFP4, with its scales in NAME_scale
+    /// Activations: [..., K]. F8_E4M3 is FP8 and U8 is NVFP4, with scales in NAME_scale
     #[arg(long, value_name = "TENSOR")]
     pub a: Operand,
     /// Where each expert's rows of A start: [G + 1]
@@ -31,6 +33,9 @@ pub struct Gemm {
     /// Make each row's bits independent of the other rows, and of how many there are
     #[arg(long, display_order = 100)]
     pub batch_invariant: bool,
+    /// First repack NVFP4, MXFP4 or INT4 weights, as a model does when it is loaded
+    #[arg(long, display_order = 100)]
+    pub repack: bool,
     #[arg(skip)]
     pub half: HalfName,
 }
@@ -50,15 +55,17 @@ impl Gemm {
             LayoutName::Rows => ScaleLayout::Rows,
             LayoutName::Blocked => ScaleLayout::Blocked,
         };
+        self.a.recognise(layout)?;
+        weights.iter_mut().try_for_each(|weights| weights.recognise(layout))?;
         weights.iter().try_for_each(|weights| refuse_transposed(&self.a, weights))?;
-        self.a.values.role = Some(Role::Activations);
+        self.a.values.role = Some(if self.a.is_quantized() { Role::Weights } else { Role::Activations });
         self.a.find_scales(layout)?;
         for weights in &mut weights {
             weights.values.role = Some(Role::Weights);
             weights.find_scales(layout)?;
         }
         let operands = std::iter::once(&self.a).chain(weights.iter().map(|weights| &**weights));
-        let dense = operands.filter(|operand| !operand.is_nvfp4()).map(|operand| &operand.values);
+        let dense = operands.filter(|operand| !operand.is_quantized()).map(|operand| &operand.values);
         self.half = HalfName::choose(dtype, &Vec::from_iter(dense))?;
         self.a.values.row_factors = self.find_pre_quant_scales(&weights)?;
         Ok(())
@@ -69,7 +76,7 @@ impl Gemm {
     fn find_pre_quant_scales(&self, weights: &[&mut Operand]) -> Result<Vec<Input>> {
         let mut scales = Vec::new();
         for weights in weights {
-            let found = weights.values.found.as_ref().filter(|_| !self.a.is_nvfp4());
+            let found = weights.values.found.as_ref().filter(|_| !self.a.is_quantized());
             let Some(scale) = found.map(|found| found.companion("pre_quant_scale")).transpose()?.flatten()
             else {
                 return Ok(Vec::new());
@@ -81,6 +88,12 @@ impl Gemm {
             scales.push(scale);
         }
         Ok(scales)
+    }
+
+    /// A tensor of weights as the library takes it.
+    fn weights_view<'t>(&self, weights: &Operand, target: &'t Target<'_>) -> Result<ferrofuse::Operand<'t>> {
+        let stored = weights.view(target, self.half)?;
+        if self.repack { target.repacked(stored) } else { Ok(stored) }
     }
 
     /// The result's type unless one is asked for.
@@ -99,13 +112,13 @@ impl Gemm {
 
     /// `[M, N, K]` as the reference takes them: M counts the rows of one matrix of a batch.
     fn sizes(&self, weights: &Operand, n: usize) -> [usize; 3] {
-        let batch = if self.group_offsets.is_some() { 1 } else { weights.values.leading(2) };
+        let batch = if self.group_offsets.is_some() { 1 } else { weights.matrices() };
         [self.rows().checked_div(batch).unwrap_or(0), n, self.a.k()]
     }
 
     fn announce(&self, weights: &Operand, n: usize) {
-        let ([m, n, k], count) = (self.sizes(weights, n), weights.values.leading(2));
-        let form = match (&self.group_offsets, weights.values.shape.len()) {
+        let ([m, n, k], count) = (self.sizes(weights, n), weights.matrices());
+        let form = match (&self.group_offsets, weights.shape().len()) {
             (Some(_), _) => format!(", {count} groups"),
             (None, 3) => format!(", batch {count}"),
             (None, _) => String::new(),
@@ -118,7 +131,7 @@ impl Gemm {
         let [m, n, k] = self.sizes(weights, n);
         let rows = match &self.group_offsets {
             Some(offsets) => steps(offsets).map(|rows| padded(rows, tile[0])).sum(),
-            None => weights.values.leading(2) as f64 * padded(m, tile[0]),
+            None => weights.matrices() as f64 * padded(m, tile[0]),
         };
         2.0 * rows * padded(n, tile[1]) * k as f64
     }
@@ -126,7 +139,7 @@ impl Gemm {
     fn reference_bytes(&self, weights: &Operand) -> f64 {
         // A range of rows for each matrix; and on each thread, up to 64 rows of A and two of the weights, in f32.
         let rows = rayon::current_num_threads() * (self.rows().min(64) + 2);
-        16.0 * weights.values.leading(2) as f64 + 4.0 * rows as f64 * self.a.k() as f64
+        16.0 * weights.matrices() as f64 + 4.0 * rows as f64 * self.a.k() as f64
     }
 
     /// The product of A's global scale and the weights': one number, or one for each matrix.
@@ -155,7 +168,7 @@ impl Gemm {
 
 fn refuse_transposed(a: &Operand, weights: &Operand) -> Result<()> {
     let k = a.k();
-    if let ([.., _], &[.., rows, _]) = (&a.values.shape[..], &weights.values.shape[..])
+    if let ([.., _], &[.., rows, _]) = (&a.values.shape[..], weights.shape())
         && weights.k() != k
         && (rows == k || (weights.is_nvfp4() && 2 * rows == k))
     {

@@ -4,11 +4,12 @@ use std::borrow::Cow;
 
 use clap::builder::{MapValueParser, TypedValueParser, ValueParserFactory};
 use ferrofuse::reference::{Values, nvfp4};
-use ferrofuse::{GateUpLayout, Nvfp4, ScaleLayout, bf16, f16};
+use ferrofuse::{Nvfp4, ScaleLayout, bf16, f16};
 use safetensors::Dtype;
 
+use super::Quantized;
 use crate::failure::{Result, refuse};
-use crate::files::{Found, Role};
+use crate::files::Found;
 use crate::job::input::Locator;
 use crate::job::{HalfName, Input, Target};
 
@@ -28,6 +29,8 @@ enum Format {
         layout: ScaleLayout,
         global: Option<GlobalScale>,
     },
+    /// FP8, MXFP4 or INT4.
+    Quantized(Quantized),
 }
 
 /// One number for an NVFP4 tensor, or one for each of its matrices.
@@ -57,13 +60,50 @@ impl Operand {
         Self { values: codes, format: Format::Nvfp4 { scales, layout, global } }
     }
 
+    pub fn quantized(values: Input, quantized: Quantized) -> Self {
+        Self { values, format: Format::Quantized(quantized) }
+    }
+
     pub(super) fn is_nvfp4(&self) -> bool {
-        self.values.dtype == Dtype::U8
+        self.values.dtype == Dtype::U8 && !matches!(self.format, Format::Quantized(_))
+    }
+
+    pub(super) fn is_quantized(&self) -> bool {
+        self.is_nvfp4() || matches!(self.format, Format::Quantized(_))
+    }
+
+    /// `[.., rows, K]`, except that NVFP4 counts K in bytes.
+    pub(super) fn shape(&self) -> &[usize] {
+        if let Format::Quantized(quantized) = &self.format { &quantized.shape } else { &self.values.shape }
+    }
+
+    pub(super) fn matrices(&self) -> usize {
+        self.shape().iter().rev().skip(2).product()
+    }
+
+    /// The rows of each matrix.
+    pub(super) fn rows(&self) -> usize {
+        self.shape().iter().rev().nth(1).copied().unwrap_or(1)
     }
 
     /// The last size, counted in elements.
     pub(super) fn k(&self) -> usize {
-        self.values.back(0) * if self.is_nvfp4() { 2 } else { 1 }
+        self.shape().last().unwrap_or(&1) * if self.is_nvfp4() { 2 } else { 1 }
+    }
+
+    /// Finds the companions of an FP8, MXFP4 or INT4 operand that lies in a file.
+    pub(super) fn recognise(&mut self, layout: ScaleLayout) -> Result<()> {
+        let Some(found) = self.values.found.clone() else { return Ok(()) };
+        // NVFP4's blocked scales may have any shape, even that of MXFP4's.
+        if layout == ScaleLayout::Blocked && self.is_nvfp4() && !found.is_named_as_mxfp4() {
+            return Ok(());
+        }
+        if let Some(quantized) =
+            found.weight()?.and_then(|weight| Quantized::of(&found, weight, &mut self.values))
+        {
+            self.format = Format::Quantized(quantized);
+        }
+        Ok(())
     }
 
     /// Finds the scales of an NVFP4 operand that lies in a file.
@@ -88,11 +128,13 @@ impl Operand {
             _ => require_row_major(&scales, &[rows, &[k / 16]].concat())?,
         }
         self.format = Format::Nvfp4 { scales, layout, global: find_global_scale(found, &stem)? };
-        self.values.role = Some(Role::Weights);
         Ok(())
     }
 
     pub(super) fn view<'t>(&self, target: &'t Target<'_>, half: HalfName) -> Result<ferrofuse::Operand<'t>> {
+        if let Format::Quantized(quantized) = &self.format {
+            return quantized.view(&self.values, target, half);
+        }
         let Format::Nvfp4 { scales, layout, global } = &self.format else {
             return Ok(match half {
                 HalfName::F16 => target.view::<f16>(&self.values)?.into(),
@@ -130,11 +172,16 @@ impl Operand {
 
     /// The elements as the reference takes them.
     pub(super) fn on_host(&self, half: HalfName) -> Result<HostOperand<'_>> {
-        let Format::Nvfp4 { scales, layout, .. } = &self.format else {
-            return Ok(match half {
-                HalfName::F16 => HostOperand::F16(self.values.elements().into()),
-                HalfName::Bf16 => HostOperand::Bf16(self.values.elements().into()),
+        if let Format::Quantized(of) = &self.format {
+            return Ok(HostOperand::Quantized {
+                of,
+                values: &self.values,
+                scales: of.widened_scales(half),
+                half,
             });
+        }
+        let Format::Nvfp4 { scales, layout, .. } = &self.format else {
+            return Ok(HostOperand::Dense(half.values(&self.values)));
         };
         let (codes, scales) = (self.values.elements::<u8>(), scales.elements::<u8>());
         // An empty tensor may have any number of rows, and rearranging would visit each.
@@ -144,53 +191,25 @@ impl Operand {
         } else {
             scales.into()
         };
-        Ok(HostOperand::Nvfp4 { codes: codes.into(), scales })
+        Ok(HostOperand::Nvfp4 { codes, scales })
     }
 }
 
 /// An operand's elements, with any scales in row-major order.
 pub(super) enum HostOperand<'a> {
-    F16(Cow<'a, [f16]>),
-    Bf16(Cow<'a, [bf16]>),
-    Nvfp4 { codes: Cow<'a, [u8]>, scales: Cow<'a, [u8]> },
+    Dense(Values<'a>),
+    Nvfp4 { codes: &'a [u8], scales: Cow<'a, [u8]> },
+    Quantized { of: &'a Quantized, values: &'a Input, scales: Vec<f32>, half: HalfName },
 }
 
 impl HostOperand<'_> {
-    pub fn values(&self) -> Values<'_> {
+    pub fn values(&self) -> Result<Values<'_>> {
         match self {
-            Self::F16(elements) => Values::F16(elements),
-            Self::Bf16(elements) => Values::Bf16(elements),
-            Self::Nvfp4 { codes, scales } => Values::Nvfp4 { codes, scales },
+            Self::Dense(values) => Ok(*values),
+            Self::Nvfp4 { codes, scales } => Ok(Values::Nvfp4 { codes, scales }),
+            Self::Quantized { of, values, scales, half } => of.values(values, scales, *half),
         }
     }
-
-    /// As [`split_rows`].
-    pub fn split<'b>(&self, rows: usize, n: usize, layout: GateUpLayout) -> [HostOperand<'b>; 2] {
-        match self {
-            Self::F16(elements) => split_rows(elements, rows, n, layout).map(HostOperand::F16),
-            Self::Bf16(elements) => split_rows(elements, rows, n, layout).map(HostOperand::Bf16),
-            Self::Nvfp4 { codes, scales } => {
-                let [[gate, up], [gate_scales, up_scales]] =
-                    [codes, scales].map(|it| split_rows(it, rows, n, layout));
-                [(gate, gate_scales), (up, up_scales)]
-                    .map(|(codes, scales)| HostOperand::Nvfp4 { codes, scales })
-            }
-        }
-    }
-}
-
-/// The gate's and the up projection's rows, of `rows` in all. Each matrix has `n` of each.
-pub(super) fn split_rows<'a, T: Clone>(
-    data: &[T],
-    rows: usize,
-    n: usize,
-    layout: GateUpLayout,
-) -> [Cow<'a, [T]>; 2] {
-    if data.is_empty() {
-        return Default::default();
-    }
-    let run = data.len() / rows * if layout == GateUpLayout::Interleaved { 1 } else { n };
-    [0, 1].map(|side| Vec::from_iter(data.chunks(run).skip(side).step_by(2)).concat().into())
 }
 
 fn find_global_scale(found: &Found, stem: &str) -> Result<Option<GlobalScale>> {
