@@ -4,8 +4,8 @@ use std::collections::HashSet;
 
 use ferrofuse::{
     Advance, Arch, Attention, CacheAppend, DType, Dequantize, Device, DualGemm, Element, Embedding, Float16,
-    Linear, Merge, NormWeights, Nvfp4, Operand, Operation, QkvProjection, Quantize, Result, RmsNorm, Rope,
-    RopeTable, Sample, SimulatedCard, SimulatorOptions, View, bf16, f16, testing,
+    Fp8, Int4, Linear, Merge, Mxfp4, NormWeights, Nvfp4, Operand, Operation, QkvProjection, Quantize, Result,
+    RmsNorm, Rope, RopeTable, Sample, SimulatedCard, SimulatorOptions, View, bf16, f16, testing,
 };
 
 use crate::draw::{Draw, input, output, packed, scale_shape};
@@ -55,25 +55,45 @@ impl Draw {
 
     fn operand(&mut self, dtype: DType, shape: &[usize]) -> Result<Operand<'static>> {
         let (leading, k) = (&shape[..shape.len() - 1], shape[shape.len() - 1]);
+        let row_of = |last: usize| [leading, &[last]].concat();
         Ok(match dtype {
             DType::F16 => self.loose::<f16>(shape)?.into(),
             DType::Bf16 => self.loose::<bf16>(shape)?.into(),
-            _ => Nvfp4::new(
-                self.loose(&[leading, &[k / 2]].concat())?,
-                self.loose(&[leading, &[k / 16]].concat())?,
-            )
-            .into(),
+            DType::Fp8 => {
+                Fp8::per_row_block(self.loose(shape)?, self.loose::<f32>(&row_of(k.div_ceil(128)))?).into()
+            }
+            DType::Mxfp4 => {
+                Mxfp4::new(input(&[leading, &[k / 32, 16]].concat())?, self.loose(&row_of(k / 32))?).into()
+            }
+            // Zero points make the call repack the weights.
+            DType::Int4 => {
+                let mut zero_points = row_of(1);
+                zero_points[leading.len() - 1] = leading[leading.len() - 1].div_ceil(8);
+                let weights =
+                    Int4::compressed_tensors(self.loose(&row_of(k / 8))?, input::<f16>(&row_of(1))?);
+                if self.flag() { weights.zero_points(input(&zero_points)?) } else { weights }.into()
+            }
+            _ => Nvfp4::new(self.loose(&row_of(k / 2))?, self.loose(&row_of(k / 16))?).into(),
         })
     }
 }
 
-const GEMM_TYPES: [(DType, DType); 5] = [
+const GEMM_TYPES: [(DType, DType); 9] = [
     (DType::F16, DType::F16),
     (DType::Bf16, DType::Bf16),
     (DType::F16, DType::Nvfp4),
     (DType::Bf16, DType::Nvfp4),
     (DType::Nvfp4, DType::Nvfp4),
+    (DType::F16, DType::Fp8),
+    (DType::Fp8, DType::Fp8),
+    (DType::Bf16, DType::Mxfp4),
+    (DType::F16, DType::Int4),
 ];
+
+/// The kernels that drawn calls must reach. Some formats have few tiles.
+fn least_kernels(weights: DType) -> usize {
+    if matches!(weights, DType::Fp8 | DType::Mxfp4 | DType::Int4) { 5 } else { 10 }
+}
 
 /// The tensors of a plain, a batched or a grouped GEMM.
 struct Gemm {
@@ -99,7 +119,7 @@ impl Gemm {
             norm: draw
                 .flag()
                 .then_some(NormWeights::new(input::<bf16>(&[k])?, 1e-5))
-                .filter(|_| a != DType::Nvfp4),
+                .filter(|_| matches!(a, DType::F16 | DType::Bf16)),
             batch_invariant: draw.below(4) == 0,
         })
     }
@@ -121,7 +141,7 @@ macro_rules! with_options {
 fn dual_gemm() {
     for types in GEMM_TYPES {
         let warm_up = |device: &Device| DualGemm::warm_up(device, types.0, types.1);
-        loads_all(10, warm_up, |draw| {
+        loads_all(least_kernels(types.1), warm_up, |draw| {
             let gemm = Gemm::draw(draw, types)?;
             Ok(with_options!(
                 gemm,
@@ -135,7 +155,7 @@ fn dual_gemm() {
 fn linear() {
     for types in GEMM_TYPES {
         let warm_up = |device: &Device| Linear::warm_up(device, types.0, types.1);
-        loads_all(10, warm_up, |draw| {
+        loads_all(least_kernels(types.1), warm_up, |draw| {
             let gemm = Gemm::draw(draw, types)?;
             Ok(with_options!(
                 gemm,
@@ -147,9 +167,9 @@ fn linear() {
 
 #[test]
 fn qkv_projection() {
-    for weights in [DType::Bf16, DType::Nvfp4] {
+    for weights in [DType::Bf16, DType::Nvfp4, DType::Fp8, DType::Mxfp4, DType::Int4] {
         let warm_up = |device: &Device| QkvProjection::warm_up(device, DType::Bf16, weights);
-        loads_all(10, warm_up, |draw| {
+        loads_all(least_kernels(weights), warm_up, |draw| {
             let (tokens, k, head_dim) = (draw.up_to(12), 16 * draw.up_to(9), 32 << draw.below(3));
             let (q_heads, kv_heads) = (1 + draw.below(32), 1 + draw.below(8));
             let (x, indices) = (draw.loose::<bf16>(&[tokens, k])?, input::<u32>(&[tokens])?);

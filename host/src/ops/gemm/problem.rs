@@ -46,7 +46,6 @@ pub(crate) struct Problem {
 
 /// Row `r` of A is row `indices[r]` of the operand.
 #[derive(Clone, Copy, Debug)]
-#[allow(dead_code)]
 pub(crate) struct Gather {
     /// `m` i32s.
     pub indices: u64,
