@@ -12,6 +12,7 @@ pub mod merge;
 mod operation;
 pub mod quantize;
 mod random;
+pub mod route;
 mod target;
 mod tensor;
 mod watch;

@@ -1,6 +1,7 @@
 //! `ferrofuse check`: a small case of every kernel family, against its reference.
 
 mod cases;
+mod experts;
 mod formats;
 mod gemm;
 mod helpers;
@@ -36,8 +37,9 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     }
 
     print_row(&["case", "result", "error/limit", "kernels"], &WIDTHS)?;
+    let checks = [&helpers::CHECKS[..], &layer::CHECKS, &experts::CHECKS].concat();
     let outcomes = (jobs.iter().map(|(name, job)| (*name, check_job(&**job, &stream))))
-        .chain(helpers::CHECKS.iter().chain(&layer::CHECKS).map(|(name, check)| (*name, check(&stream))));
+        .chain(checks.iter().map(|(name, check)| (*name, check(&stream))));
     let mut failed = 0;
     for (name, outcome) in outcomes {
         let (passed, share, kernels, reason) = match outcome {
@@ -58,7 +60,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             failed += 1;
         }
     }
-    let total = jobs.len() + helpers::CHECKS.len() + layer::CHECKS.len();
+    let total = jobs.len() + checks.len();
     if failed > 0 {
         return Err(Failure::Other(format!("{failed} of {total} cases failed")));
     }

@@ -18,6 +18,7 @@
 mod attention;
 mod compare;
 pub mod e4m3;
+mod experts;
 mod gemm;
 mod layer;
 mod merge;
@@ -29,6 +30,7 @@ mod values;
 
 pub use attention::{Attention, ExpectedAttention};
 pub use compare::{Comparison, Expected, Worst};
+pub use experts::{ExpectedRoute, Experts, route};
 pub use gemm::{DualGemm, Linear};
 pub use layer::{
     ExpectedQkv, ExpectedRmsNorm, NextToken, NormWeights, QkvProjection, RmsNorm, RopeTable, Sample, advance,

@@ -72,7 +72,7 @@ impl GemmCase {
     }
 
     /// The gate's or up's alpha for each pair of weights, with the global scales folded in.
-    fn whole_alphas(&self, inputs: &Inputs, side: usize) -> Vec<f32> {
+    pub(super) fn whole_alphas(&self, inputs: &Inputs, side: usize) -> Vec<f32> {
         let alpha = |pair: usize| {
             let of_pair = |values: &[f32]| values.get(pair).or(values.first()).map_or(1.0, |&x| f64::from(x));
             let globals = of_pair(&inputs.operands[0].globals) * of_pair(&inputs.operands[1 + side].globals);

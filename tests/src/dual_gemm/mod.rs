@@ -2,6 +2,7 @@
 
 mod draw;
 mod expected;
+mod experts;
 mod inputs;
 mod quantized;
 mod run;
@@ -9,6 +10,7 @@ mod scheme;
 mod tensors;
 
 pub use draw::Epilogue;
+pub use experts::{ExpertsCase, ExpertsInputs, ExpertsTensors};
 use ferrofuse::Activation;
 use ferrofuse::DType::{self, Bf16, F16, Nvfp4};
 pub use inputs::{Inputs, Matrix};

@@ -5,6 +5,7 @@ mod bad_index;
 mod clusters;
 mod determinism;
 mod dual_gemm;
+mod experts;
 mod from_cust;
 mod layer;
 mod quantize;
@@ -27,6 +28,7 @@ fn main() -> ExitCode {
         simulator::register(suite);
         attention::register(suite);
         dual_gemm::register(suite);
+        experts::register(suite);
         clusters::register(suite);
         layer::register(suite);
         quantize::register(suite);

@@ -10,7 +10,7 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 use anyhow::{Result, ensure};
 use ferrofuse::{Arch, Kernel};
 use ferrofuse_tests::attention::{AttentionCase, Keys};
-use ferrofuse_tests::dual_gemm::{Epilogue, Format, GemmCase};
+use ferrofuse_tests::dual_gemm::{Epilogue, ExpertsCase, Format, GemmCase};
 use ferrofuse_tests::layer::{AdvanceCase, EmbeddingCase, NormCase, RopeCase, SampleCase};
 use ferrofuse_tests::merge::MergeCase;
 use ferrofuse_tests::quantize::QuantizeCase;
@@ -101,6 +101,7 @@ fn draw_all(target: &Target) -> Result<Found> {
     offer(&mut found, target, 0, true, EmbeddingCase::draw(0))?;
     offer(&mut found, target, 0, true, AdvanceCase::draw(0))?;
     offer(&mut found, target, 0, true, SampleCase::draw(0))?;
+    offer(&mut found, target, 0, true, ExpertsCase::new(HALF_TYPES[0], [40, 3, 8, 8], 2))?;
     Ok(found)
 }
 

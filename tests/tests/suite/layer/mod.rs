@@ -25,13 +25,18 @@ pub fn register(suite: &mut Suite) {
 }
 
 /// Indices that are outside a table of `count` entries, and are not padding.
-fn bad_indices(count: usize) -> [i32; 4] {
+pub fn bad_indices(count: usize) -> [i32; 4] {
     [count as i32, -2, i32::MAX, i32::MIN]
 }
 
 /// The bad indices in `inputs` are reported as `faults` and as nothing else. Their tokens touch nothing and all others
 /// get their results, with or without a status word.
-fn skips_and_reports<C: Case>(target: &Target, case: &C, inputs: &C::Inputs, faults: &[Fault]) -> Outcome {
+pub fn skips_and_reports<C: Case>(
+    target: &Target,
+    case: &C,
+    inputs: &C::Inputs,
+    faults: &[Fault],
+) -> Outcome {
     case.watched(target, || {
         let mut loaded = Loaded::new(case, target, inputs)?;
         loaded.launch()?;
