@@ -47,6 +47,20 @@ impl Random {
         all
     }
 
+    /// For each of `tokens`, `k` different experts. Their popularity is log-normal.
+    pub fn choices(&mut self, tokens: usize, experts: usize, k: usize) -> Vec<Vec<i32>> {
+        let popularity: Vec<f32> = (0..experts).map(|_| (0.7 * self.normal()).exp()).collect();
+        let token = |_| {
+            // The first to arrive of independent exponential waits are a weighted sample without replacement.
+            let waits: Vec<f32> =
+                popularity.iter().map(|rate| -(1.0 - self.0.random::<f32>()).ln() / rate).collect();
+            let mut order: Vec<i32> = (0..experts as i32).collect();
+            order.sort_by(|&left, &right| waits[left as usize].total_cmp(&waits[right as usize]));
+            order[..k].to_vec()
+        };
+        (0..tokens).map(token).collect()
+    }
+
     /// The offsets of `rows` routed among `groups` whose popularity is log-normal.
     pub fn routing(&mut self, rows: usize, groups: usize) -> Vec<i32> {
         let mut total = 0.0;

@@ -1,6 +1,6 @@
-//! The benchmark's sets: the fixed ones, and those that a seed draws.
+//! The benchmark's fixed sets.
 
-use super::problem::{Attention, Gemm, GemmOp, Llama, Pass, Problem, Quantised};
+use super::problem::{Attention, Experts, Format, Gemm, GemmOp, Llama, Pass, Problem, Quantised};
 use crate::random::Random;
 
 #[derive(Clone, Debug, PartialEq)]
@@ -8,7 +8,7 @@ pub struct Case {
     pub set: &'static str,
     pub shape: String,
     pub problem: Problem,
-    /// Where no other library offers the same problem: a plainer one of ours to compare with, and its name.
+    /// A plainer problem of ours to compare with, and its name.
     pub baseline: Option<(&'static str, Problem)>,
 }
 
@@ -27,10 +27,28 @@ impl Case {
 const CONTEST: [[usize; 3]; 4] = [[256, 4096, 7168], [512, 4096, 7168], [256, 3072, 4096], [512, 3072, 7168]];
 const DECODE: [[usize; 3]; 3] = [[1, 14336, 4096], [16, 14336, 4096], [64, 14336, 4096]];
 const PREFILL: [[usize; 3]; 3] = [[512, 14336, 4096], [4096, 14336, 4096], [8192, 3072, 1024]];
+const SMALL: [[usize; 3]; 4] = [[1, 8192, 2048], [16, 8192, 2048], [64, 8192, 2048], [8, 4864, 896]];
+/// Published widths, at rows that lie between the tiles' sizes.
+const ANY_M: [[usize; 3]; 12] = [
+    [3, 8192, 2048],
+    [24, 18944, 3584],
+    [40, 14336, 4096],
+    [72, 9728, 2560],
+    [136, 14336, 4096],
+    [200, 8960, 1536],
+    [272, 13824, 5120],
+    [400, 12288, 4096],
+    [600, 8192, 3072],
+    [900, 11008, 4096],
+    [1400, 5632, 2048],
+    [2048, 12288, 4096],
+];
 /// N and K of Llama-8B's QKV, output and down projections.
 const LINEAR: [[usize; 2]; 3] = [[6144, 4096], [4096, 4096], [4096, 14336]];
-/// Experts, N and K.
-const EXPERTS: [[usize; 3]; 2] = [[8, 14336, 4096], [128, 768, 2048]];
+/// Experts, those of each token, N and K: Mixtral-8x7B's, Qwen3-30B-A3B's and gpt-oss-20b's.
+const MIXTRAL: [usize; 4] = [8, 2, 14336, 4096];
+const QWEN3_MOE: [usize; 4] = [128, 8, 768, 2048];
+const GPT_OSS: [usize; 4] = [32, 4, 2880, 2880];
 
 /// Batch, query heads, key heads, length and head size.
 const SHORT: [[usize; 5]; 2] = [[1, 8, 8, 128, 64], [4, 8, 8, 512, 64]];
@@ -43,6 +61,17 @@ const LONG: [[usize; 5]; 5] = [
 ];
 /// Batch and keys, for one query with 32/8 heads of 128.
 const CACHES: [[usize; 2]; 5] = [[1, 1024], [1, 8192], [1, 131072], [16, 4096], [64, 8192]];
+/// Batch, query heads, key heads, queries and keys, with heads of 128: a few queries on a long cache, then single prompts.
+const SERVED: [[usize; 5]; 8] = [
+    [8, 40, 8, 1, 16384],
+    [4, 28, 4, 4, 16384],
+    [8, 32, 8, 32, 8192],
+    [2, 64, 8, 128, 16384],
+    [1, 32, 8, 512, 32768],
+    [1, 28, 4, 700, 700],
+    [1, 40, 8, 1500, 1500],
+    [1, 32, 8, 2048, 2048],
+];
 
 const LLAMA_1B: Llama = Llama {
     layers: 16,
@@ -58,160 +87,160 @@ const LLAMA_8B: Llama =
     Llama { layers: 32, width: 4096, mlp: 14336, head_size: 128, tied: false, ..LLAMA_1B };
 
 pub fn fixed() -> Vec<Case> {
-    let mut cases = Vec::new();
-    for (set, quantised, shapes) in [
-        ("gemm-contest", Quantised::None, &CONTEST[..]),
-        ("gemm-decode", Quantised::None, &DECODE),
-        ("gemm-prefill", Quantised::None, &PREFILL),
-        ("nvfp4-contest", Quantised::All, &CONTEST),
-        ("nvfp4-weights", Quantised::Weights, &DECODE),
-    ] {
-        cases.extend(shapes.iter().map(|&sizes| gemm(set, sizes, quantised, None)));
-    }
-    for [experts, n, k] in EXPERTS {
-        let routed = |m| Some(Random::new(0).routing(m, experts));
-        cases.extend([256, 8192].map(|m| gemm("grouped", [m, n, k], Quantised::None, routed(m))));
-    }
-    cases.extend([1, 32, 2048].into_iter().flat_map(|m| LINEAR.map(|[n, k]| linear([m, n, k]))));
+    [gemms(), quantised_gemms(), mixtures(), attentions(), caches(), models()].concat()
+}
 
+fn dual(sizes: [usize; 3], format: Format) -> Gemm {
+    Gemm::new(GemmOp::DualGemm, sizes, format)
+}
+
+fn gemms() -> Vec<Case> {
+    let mut cases = Vec::new();
+    for (set, shapes) in [
+        ("gemm-contest", &CONTEST[..]),
+        ("gemm-decode", &DECODE),
+        ("gemm-prefill", &PREFILL),
+        ("any-m", &ANY_M),
+    ] {
+        cases.extend(shapes.iter().map(|&sizes| gemm(set, dual(sizes, Format::Bf16))));
+    }
+    let linear = |sizes| gemm("linear", Gemm::new(GemmOp::Linear, sizes, Format::Bf16));
+    cases.extend([1, 32, 2048].into_iter().flat_map(|m| LINEAR.map(|[n, k]| linear([m, n, k]))));
+    cases
+}
+
+fn quantised_gemms() -> Vec<Case> {
+    let (mut cases, nvfp4) = (Vec::new(), [&DECODE[..], &SMALL].concat());
+    let both = |sizes, format| Gemm { quantised: Quantised::All, ..dual(sizes, format) };
+    cases.extend(CONTEST.map(|sizes| gemm("nvfp4-contest", both(sizes, Format::Nvfp4))));
+    for (set, format, repacked, shapes) in [
+        ("nvfp4-weights", Format::Nvfp4, false, &DECODE[..]),
+        ("nvfp4-small", Format::Nvfp4, false, &SMALL),
+        ("nvfp4-repacked", Format::Nvfp4, true, &nvfp4),
+        ("mxfp4-weights", Format::Mxfp4, false, &DECODE[..2]),
+        ("mxfp4-repacked", Format::Mxfp4, true, &DECODE[..2]),
+        ("int4-weights", Format::Int4, false, &DECODE[..2]),
+        ("int4-repacked", Format::Int4, true, &DECODE[..2]),
+        ("fp8-weights", Format::Fp8, false, &DECODE),
+    ] {
+        cases.extend(shapes.iter().map(|&sizes| gemm(set, Gemm { repacked, ..dual(sizes, format) })));
+    }
+    cases.extend([16, 512, 4096].map(|m| gemm("fp8-fp8", both([m, 14336, 4096], Format::Fp8))));
+    for (set, format, repacked) in
+        [("fp8-projections", Format::Fp8, false), ("nvfp4-projections", Format::Nvfp4, true)]
+    {
+        cases.extend(
+            LINEAR.map(|[n, k]| gemm(set, Gemm { repacked, ..Gemm::new(GemmOp::Linear, [1, n, k], format) })),
+        );
+    }
+    cases
+}
+
+fn mixtures() -> Vec<Case> {
+    let grouped = |[experts, _, n, k]: [usize; 4], m| {
+        let offsets = Some(Random::new(0).routing(m, experts));
+        gemm("grouped", Gemm { offsets, ..dual([m, n, k], Format::Bf16) })
+    };
+    let block = |set, [experts, top, n, k]: [usize; 4], tokens, format| {
+        let (choices, repacked) = (Random::new(0).choices(tokens, experts, top), format == Format::Mxfp4);
+        let problem = Problem::Experts(Experts { experts, n, k, format, repacked, choices });
+        let format =
+            if format == Format::Bf16 { String::new() } else { format!(" {format:?}").to_uppercase() };
+        Case { set, shape: format!("E{experts} T{tokens}x{top} N{n} K{k}{format}"), problem, baseline: None }
+    };
+    let shapes = [(MIXTRAL, 256), (MIXTRAL, 8192), (QWEN3_MOE, 256), (QWEN3_MOE, 8192)];
+    let steps = [(QWEN3_MOE, Format::Bf16), (QWEN3_MOE, Format::Fp8), (GPT_OSS, Format::Mxfp4)];
+    let mut cases = Vec::from(shapes.map(|(sizes, rows)| grouped(sizes, rows)));
+    cases.extend(shapes.map(|(sizes, rows)| block("experts-block", sizes, rows / sizes[1], Format::Bf16)));
+    cases.extend(steps.map(|(sizes, format)| block("experts-step", sizes, 1, format)));
+    cases
+}
+
+fn attentions() -> Vec<Case> {
+    let (mut cases, prefill, decode) = (Vec::new(), Attention::prefill, Attention::decode);
     for (set, shapes) in [("attention-short", &SHORT[..]), ("attention-prefill", &LONG)] {
         cases.extend(
             shapes.iter().flat_map(|&it| [false, true].map(|causal| attention(set, prefill(it, causal)))),
         );
     }
-    let caches = CACHES.map(|[batch, keys]| decode([batch, 32, 8, keys, 128]));
-    cases.extend(caches.iter().map(|it| attention("attention-decode", it.clone())));
-
-    let in_pages = |set, dense: Attention| {
-        let paged = Attention { paged: Some(vec![dense.keys; dense.batch]), ..dense.clone() };
-        attention(set, paged).against("contiguous", dense)
-    };
-    cases.extend(caches.map(|dense| in_pages("paged-decode", dense)));
-    cases.extend([LONG[0], LONG[1], LONG[3]].map(|sizes| in_pages("paged-prefill", prefill(sizes, true))));
-
-    let of_lengths = |lengths: Vec<usize>| {
-        let dense = decode([lengths.len(), 32, 8, lengths[0], 128]);
-        Attention { paged: Some(lengths), ..dense }
-    };
-    let uneven = of_lengths([&[65536][..], &[512; 63]].concat());
-    let even = of_lengths(vec![(65536 + 63 * 512) / 64; 64]);
-    let shape = "B1x65536+63x512 H32/8 D128".to_owned();
-    cases.push(Case { shape, ..attention("uneven-decode", uneven).against("even", even) });
+    cases
+        .extend(CACHES.map(|[batch, keys]| attention("attention-decode", decode([batch, 32, 8, keys, 128]))));
+    cases.extend(SERVED.map(|[batch, q_heads, kv_heads, queries, keys]| {
+        let whole = prefill([batch, q_heads, kv_heads, keys, 128], queries > 1);
+        attention("attention-server", Attention { queries, ..whole })
+    }));
 
     // A window's cost should be that of as many keys without one.
     let windowed = |whole| attention("window", Attention { window: Some(1023), causal: true, ..whole });
     cases
         .push(windowed(decode([16, 32, 8, 32768, 128])).against("1024 keys", decode([16, 32, 8, 1024, 128])));
     cases.push(windowed(prefill(LONG[2], true)).against("1024 keys", prefill(LONG[0], false)));
+    cases
+}
 
-    for (set, batch, queries, keys) in
-        [("model-batch-1", 1, 1, 1024), ("model-batch-32", 32, 1, 1024), ("model-prefill", 1, 2048, 2048)]
+/// Attention on paged caches.
+fn caches() -> Vec<Case> {
+    let decode = |[batch, keys]: [usize; 2]| Attention::decode([batch, 32, 8, keys, 128]);
+    let in_pages = |set, dense: Attention| attention(set, dense.in_pages()).against("contiguous", dense);
+    let mut cases = Vec::from(CACHES.map(|sizes| in_pages("paged-decode", decode(sizes))));
+    cases.extend(
+        [LONG[0], LONG[1], LONG[3]].map(|sizes| in_pages("paged-prefill", Attention::prefill(sizes, true))),
+    );
+
+    let lengths = [&[65536][..], &[512; 63]].concat();
+    let uneven = Attention { paged: Some(lengths), ..decode([64, 65536]) };
+    let even = decode([64, (65536 + 63 * 512) / 64]).in_pages();
+    let shape = "B1x65536+63x512 H32/8 D128".to_owned();
+    cases.push(Case { shape, ..attention("uneven-decode", uneven).against("even", even) });
+    cases
+}
+
+fn models() -> Vec<Case> {
+    let pass = |set, (name, model), [batch, queries, keys]: [usize; 3], format| {
+        let shape = format!("{name} B{batch} {}{keys}", if queries == 1 { "Sk" } else { "S" });
+        Case {
+            set,
+            shape,
+            problem: Problem::Model(Pass { model, batch, queries, keys, format }),
+            baseline: None,
+        }
+    };
+    let (mut cases, models, step) =
+        (Vec::new(), [("Llama-1B", LLAMA_1B), ("Llama-8B", LLAMA_8B)], [1, 1, 1024]);
+    for (set, sizes) in
+        [("model-batch-1", step), ("model-batch-32", [32, 1, 1024]), ("model-prefill", [1, 2048, 2048])]
     {
-        cases.extend([("Llama-1B", LLAMA_1B), ("Llama-8B", LLAMA_8B)].map(|(name, model)| {
-            let shape = format!("{name} B{batch} {}{keys}", if queries == 1 { "Sk" } else { "S" });
-            Case { set, shape, problem: Problem::Model(Pass { model, batch, queries, keys }), baseline: None }
-        }));
+        cases.extend(models.map(|model| pass(set, model, sizes, Format::Bf16)));
     }
+    cases.extend([("model-fp8", Format::Fp8), ("model-nvfp4", Format::Nvfp4)].map(|(set, format)| {
+        let baseline = Some(("bf16", pass(set, models[1], step, Format::Bf16).problem));
+        Case { baseline, ..pass(set, models[1], step, format) }
+    }));
     cases
 }
 
-/// The MLP's width and the hidden size of published models.
-const MLPS: [[usize; 2]; 14] = [
-    [4864, 896],
-    [8960, 1536],
-    [5632, 2048],
-    [9216, 2304],
-    [9728, 2560],
-    [2880, 2880],
-    [8192, 3072],
-    [18944, 3584],
-    [11008, 4096],
-    [12288, 4096],
-    [13824, 5120],
-    [27648, 5120],
-    [2048, 7168],
-    [28672, 8192],
-];
-/// Their query heads, key heads and head size.
-const HEADS: [[usize; 3]; 12] = [
-    [14, 2, 64],
-    [32, 4, 64],
-    [64, 8, 64],
-    [32, 32, 80],
-    [32, 32, 96],
-    [12, 2, 128],
-    [24, 8, 128],
-    [28, 4, 128],
-    [32, 32, 128],
-    [40, 8, 128],
-    [64, 8, 128],
-    [16, 8, 256],
-];
-
-/// Shapes that nobody tuned for. Each range of sizes is drawn from, so that seeds are comparable.
-pub fn sweep(seed: u64) -> Vec<Case> {
-    let mut random = Random::new(seed);
-    let mut cases = Vec::new();
-    for (set, quantised, draws, ranges) in [
-        ("sweep-gemm", Quantised::None, 3, &[(1, 64), (65, 512), (513, 2048), (2049, 6000)][..]),
-        ("sweep-nvfp4-weights", Quantised::Weights, 2, &[(1, 16), (17, 128)]),
-    ] {
-        for &(low, high) in ranges.iter().flat_map(|range| std::iter::repeat_n(range, draws)) {
-            let [n, k] = random.one_of(&MLPS);
-            cases.push(gemm(set, [random.between(low, high), n, k], quantised, None));
-        }
-    }
-    for (low, high) in [(100, 700), (700, 3000), (3000, 9000)] {
-        for causal in [false, true, true] {
-            let ([q_heads, kv_heads, size], length) = (random.one_of(&HEADS), random.between(low, high));
-            let batch = random.between(1, (12000 / length).min(16));
-            cases.push(attention(
-                "sweep-attention",
-                prefill([batch, q_heads, kv_heads, length, size], causal),
-            ));
-        }
-    }
-    for (low, high) in [(1, 3), (4, 24), (25, 128)] {
-        for _ in 0..2 {
-            let ([q_heads, kv_heads, size], batch) = (random.one_of(&HEADS), random.between(low, high));
-            // At most 2 GiB of keys and values.
-            let keys = random.between(300, ((1 << 29) / (batch * kv_heads * size)).min(100_000));
-            cases.push(attention("sweep-attention", decode([batch, q_heads, kv_heads, keys, size])));
-        }
-    }
-    cases
+pub fn gemm(set: &'static str, it: Gemm) -> Case {
+    let groups = it.offsets.as_ref().map_or(String::new(), |offsets| format!("G{} ", offsets.len() - 1));
+    let shape = format!("{groups}M{} N{} K{}", it.m, it.n, it.k);
+    Case { set, shape, problem: Problem::Gemm(it), baseline: None }
 }
 
-fn gemm(set: &'static str, [m, n, k]: [usize; 3], quantised: Quantised, offsets: Option<Vec<i32>>) -> Case {
-    let groups = offsets.as_ref().map_or(String::new(), |offsets| format!("G{} ", offsets.len() - 1));
-    let problem = Problem::Gemm(Gemm { op: GemmOp::DualGemm, m, n, k, quantised, offsets });
-    Case { set, shape: format!("{groups}M{m} N{n} K{k}"), problem, baseline: None }
-}
-
-fn linear([m, n, k]: [usize; 3]) -> Case {
-    let problem = Gemm { op: GemmOp::Linear, m, n, k, quantised: Quantised::None, offsets: None };
-    Case { problem: Problem::Gemm(problem), ..gemm("linear", [m, n, k], Quantised::None, None) }
-}
-
-fn attention(set: &'static str, it: Attention) -> Case {
+pub fn attention(set: &'static str, it: Attention) -> Case {
     let mask = match (it.window, it.causal, it.queries) {
         (Some(left), ..) => format!(" last {}", left + 1),
         (None, true, _) => " causal".to_owned(),
         (None, false, 1) => String::new(),
         (None, false, _) => " full".to_owned(),
     };
-    let length = if it.queries == 1 { "Sk" } else { "S" };
+    let lengths = match it.queries {
+        1 => format!("Sk{}", it.keys),
+        queries if queries == it.keys => format!("S{queries}"),
+        queries => format!("Sq{queries} Sk{}", it.keys),
+    };
+    let v_size = if it.v_head_size == it.head_size { String::new() } else { format!("/{}", it.v_head_size) };
     let shape =
-        format!("B{} H{}/{} {length}{} D{}{mask}", it.batch, it.q_heads, it.kv_heads, it.keys, it.head_size);
+        format!("B{} H{}/{} {lengths} D{}{v_size}{mask}", it.batch, it.q_heads, it.kv_heads, it.head_size);
     Case { set, shape, problem: Problem::Attention(it), baseline: None }
-}
-
-fn prefill([batch, q_heads, kv_heads, keys, head_size]: [usize; 5], causal: bool) -> Attention {
-    Attention { batch, queries: keys, keys, q_heads, kv_heads, head_size, causal, window: None, paged: None }
-}
-
-fn decode(sizes: [usize; 5]) -> Attention {
-    Attention { queries: 1, ..prefill(sizes, false) }
 }
 
 #[cfg(test)]
@@ -234,7 +263,8 @@ mod tests {
     fn a_problem_names_its_operation() {
         for (filter, op) in [
             ("decode M1 N", "dual-gemm"),
-            ("M1 N6144", "linear"),
+            ("linear M1 N6144", "linear"),
+            ("E8 T128", "experts"),
             ("uneven", "attention"),
             ("8B B32", "model"),
         ] {
@@ -260,17 +290,17 @@ mod tests {
     }
 
     #[test]
+    fn each_case_has_a_name_of_its_own() {
+        let cases = fixed();
+        let names = std::collections::BTreeSet::from_iter(cases.iter().map(|case| (case.set, &case.shape)));
+        assert_eq!(names.len(), cases.len());
+    }
+
+    #[test]
     fn every_row_is_routed_and_unevenly() {
         let Problem::Gemm(Gemm { offsets: Some(offsets), .. }) = only("G8 M8192").problem else { panic!() };
         let sizes: Vec<i32> = offsets.windows(2).map(|pair| pair[1] - pair[0]).collect();
         assert_eq!((offsets[0], sizes.len(), offsets[8]), (0, 8, 8192));
         assert!(2 * sizes.iter().min().unwrap() < *sizes.iter().max().unwrap());
-    }
-
-    #[test]
-    fn a_seed_names_a_sweep_that_fits_a_small_gpu() {
-        assert_eq!(sweep(7), sweep(7));
-        assert_ne!(sweep(7), sweep(8));
-        assert!((0..20).flat_map(sweep).all(|case| (1.0..2.2e9).contains(&case.problem.bytes())));
     }
 }

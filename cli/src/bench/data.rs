@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use ferrofuse::reference::Expected;
-use ferrofuse::{Buffer, Element, Operation, Plan, Stream, View, ViewMut, bf16};
+use ferrofuse::reference::{Expected, e4m3};
+use ferrofuse::{Buffer, Element, Operation, Plan, Repacked, Stream, View, ViewMut, bf16};
 
-use super::problem::{Pass, Problem};
+use super::operand::Stored;
+use super::problem::{Format, Pass, Problem};
 use crate::failure::{Failure, Result};
 use crate::random::Random;
 
@@ -83,8 +84,15 @@ pub fn lay_out<const N: usize>(lengths: [usize; N]) -> [Range<usize>; N] {
 pub struct Inputs {
     /// Standard normal.
     pub values: Pool<bf16>,
+    /// Pairs of 4-bit codes.
     pub codes: Pool<u8>,
+    /// Standard normal, times 64.
+    pub fp8: Pool<u8>,
+    /// The scales of NVFP4, MXFP4, INT4 and FP8. Each brings its values' deviation near 1.
     pub scales: Pool<u8>,
+    pub exponents: Pool<u8>,
+    pub int4_scales: Pool<bf16>,
+    pub fp8_scales: Pool<f32>,
     /// Normal, with the deviation of 0.02 that a model's weights start from.
     pub weights: Pool<bf16>,
 }
@@ -93,9 +101,35 @@ pub struct Inputs {
 #[derive(Clone, Copy, Default)]
 pub struct Needs {
     pub values: usize,
-    pub nvfp4: usize,
+    pub four_bit: usize,
+    pub fp8: usize,
     pub weights: usize,
     pub output: usize,
+}
+
+impl Needs {
+    /// For a problem that reads these tensors, and writes `output` elements.
+    pub fn of(tensors: &[Stored], output: usize) -> Self {
+        let end = |formats: &[Format]| {
+            tensors.iter().filter(|it| formats.contains(&it.format)).map(Stored::end).max().unwrap_or(0)
+        };
+        Self {
+            values: end(&[Format::Bf16]),
+            four_bit: end(&[Format::Nvfp4, Format::Mxfp4, Format::Int4]),
+            fp8: end(&[Format::Fp8]),
+            weights: 0,
+            output,
+        }
+    }
+}
+
+/// What a call takes that is not in the pools.
+#[derive(Default)]
+pub struct Prepared {
+    /// Offsets, lengths or tables.
+    pub indices: Vec<Buffer<i32>>,
+    pub logits: Option<Buffer<f32>>,
+    pub repacked: Vec<Repacked>,
 }
 
 /// Some elements of a result, by their rising places in the output, and what they should be.
@@ -124,19 +158,18 @@ impl Action<'_> {
 pub trait Timed: Sync {
     fn needs(&self) -> Needs;
 
-    /// The offsets, lengths or tables that `call` takes.
-    fn indices(&self, stream: &Stream) -> Result<Vec<Buffer<i32>>>;
+    fn prepare(&self, stream: &Stream, inputs: &Inputs) -> Result<Prepared>;
 
-    fn call(
-        &self,
-        stream: &Stream,
-        data: &mut Data,
-        indices: &[Buffer<i32>],
-        action: Action<'_>,
-    ) -> Result<Plan>;
+    fn call(&self, stream: &Stream, data: &mut Data, prepared: &Prepared, action: Action<'_>)
+    -> Result<Plan>;
 
     /// One of a few samples of the result, spread evenly from its first row (0) to its last (1).
     fn probe(&self, inputs: &Inputs, place: f64) -> Result<Probe>;
+
+    /// The places of the samples that are checked.
+    fn probed_places(&self) -> &'static [f64] {
+        &[0.0, 0.29, 0.53, 0.77, 1.0]
+    }
 }
 
 /// How a problem is timed.
@@ -150,6 +183,7 @@ impl Problem {
         match self {
             Self::Gemm(problem) => Kind::Call(problem),
             Self::Attention(problem) => Kind::Call(problem),
+            Self::Experts(problem) => Kind::Call(problem),
             Self::Model(pass) => Kind::Model(pass),
         }
     }
@@ -177,11 +211,17 @@ impl Data {
     pub fn new<'a>(stream: &Stream, problems: impl Iterator<Item = &'a Problem>) -> Result<Self> {
         let needs: Vec<Needs> = problems.map(Problem::needs).collect();
         let most = |need: fn(&Needs) -> usize| needs.iter().map(need).max().unwrap_or(0);
-        let mut random = Random::new(0);
+        let (mut random, four_bit, fp8) = (Random::new(0), most(|it| it.four_bit), most(|it| it.fp8));
         let inputs = Inputs {
             values: Pool::new(stream, most(|it| it.values), || bf16::from_f32(random.normal()))?,
-            codes: Pool::new(stream, most(|it| it.nvfp4) / 2, || random.codes())?,
-            scales: Pool::new(stream, most(|it| it.nvfp4) / 16, || random.scale())?,
+            codes: Pool::new(stream, four_bit / 2, || random.codes())?,
+            scales: Pool::new(stream, four_bit / 16, || random.scale())?,
+            exponents: Pool::new(stream, four_bit / 32, || 124 + random.below(3) as u8)?,
+            int4_scales: Pool::new(stream, four_bit / 128, || {
+                bf16::from_f32(e4m3::value(random.scale()) / 2.0)
+            })?,
+            fp8: Pool::new(stream, fp8, || e4m3::code(64.0 * random.normal()))?,
+            fp8_scales: Pool::new(stream, fp8.div_ceil(16), || e4m3::value(random.scale()) / 32.0)?,
             weights: Pool::new(stream, most(|it| it.weights), || bf16::from_f32(0.02 * random.normal()))?,
         };
         Ok(Self { inputs, output: Buffer::uninit(stream.device(), &[most(|it| it.output)])? })
@@ -190,7 +230,7 @@ impl Data {
     pub fn probes(&self, problem: &dyn Timed) -> Result<Vec<Probe>> {
         std::thread::scope(|scope| {
             let probe = |place| scope.spawn(move || problem.probe(&self.inputs, place));
-            let threads = [0.0, 0.29, 0.53, 0.77, 1.0].map(probe);
+            let threads = Vec::from_iter(problem.probed_places().iter().copied().map(probe));
             threads.into_iter().map(|thread| thread.join().expect("a reference panicked")).collect()
         })
     }
@@ -223,36 +263,37 @@ pub fn shaped<'a>(output: &'a mut Buffer<bf16>, shape: &[usize]) -> Result<ViewM
 
 #[cfg(test)]
 mod tests {
-    use super::super::problem::{Attention, Gemm, GemmOp, Quantised};
+    use super::super::problem::{Attention, Experts, Gemm, GemmOp, Quantised};
     use super::*;
 
     /// The benchmark's own calls and samples, at sizes that the simulator can take.
     #[test]
     fn samples_pass_a_true_result_and_fail_a_missing_one() -> Result<()> {
-        let gemm =
-            |op, quantised, offsets| Problem::Gemm(Gemm { op, m: 20, n: 72, k: 128, quantised, offsets });
-        let attention = |queries, window: Option<usize>, paged| {
-            let (q_heads, kv_heads, causal) = (4, 2, window.is_some());
-            Problem::Attention(Attention {
-                batch: 2,
-                queries,
-                keys: 70,
-                q_heads,
-                kv_heads,
-                head_size: 64,
-                causal,
-                window,
-                paged,
-            })
-        };
-        let problems = [
-            gemm(GemmOp::DualGemm, Quantised::None, Some(vec![0, 0, 7, 7, 20])),
-            gemm(GemmOp::DualGemm, Quantised::Weights, None),
-            gemm(GemmOp::DualGemm, Quantised::All, None),
-            gemm(GemmOp::Linear, Quantised::None, None),
-            attention(70, Some(9), None),
-            attention(1, None, Some(vec![70, 19])),
+        let gemm = |format| Gemm::new(GemmOp::DualGemm, [20, 72, 128], format);
+        let gemms = [
+            Gemm { offsets: Some(vec![0, 0, 7, 7, 20]), ..gemm(Format::Bf16) },
+            Gemm { op: GemmOp::Linear, ..gemm(Format::Bf16) },
+            gemm(Format::Nvfp4),
+            Gemm { quantised: Quantised::All, ..gemm(Format::Nvfp4) },
+            Gemm { quantised: Quantised::All, n: 136, k: 256, ..gemm(Format::Fp8) },
+            gemm(Format::Mxfp4),
+            Gemm { repacked: true, ..gemm(Format::Int4) },
         ];
+        let prefill = Attention::prefill([2, 4, 2, 70, 64], true);
+        let decode = Attention { paged: Some(vec![70, 19]), ..Attention::decode([2, 4, 2, 70, 64]) };
+        let attentions =
+            [Attention { window: Some(9), ..prefill.clone() }, Attention { queries: 5, ..prefill }, decode];
+        let experts = [Format::Bf16, Format::Fp8].map(|format| Experts {
+            experts: 3,
+            n: 32,
+            k: 160,
+            format,
+            repacked: false,
+            choices: vec![vec![2, 0], vec![1, 2]],
+        });
+        let mut problems = Vec::from(gemms.map(Problem::Gemm));
+        problems.extend(attentions.map(Problem::Attention));
+        problems.extend(experts.map(Problem::Experts));
         let stream = crate::backend::simulator(None).stream()?;
         let mut data = Data::new(&stream, problems.iter())?;
         for problem in &problems {
@@ -260,10 +301,10 @@ mod tests {
             let probes = data.probes(timed)?;
             data.poison(&stream, timed)?;
             assert!(data.check(&stream, &probes).is_err(), "{problem:?}");
-            let indices = timed.indices(&stream)?;
-            let plan = timed.call(&stream, &mut data, &indices, Action::Plan)?;
+            let prepared = timed.prepare(&stream, &data.inputs)?;
+            let plan = timed.call(&stream, &mut data, &prepared, Action::Plan)?;
             let mut workspace = Buffer::uninit(stream.device(), &[plan.workspace_bytes()])?;
-            timed.call(&stream, &mut data, &indices, Action::Run(workspace.view_mut()))?;
+            timed.call(&stream, &mut data, &prepared, Action::Run(workspace.view_mut()))?;
             data.check(&stream, &probes)?;
         }
         Ok(())

@@ -8,7 +8,6 @@ use serde_json::json;
 
 use super::cases::Case;
 use super::protocol::{Entrant, Memory, Reply, Request};
-use super::timer::METHOD;
 use super::{Lineup, Variant};
 use crate::failure::{Failure, Result};
 use crate::text::{print_row, say};
@@ -86,7 +85,7 @@ pub fn run(lineup: &Lineup, as_json: bool) -> Result<()> {
     for (index, case) in lineup.cases.iter().enumerate() {
         let mut tallies: Vec<(Entrant, Tally)> =
             lineup.entrants(index).map(|it| (it, Tally::default())).collect();
-        for round in 0..METHOD.rounds {
+        for round in 0..lineup.method.rounds {
             let mut order: Vec<_> = tallies.iter_mut().filter(|(_, tally)| tally.is_running()).collect();
             if round % 2 == 1 {
                 order.reverse();

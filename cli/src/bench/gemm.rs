@@ -1,24 +1,22 @@
 //! A dual GEMM or a linear layer on the benchmark's data.
 
-use std::ops::Range;
+use ferrofuse::reference::{self, Pick};
+use ferrofuse::{Buffer, DualGemm, Linear, Plan, Stream};
 
-use ferrofuse::reference::{self, Pick, Values};
-use ferrofuse::{Buffer, DualGemm, Linear, Nvfp4, Operand, Plan, Stream};
-
-use super::data::{Action, Data, Inputs, Needs, Probe, Timed, along, lay_out, shaped};
-use super::problem::{Gemm, GemmOp, Quantised};
+use super::data::{Action, Data, Inputs, Needs, Prepared, Probe, Timed, along, shaped};
+use super::operand::Stored;
+use super::problem::{Gemm, GemmOp};
 use crate::failure::Result;
 
 const PROBED_COLUMNS: usize = 40;
 
 impl Gemm {
-    /// Where A, gate and up lie, counted in elements, and whether that is in the NVFP4 pools. A linear
-    /// layer has the gate's weights alone.
-    fn operands(&self) -> [(Range<usize>, bool); 3] {
-        let weights = self.groups() * self.n * self.k;
-        let [a, gate, up] = lay_out([self.m * self.k, weights, weights]);
-        let nvfp4_weights = self.quantised != Quantised::None;
-        [(a, self.quantised == Quantised::All), (gate, nvfp4_weights), (up, nvfp4_weights)]
+    /// A, gate and up. A linear layer has the gate's weights alone.
+    fn operands(&self) -> Vec<Stored> {
+        let groups = self.offsets.as_ref().map(|_| self.groups());
+        let a = Stored::activations(self.a_format(), [self.m, self.k]);
+        let gate = a.then_weights(self.format, groups, [self.n, self.k]);
+        [a, gate, gate.then_weights(self.format, groups, [self.n, self.k])][..=self.projections()].to_vec()
     }
 
     /// Brings the products to about unit variance, as trained weights do.
@@ -29,50 +27,36 @@ impl Gemm {
 
 impl Timed for Gemm {
     fn needs(&self) -> Needs {
-        let operands = &self.operands()[..=self.projections()];
-        let end = |nvfp4| operands.iter().rfind(|it| it.1 == nvfp4).map_or(0, |it| it.0.end);
-        Needs { values: end(false), nvfp4: end(true), output: self.m * self.n, ..Needs::default() }
+        Needs::of(&self.operands(), self.m * self.n)
     }
 
-    fn indices(&self, stream: &Stream) -> Result<Vec<Buffer<i32>>> {
-        self.offsets
-            .iter()
-            .map(|offsets| Ok(Buffer::from_slice(stream, offsets, &[offsets.len()])?))
-            .collect()
+    fn prepare(&self, stream: &Stream, inputs: &Inputs) -> Result<Prepared> {
+        let mut prepared = Stored::repack_if(self.repacked, &self.operands()[1..], stream, inputs)?;
+        if let Some(offsets) = &self.offsets {
+            prepared.indices.push(Buffer::from_slice(stream, offsets, &[offsets.len()])?);
+        }
+        Ok(prepared)
     }
 
     fn call(
         &self,
         stream: &Stream,
         data: &mut Data,
-        indices: &[Buffer<i32>],
+        prepared: &Prepared,
         action: Action<'_>,
     ) -> Result<Plan> {
-        let Inputs { values, codes, scales, .. } = &data.inputs;
-        let operand = |(place, nvfp4): (Range<usize>, bool), rows: &[usize]| -> Result<Operand<'_>> {
-            let shape = |per_byte: usize| [rows, &[self.k / per_byte]].concat();
-            if !nvfp4 {
-                return Ok(values.view(place.start, &shape(1))?.into());
-            }
-            Ok(Nvfp4::new(
-                codes.view(place.start / 2, &shape(2))?,
-                scales.view(place.start / 16, &shape(16))?,
-            )
-            .into())
-        };
-        let [a, gate, up] = self.operands();
-        let weights = &[self.groups(), self.n][usize::from(self.offsets.is_none())..];
+        let (operands, offsets) = (self.operands(), prepared.indices.iter());
+        let (a, weights) =
+            (operands[0].operand(&data.inputs)?, prepared.weights(&operands[1..], &data.inputs)?);
         let c = shaped(&mut data.output, &[self.m, self.n])?;
-        let (a, gate) = (operand(a, &[self.m])?, operand(gate, weights)?);
         match self.op {
             GemmOp::DualGemm => {
-                let call =
-                    DualGemm::new(a, gate, operand(up, weights)?, c).alphas(self.alpha(), self.alpha());
-                action.apply(stream, indices.iter().fold(call, DualGemm::group_offsets))
+                let call = DualGemm::new(a, weights[0], weights[1], c).alphas(self.alpha(), self.alpha());
+                action.apply(stream, offsets.fold(call, DualGemm::group_offsets))
             }
             GemmOp::Linear => {
-                let call = Linear::new(a, gate, c).alpha(self.alpha());
-                action.apply(stream, indices.iter().fold(call, Linear::group_offsets))
+                let call = Linear::new(a, weights[0], c).alpha(self.alpha());
+                action.apply(stream, offsets.fold(call, Linear::group_offsets))
             }
         }
     }
@@ -87,27 +71,15 @@ impl Timed for Gemm {
         let columns: Vec<usize> = [0].into_iter().chain(inner).chain([self.n - 1]).collect();
         let weight_rows: Vec<usize> = columns.iter().map(|column| group * self.n + column).collect();
 
-        let gather = |(place, nvfp4): (Range<usize>, bool), rows: &[usize]| {
-            let starts =
-                |per_byte: usize| rows.iter().map(move |row| (place.start + row * self.k) / per_byte);
-            match nvfp4 {
-                true => (
-                    Vec::new(),
-                    inputs.codes.gather(starts(2), self.k / 2),
-                    inputs.scales.gather(starts(16), self.k / 16),
-                ),
-                false => (inputs.values.gather(starts(1), self.k), Vec::new(), Vec::new()),
-            }
+        let rows = |(index, operand): (usize, Stored)| match index {
+            0 => operand.rows(inputs, &[row]),
+            _ => operand.rows(inputs, &weight_rows),
         };
-        let [a, gate, up] = self.operands();
-        let gathered = [gather(a, &[row]), gather(gate, &weight_rows), gather(up, &weight_rows)];
-        let [a, gate, up] = gathered.each_ref().map(|(values, codes, scales)| match codes.is_empty() {
-            true => Values::Bf16(values),
-            false => Values::Nvfp4 { codes, scales },
-        });
+        let rows = Vec::from_iter(self.operands().into_iter().enumerate().map(rows));
+        let (a, gate) = (rows[0].values()?, rows[1].values()?);
         let (alpha, sizes) = ([self.alpha()], [1, columns.len(), self.k]);
         let expected = match self.op {
-            GemmOp::DualGemm => reference::DualGemm::new(a, gate, up, sizes)
+            GemmOp::DualGemm => reference::DualGemm::new(a, gate, rows[2].values()?, sizes)
                 .alphas(&alpha, &alpha)
                 .evaluate(Pick::All, Pick::All),
             GemmOp::Linear => {

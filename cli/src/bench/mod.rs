@@ -4,16 +4,20 @@ mod attention;
 mod cases;
 mod data;
 mod driver;
+mod experts;
 mod gemm;
 mod model;
+mod operand;
 mod problem;
 mod protocol;
 mod server;
+mod sweep;
 mod timer;
 
 use cases::Case;
 use ferrofuse::Arch;
 use protocol::Entrant;
+use timer::Method;
 
 use crate::backend::ArchName;
 use crate::failure::{Result, refuse};
@@ -25,6 +29,9 @@ pub struct Arguments {
     /// Time model shapes drawn from this seed, in place of the fixed sets
     #[arg(long, value_name = "SEED")]
     sweep: Option<u64>,
+    /// Time each case after a second of steady load, as a server meets it, and not after a rest
+    #[arg(long)]
+    steady: bool,
     /// Print JSON lines: set, shape, kernel, micros
     #[arg(long)]
     json: bool,
@@ -58,11 +65,12 @@ impl Variant {
 struct Lineup {
     cases: Vec<Case>,
     variants: Vec<Variant>,
+    method: Method,
 }
 
 impl Lineup {
     fn new(arguments: &Arguments) -> Result<Self> {
-        let mut cases = arguments.sweep.map_or_else(cases::fixed, cases::sweep);
+        let mut cases = arguments.sweep.map_or_else(cases::fixed, sweep::cases);
         let mut sets: Vec<&str> = cases.iter().map(|case| case.set).collect();
         sets.dedup();
         let filter = arguments.filter.as_deref().unwrap_or_default();
@@ -74,7 +82,7 @@ impl Lineup {
         let variants = or_default(&arguments.arch)
             .into_iter()
             .flat_map(|arch| tunes.iter().map(move |tune| Variant { arch, tune: tune.clone() }));
-        Ok(Self { cases, variants: variants.collect() })
+        Ok(Self { cases, variants: variants.collect(), method: Method::new(arguments.steady) })
     }
 
     /// For each variant, the case's problem and then its baseline, if it has one.

@@ -5,7 +5,7 @@ use ferrofuse_model::{Config, Decoder, Model, Sampling};
 use serde_json::json;
 
 use super::data::{Inputs, Needs, POOL_TO_FILL_FROM};
-use super::problem::Pass;
+use super::problem::{Format, Pass};
 use super::protocol::Memory;
 use crate::failure::{Failure, Result};
 use crate::random::Random;
@@ -21,7 +21,7 @@ impl Pass {
 
     fn config(&self) -> Result<Config> {
         let model = &self.model;
-        let config = json!({
+        let mut config = json!({
             "model_type": "llama",
             "num_hidden_layers": model.layers,
             "hidden_size": model.width,
@@ -35,6 +35,17 @@ impl Pass {
             "rms_norm_eps": 1e-5,
             "rope_theta": 500_000.0,
         });
+        match self.format {
+            Format::Bf16 => {}
+            Format::Fp8 => {
+                config["quantization_config"] =
+                    json!({"quant_method": "fp8", "weight_block_size": [128, 128]});
+            }
+            Format::Nvfp4 => {
+                config["quantization_config"] = json!({"quant_method": "modelopt", "quant_algo": "NVFP4"});
+            }
+            Format::Mxfp4 | Format::Int4 => unreachable!("no set has such a model"),
+        }
         Ok(Config::from_json(&config.to_string())?)
     }
 
@@ -145,7 +156,13 @@ mod tests {
         let model =
             Llama { layers, width, mlp, q_heads: 4, kv_heads: 2, head_size, vocabulary: 100, tied: false };
         let stream = crate::backend::simulator(None).stream()?;
-        let passes = [(2, 1), (1, 20)].map(|(batch, queries)| Pass { model, batch, queries, keys: 20 });
+        let passes = [(2, 1), (1, 20)].map(|(batch, queries)| Pass {
+            model,
+            batch,
+            queries,
+            keys: 20,
+            format: Format::Bf16,
+        });
         let data = Data::new(&stream, [Problem::Model(passes[0].clone())].iter())?;
         for pass in passes {
             // SAFETY: this thread alone uses the graph's buffers, and there are no raw views.

@@ -10,10 +10,10 @@ use ferrofuse::{Buffer, Device, Graph, Kernel, Plan, Stream};
 use serde_json::{Value, json};
 
 use super::cases::Case;
-use super::data::{Action, Data, Kind, Probe, Timed};
+use super::data::{Action, Data, Kind, Prepared, Probe, Timed};
 use super::problem::{Pass, Problem};
 use super::protocol::{Entrant, Reply, Request};
-use super::timer::{self, METHOD, Timer};
+use super::timer::{self, Timer};
 use super::{Lineup, Variant};
 use crate::failure::{Failure, Result, refuse};
 use crate::{backend, precompile};
@@ -21,7 +21,7 @@ use crate::{backend, precompile};
 pub fn serve(lineup: &Lineup) -> Result<()> {
     let labels: Vec<String> = lineup.variants.iter().map(|variant| variant.label()).collect();
     let cases: Vec<Value> = lineup.cases.iter().map(describe).collect();
-    writeln!(io::stdout(), "{}", json!({"method": METHOD, "variants": labels, "cases": cases}))?;
+    writeln!(io::stdout(), "{}", json!({"method": lineup.method, "variants": labels, "cases": cases}))?;
 
     let mut server = Server::new(lineup);
     for line in io::stdin().lines() {
@@ -117,7 +117,7 @@ impl<'a> Server<'a> {
         let problems = lineup.cases.iter().flat_map(|case| {
             std::iter::once(&case.problem).chain(case.baseline.iter().map(|(_, problem)| problem))
         });
-        let (data, timer) = (Data::new(&streams[0], problems)?, Timer::new(&streams[0])?);
+        let (data, timer) = (Data::new(&streams[0], problems)?, Timer::new(&streams[0], lineup.method)?);
         let (graphs, probes, cross_checked) = Default::default();
         Ok(Self { lineup, streams, data, timer, graphs, probes, cross_checked })
     }
@@ -158,20 +158,20 @@ impl<'a> Server<'a> {
     }
 
     /// Also leaves the entrant's tuning in force.
-    fn plan(&mut self, entrant: Entrant, problem: &dyn Timed) -> Result<(Plan, Vec<Buffer<i32>>)> {
+    fn plan(&mut self, entrant: Entrant, problem: &dyn Timed) -> Result<(Plan, Prepared)> {
         self.tune(entrant);
         let stream = &self.streams[entrant.variant];
-        let indices = problem.indices(stream)?;
-        Ok((problem.call(stream, &mut self.data, &indices, Action::Plan)?, indices))
+        let prepared = problem.prepare(stream, &self.data.inputs)?;
+        Ok((problem.call(stream, &mut self.data, &prepared, Action::Plan)?, prepared))
     }
 
     fn prepare(&mut self, entrant: Entrant, problem: &dyn Timed) -> Result<(Graph, String)> {
-        let (plan, indices) = self.plan(entrant, problem)?;
+        let (plan, prepared) = self.plan(entrant, problem)?;
         let stream = &self.streams[entrant.variant];
         plan.kernels().try_for_each(|kernel| ferrofuse::testing::load(stream.device(), kernel))?;
         let mut workspace = Buffer::uninit(stream.device(), &[plan.workspace_bytes()])?;
         let run =
-            || problem.call(stream, &mut self.data, &indices, Action::Run(workspace.view_mut())).map(drop);
+            || problem.call(stream, &mut self.data, &prepared, Action::Run(workspace.view_mut())).map(drop);
         let kernel = summary(&plan);
         let graph = watched(&kernel, 1, || timer::capture(stream, run));
         Ok((graph.map_err(|why| Failure::Other(format!("{kernel}: {why}")))?, kernel))
