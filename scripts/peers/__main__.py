@@ -1,6 +1,6 @@
-"""Times ferrofuse against PyTorch, or against another build of itself, on one GPU in one run.
+"""Times ferrofuse against PyTorch and other libraries, or against another build of itself, on one GPU in one run.
 
-Arguments other than those below go to `ferrofuse bench`: FILTER, --sweep SEED, --arch ARCH (repeatable).
+Arguments other than those below go to `ferrofuse bench`: FILTER, --sweep SEED, --steady, --arch ARCH (repeatable).
 """
 
 from __future__ import annotations
@@ -13,13 +13,15 @@ import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Iterable
-from functools import partial
 from pathlib import Path
+from typing import Any
 
-from contest import Rivals, baselines, contest, describe, other_build
+from contest import Rivals, baselines, contest, describe, other_build, peer_of
 from ours import BurstError, Case, Server
+from quack_tiles import QUACK_TILES
 from results import Results
 from tables import terminal_report
 
@@ -40,39 +42,62 @@ def _find_cli() -> str | None:
     return next((str(place) for place in places if place.is_file()), shutil.which("ferrofuse"))
 
 
-def _compile_elsewhere(cases: list[Case]) -> list[subprocess.Popen[bytes]]:
-    """Starts processes that share out the cases' compiled functions, and leave them in Inductor's cache."""
-    gates = {
-        (it.problem["m"], it.problem["n"]): it.problem for it in cases if it.problem["op"] == "dual-gemm"
-    }
-    models = [it.problem for it in cases if it.problem["op"] == "model"]
-    count = min(len(models) + (len(gates) + 1) // 2, max((os.cpu_count() or 1) // 2, 1))
-    shares = [json.dumps([*models, *gates.values()][first::count]) for first in range(count)]
-    return [subprocess.Popen([sys.executable, str(HERE / "theirs.py"), share]) for share in shares]
+def _compile_jobs(cases: list[Case], without: list[str]) -> list[tuple[dict[str, Any], str]]:
+    """A problem and an entrant's name for each thing that has to be compiled, the slowest first."""
+    slow: dict[object, tuple[dict[str, Any], str]] = {}
+    gates = {}
+    for case in cases:
+        problem, op = case.problem, case.problem["op"]
+        if op == "experts" or (op == "model" and not case.baseline):
+            slow[case.name] = (problem, "inductor")
+        elif op == "attention" and not (case.baseline or problem["paged"]):
+            sizes = (problem["head_size"], problem["q_heads"] // problem["kv_heads"], problem["causal"])
+            slow[sizes, min(problem["queries"], 1024)] = (problem, "flash4")
+        elif op == "dual-gemm":
+            gates[problem["m"], problem["n"]] = (problem, "inductor")
+            if problem["format"] == "bf16" and not problem["offsets"]:
+                slow |= {tile: (problem, f"quack:{tile}") for tile in QUACK_TILES}
+    return [job for job in [*slow.values(), *gates.values()] if peer_of(job[1]) not in without]
 
 
-def _against_pytorch(server: Server, command: str) -> Setup:
+def _compile_elsewhere(cases: list[Case], without: list[str]) -> list[subprocess.Popen[bytes]]:
+    """Starts processes that share out the peers' compilation, and leave the results in their caches on disk."""
+    jobs = _compile_jobs(cases, without)
+    count = min(len(jobs), max((os.cpu_count() or 1) * 3 // 4, 1))
+    compilers = []
+    for first in range(count):
+        with tempfile.TemporaryFile("w+") as share:
+            json.dump(jobs[first::count], share)
+            share.seek(0)
+            compilers.append(subprocess.Popen([sys.executable, str(HERE / "theirs.py")], stdin=share))
+    return compilers
+
+
+def _against_peers(server: Server, without: list[str], command: str) -> Setup:
     # The compiled functions are small: a pool of compiler processes would only slow the start.
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    os.environ.setdefault("FLASH_ATTENTION_CUTE_DSL_CACHE_ENABLED", "1")
     server.begin_setup()
-    compilers = _compile_elsewhere(server.cases)
+    compilers = _compile_elsewhere(server.cases, without)
 
     # PyTorch takes seconds to import, so the other processes are started first.
+    import optional
     import theirs
     from timing import Timer
 
     timer = Timer(server.method)
     _note("PyTorch is up")
-    # Whatever fails while warming up fails again in its case, and is reported there.
+    # This loads the peers and Inductor, and has cuDNN make its plans, while the other processes work. Whatever fails
+    # here fails again in its case, and is reported there.
     for case in server.cases:
-        if case.problem["op"] == "attention" and not case.baseline:
+        if make := theirs.makers(case.problem, without).get("cudnn"):
             with contextlib.suppress(Exception):
-                for peer in theirs.peers(case.problem).values():
-                    peer.run()
-    if compilers:
-        # This loads the compiler itself, while the other processes work.
+                make().run()
+    if any(case.problem["op"] != "attention" for case in server.cases):
         with contextlib.suppress(Exception):
-            theirs.compile_for({"op": "dual-gemm", "m": 8, "n": 64})
+            theirs.compile_for({"op": "dual-gemm", "m": 8, "n": 64}, "inductor")
+    for peer, why in optional.missing.items():
+        _note(f"{peer} cannot be loaded, and is left out: {why}")
     gpu = server.finish_setup()
     for compiler in compilers:
         compiler.wait()
@@ -86,11 +111,14 @@ def _against_pytorch(server: Server, command: str) -> Setup:
 
     def rivals(index: int) -> Rivals:
         case = server.cases[index]
+        makers = theirs.makers(case.problem, without)
+        peers = {name: timer.entrant(make, case.launches) for name, make in makers.items()}
         if case.baseline:
-            return baselines(server, index, case.baseline)
-        return [timer.entrants(partial(theirs.peers, case.problem), case.launches)] * len(server.variants)
+            return [own | peers for own in baselines(server, index, case.baseline)]
+        return [peers] * len(server.variants)
 
-    return Results(gpu, theirs.versions(), command, tflops, tbps), range(len(server.cases)), rivals
+    results = Results(gpu, theirs.versions(), command, tflops, tbps, missing=optional.missing)
+    return results, range(len(server.cases)), rivals
 
 
 def _against_build(server: Server, other: Server, command: str) -> Setup:
@@ -113,7 +141,7 @@ def _measure(server: Server, setup: Setup, rounds: int, path: Path | None) -> Re
         rows = contest(server, index, rivals(index), rounds)
         results.rows += rows
         ratios = " ".join(
-            f"{ratio:.3f}x" if (ratio := row.ratio()) else f"failed: {row.errors}" for row in rows
+            f"{ratio:.3f}x {row.fastest}" if (ratio := row.ratio()) else f"failed: {row.errors}" for row in rows
         )
         _note(f"{server.cases[index].name}: {ratios}")
         if path:
@@ -126,9 +154,10 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="peers", description=__doc__, allow_abbrev=False)
     parser.add_argument("--program", default=_find_cli(), help="the ferrofuse CLI")
     parser.add_argument(
-        "--against", metavar="PATH", help="another build of the CLI, to time in PyTorch's place"
+        "--against", metavar="PATH", help="another build of the CLI, to time in the peers' place"
     )
     parser.add_argument("--out", type=Path, help="write the results here as JSON, after every case")
+    parser.add_argument("--without", default="", metavar="PEERS", help="comma-separated peers to leave out")
     parser.add_argument("--rounds", type=int, help="bursts per case and side (default: as `bench`)")
     parser.add_argument(
         "--tune", action="append", default=[], help="as `bench`; not given to the other build"
@@ -141,7 +170,8 @@ def main() -> int:
     os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(1 << 32))
 
     tunings = [f"--tune={tune}" for tune in arguments.tune]
-    options = [f"--{name}={value}" for name in ("against", "rounds") if (value := getattr(arguments, name))]
+    names = ("against", "without", "rounds")
+    options = [f"--{name}={value}" for name in names if (value := getattr(arguments, name))]
     command = shlex.join(["python3", "scripts/peers", *forwarded, *tunings, *options])
     try:
         with contextlib.ExitStack() as servers:
@@ -150,7 +180,7 @@ def main() -> int:
                 other = servers.enter_context(contextlib.closing(Server(arguments.against, forwarded)))
                 setup = _against_build(server, other, command)
             else:
-                setup = _against_pytorch(server, command)
+                setup = _against_peers(server, arguments.without.split(","), command)
             results = _measure(server, setup, arguments.rounds or server.method.rounds, arguments.out)
     except (BurstError, ImportError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)

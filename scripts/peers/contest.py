@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import statistics
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -14,6 +15,11 @@ from results import Row
 def describe(error: Exception) -> str:
     """An exception in one line."""
     return (str(error).strip().splitlines() or [type(error).__name__])[0][:300]
+
+
+def peer_of(entrant: str) -> str:
+    """A peer may enter in several configurations, as `quack:TILE`. The fastest of them counts."""
+    return entrant.partition(":")[0]
 
 
 @dataclass
@@ -42,7 +48,7 @@ Rivals = list[dict[str, Entrant]]
 
 
 def baselines(server: Server, index: int, name: str) -> Rivals:
-    """The plainer problem of ours that stands in for a peer."""
+    """The plainer problem of ours that a case is compared with."""
     variants = range(len(server.variants))
     return [{name: Entrant(partial(server.burst, index, variant, True))} for variant in variants]
 
@@ -73,7 +79,9 @@ def contest(server: Server, index: int, rivals: Rivals, rounds: int) -> list[Row
         if entrant.bursts:
             row.kernel, row.memory = entrant.bursts[0].kernel, entrant.bursts[0].memory
         row.micros = None if entrant.error else entrant.median()
-        row.peers = {name: it.median() for name, it in its_rivals.items() if not it.error}
+        for name, rival in its_rivals.items():
+            if not rival.error:
+                row.peers[peer_of(name)] = min(rival.median(), row.peers.get(peer_of(name), math.inf))
         row.errors = {name: it.error for name, it in {"ours": entrant, **its_rivals}.items() if it.error}
         rows.append(row)
     return rows

@@ -21,6 +21,7 @@ class Method:
     flush_bytes: int
     lead_in: int
     warm_ups: int
+    load_ms: int = 0
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ class Case:
     flops: float
     bytes: float
     launches: int
-    # Set where PyTorch has no peer: the name of the plainer problem of ours that stands in.
+    # The name of a plainer problem of ours that it is compared with, besides any peers.
     baseline: str | None
 
     @property

@@ -31,7 +31,7 @@ def chart(results: Results) -> str:
     bars = []
     for summary, rows in zip(results.summaries(), results.groups().values(), strict=False):
         y += LINE + LINE // 2
-        mean = f": {summary.mean:.2f}x" if summary.mean else ""
+        mean = f": {summary.mean:.2f}x {', '.join(summary.peers)}" if summary.mean else ""
         bars.append(_text(12, y, summary.name + mean, weight="bold"))
         for row in rows:
             y += LINE

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import statistics
+from collections import Counter
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -54,6 +55,8 @@ class Summary:
     name: str
     cases: int
     ratios: list[float]
+    # The peers that those are against, the most frequent first.
+    peers: list[str]
 
     @property
     def mean(self) -> float | None:
@@ -77,6 +80,8 @@ class Results:
     peak_tflops: float | None
     peak_tbps: float | None
     rows: list[Row] = field(default_factory=list)
+    # The peers that could not be loaded, each with the reason.
+    missing: dict[str, str] = field(default_factory=dict)
 
     def save(self, path: Path) -> None:
         """Writes the run as JSON."""
@@ -102,10 +107,13 @@ class Results:
             for prefix, name in UNIONS.items():
                 if row.set.startswith(prefix):
                     groups.setdefault(row.group.replace(row.set, name), []).append(row)
-        return [
-            Summary(name, len(rows), [ratio for row in rows if (ratio := row.ratio(peer))])
-            for name, rows in groups.items()
-        ]
+
+        def summary(name: str, rows: list[Row]) -> Summary:
+            ratios = [ratio for row in rows if (ratio := row.ratio(peer))]
+            wins = Counter(peer or row.fastest or "" for row in rows if row.ratio(peer))
+            return Summary(name, len(rows), ratios, [winner for winner, _ in wins.most_common()])
+
+        return [summary(name, rows) for name, rows in groups.items()]
 
     def rate(self, row: Row) -> tuple[str, float] | None:
         """A row's rate in the unit that limits it, and its share of the GPU's measured limit."""

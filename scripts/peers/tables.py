@@ -6,7 +6,7 @@ from results import Results, Row
 
 Table = list[list[str]]
 
-CASE_HEADER = ["shape", "ours, us", "peer, us", "peer", "ratio", "rate", "of limit", "vs flash", "memory"]
+CASE_HEADER = ["shape", "ours, us", "peer, us", "peer", "ratio", "rate", "of limit", "other peers", "memory"]
 
 
 def _number(value: float | None, form: str) -> str:
@@ -20,6 +20,7 @@ def _times(ratio: float | None) -> str:
 def case_cells(results: Results, row: Row) -> list[str]:
     """One case under `CASE_HEADER`."""
     rate, share = results.rate(row) or ("-", None)
+    others = sorted(row.peers, key=row.peers.__getitem__)[1:]
     return [
         row.shape,
         _number(row.micros, "{:.1f}"),
@@ -28,18 +29,21 @@ def case_cells(results: Results, row: Row) -> list[str]:
         _times(row.ratio()),
         rate,
         _number(share, "{:.0%}"),
-        _times(row.ratio("flash")),
+        ", ".join(f"{peer} {_times(row.ratio(peer))}" for peer in others) or "-",
         _number(row.memory_ratio, "{:.1%}"),
     ]
 
 
 def summary_table(results: Results) -> Table:
-    """Each set's geometric mean and lowest ratio."""
-    table = [["set", "cases", "geometric mean", "lowest", "mean vs flash", "lowest vs flash"]]
-    for best, flash in zip(results.summaries(), results.summaries("flash"), strict=True):
+    """Each set's geometric mean and lowest ratio: against each case's fastest peer, then against each peer."""
+    names = sorted({peer for row in results.rows for peer in row.peers})
+    table = [["set", "cases", "geometric mean", "lowest", "strongest peer", "mean (lowest) against each"]]
+    for best, *each in zip(results.summaries(), *map(results.summaries, names), strict=True):
         timed = len(best.ratios)
         cases = str(timed) if timed == best.cases else f"{timed} of {best.cases}"
-        table.append([best.name, cases, *map(_times, (best.mean, best.worst, flash.mean, flash.worst))])
+        apart = [f"{it.peers[0]} {_times(it.mean)} ({_times(it.worst)})" for it in each if it.ratios]
+        against = [", ".join(best.peers) or "-", ", ".join(apart) if len(apart) > 1 else "-"]
+        table.append([best.name, cases, _times(best.mean), _times(best.worst), *against])
     return table
 
 
@@ -70,7 +74,7 @@ def markdown(table: Table) -> str:
 
 
 def _failures(results: Results) -> list[str]:
-    return [
+    return [f"NOT RUN {peer}: {why}" for peer, why in results.missing.items()] + [
         f"FAILED {row.group} {row.shape}: {who}: {why}"
         for row in results.rows
         for who, why in row.errors.items()

@@ -17,7 +17,7 @@ def example() -> Results:
         Row("attention", "S<1>", "sm80", 1e6, 1e6, "k", 10.0, {"cudnn": 5.0, "flash": 20.0}),
         Row("attention", "S2", "sm80", 1e6, 1e6, "", None, {"cudnn": 5.0}, {"ours": "wrong result"}),
     ]
-    return Results("NVIDIA H100", "PyTorch", "peers", 800.0, 4.0, rows)
+    return Results("NVIDIA H100", "PyTorch", "peers", 800.0, 4.0, rows, {"quack": "No module named 'quack'"})
 
 
 class ResultsTest(unittest.TestCase):
@@ -26,6 +26,11 @@ class ResultsTest(unittest.TestCase):
         self.assertEqual(summaries["gemm, all"], (2, 2.0, 1.0))
         self.assertEqual(summaries["attention [sm80]"], (2, 0.5, 0.5))
         self.assertEqual([it.worst for it in example().summaries("flash")], [None, None, 2.0, None])
+
+    def test_a_set_names_its_strongest_peer_and_the_run_those_it_lacks(self) -> None:
+        report = markdown_report(example())
+        self.assertIn("| 0.500x | cudnn | cudnn 0.500x (0.500x), flash 2.000x (2.000x) |", report)
+        self.assertIn("NOT RUN quack: No module named 'quack'", report)
 
     def test_a_rate_is_in_the_unit_that_limits_it(self) -> None:
         results = example()

@@ -1,6 +1,6 @@
-"""The peers: cuBLAS, with a compiled gate where there is one; SDPA on cuDNN and on flash; and a decoder.
+"""The peers of each kind of problem.
 
-Run by itself with a JSON list of problems, it compiles their functions into Inductor's cache and ends.
+Run by itself with a JSON list of jobs, it compiles those peers into their caches on disk, and ends.
 """
 
 from __future__ import annotations
@@ -13,74 +13,45 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.nn.functional as F
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from decoder import Decoder, compiled_swiglu, swiglu
-from timing import Peer, random
-
-SDPA_BACKENDS = {"cudnn": SDPBackend.CUDNN_ATTENTION, "flash": SDPBackend.FLASH_ATTENTION}
-
-
-def _dual_gemm(problem: dict[str, Any]) -> dict[str, Peer]:
-    m, n, k, offsets = problem["m"], problem["n"], problem["k"], problem["offsets"]
-    a = random(m, k)
-    if offsets is None:
-        name, weights = "cublas", random(2 * n, k)
-        first = weights
-        multiply = partial(F.linear, a, weights)
-    else:
-        name, weights = "grouped_mm", random(len(offsets) - 1, 2 * n, k)
-        first = weights[next(group for group, end in enumerate(offsets[1:]) if end > 0)]
-        ends = torch.tensor(offsets[1:], device="cuda", dtype=torch.int32)
-        multiply = partial(torch._grouped_mm, a, weights.transpose(1, 2), offs=ends)
-    expected = swiglu((first.float() * a[0].float()).sum(dim=1))
-    return {name: Peer(lambda: compiled_swiglu(multiply()), lambda c: c[0], expected)}
+import attention
+import experts
+import gemm
+import optional
+from contest import peer_of
+from decoder import Decoder, compiled_swiglu
+from timing import Makers, Peer, random
 
 
-def _attention(problem: dict[str, Any]) -> dict[str, Peer]:
-    batch, size = problem["batch"], problem["head_size"]
-    q = random(batch, problem["queries"], problem["q_heads"], size).transpose(1, 2)
-    k, v = (random(batch, problem["keys"], problem["kv_heads"], size).transpose(1, 2) for _ in range(2))
-    # The last query sees every key, causal or not.
-    scores = (k[-1, -1].float() * q[-1, -1, -1].float()).sum(dim=1) * size**-0.5
-    expected = (scores.softmax(dim=0)[:, None] * v[-1, -1].float()).sum(dim=0)
-    grouped = problem["q_heads"] != problem["kv_heads"]
-
-    def run(backend: SDPBackend) -> torch.Tensor:
-        with sdpa_kernel(backend):
-            return F.scaled_dot_product_attention(q, k, v, is_causal=problem["causal"], enable_gqa=grouped)
-
-    return {
-        name: Peer(partial(run, backend), lambda out: out[-1, -1, -1], expected)
-        for name, backend in SDPA_BACKENDS.items()
-    }
-
-
-def _linear(problem: dict[str, Any]) -> dict[str, Peer]:
-    a, weights = random(problem["m"], problem["k"]), random(problem["n"], problem["k"])
-    expected = (weights.float() * a[0].float()).sum(dim=1)
-    return {"cublas": Peer(partial(F.linear, a, weights), lambda c: c[0], expected)}
-
-
-def _model(problem: dict[str, Any]) -> dict[str, Peer]:
+def _model(problem: dict[str, Any]) -> Peer:
     decoder = Decoder(problem)
     # Roundings add up through the layers. Logits that have nothing to do with the right ones are off by 1.4.
-    peer = Peer(
+    return Peer(
         decoder.forward, lambda logits: logits[-1], decoder.plain_logits(), largest_relative_error=0.25
     )
-    return {"pytorch": peer}
 
 
-def peers(problem: dict[str, Any]) -> dict[str, Peer]:
-    """The peers of a problem by name, on fresh random data. NVFP4 cases get bf16 operands."""
+def makers(problem: dict[str, Any], without: list[str]) -> Makers:
+    """A problem's peers by name, less those that are named in `without` or cannot be loaded."""
     if problem["op"] == "model":
         # The model before this one may be held by a reference cycle, and two may not fit.
         gc.collect()
     # Earlier graphs' memory is only given back on request.
     torch.cuda.empty_cache()
-    makers = {"dual-gemm": _dual_gemm, "linear": _linear, "attention": _attention, "model": _model}
-    return makers[problem["op"]](problem)
+    found: Makers
+    if problem["op"] == "attention":
+        found = attention.makers(problem)
+    elif problem["op"] == "experts":
+        found = {"grouped_mm": partial(experts.block, problem)}
+    elif problem["op"] == "model":
+        found = {"pytorch": partial(_model, problem)} if problem["format"] == "bf16" else {}
+    else:
+        found = gemm.makers(problem)
+    return {
+        name: make
+        for name, make in found.items()
+        if peer_of(name) not in without and optional.is_available(peer_of(name))
+    }
 
 
 def versions() -> str:
@@ -89,19 +60,24 @@ def versions() -> str:
     return f"PyTorch {torch.__version__}, cuDNN {cudnn // 10000}.{cudnn // 100 % 100}"
 
 
-def compile_for(problem: dict[str, Any]) -> None:
-    """Compiles the functions that a dual GEMM's or a model's peer calls."""
-    if problem["op"] == "model":
+def compile_for(problem: dict[str, Any], name: str) -> None:
+    """Compiles what one entrant calls. `inductor` stands for the compiled functions that several share."""
+    if name != "inductor":
+        if make := makers(problem, []).get(name):
+            make().run()
+    elif problem["op"] == "model":
         Decoder({**problem, "model": {**problem["model"], "layers": 1}}).forward()
+    elif problem["op"] == "experts":
+        experts.block(problem).run()
     else:
         compiled_swiglu(random(problem["m"], 2 * problem["n"]))
     torch.cuda.synchronize()
 
 
 if __name__ == "__main__":
-    for one in json.loads(sys.argv[1]):
+    for job in json.load(sys.stdin):
         try:
-            compile_for(one)
+            compile_for(*job)
         except Exception:
             # The case will report its failure in one line. This says where it comes from.
             traceback.print_exc()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -23,6 +23,10 @@ class Peer:
     expected: torch.Tensor
     # Far above bf16's rounding, far below a wrong result.
     largest_relative_error: float = 0.03
+
+
+# For each of a case's entrants, a function that makes it.
+Makers = dict[str, Callable[[], Peer]]
 
 
 def random(*shape: int) -> torch.Tensor:
@@ -65,6 +69,11 @@ class Timer:
         pairs = list(zip(self._events[0 : 2 * total : 2], self._events[1 : 2 * total : 2], strict=True))
         torch.cuda.synchronize()
         time.sleep(self._method.rest_ms / 1000)
+        load_ends = time.monotonic() + self._method.load_ms / 1000
+        while time.monotonic() < load_ends:
+            for _ in range(launches):
+                work.graph.replay()
+            torch.cuda.synchronize()
         for _ in range(self._method.lead_in):
             self._flush.graph.replay()
         for start, end in pairs:
@@ -84,20 +93,15 @@ class Timer:
             raise BurstError(f"wrong result: relative error {error:.3g}")
         return micros
 
-    def entrants(self, make_peers: Callable[[], dict[str, Peer]], launches: int) -> dict[str, Entrant]:
-        """An entrant for each of a case's peers, or one that has failed if they cannot be made."""
-
-        def entrant(peer: Peer) -> Entrant:
-            captured = cache(partial(Captured, peer.run))
-            return Entrant(lambda: Burst("", self.checked_burst(peer, captured(), launches)))
-
+    def entrant(self, make: Callable[[], Peer], launches: int) -> Entrant:
+        """A peer that is ready for its bursts, or one that has failed if it cannot be made."""
         try:
-            peers = make_peers()
-            # Their expected rows may still be under way, and would share the GPU with our first burst.
-            torch.cuda.synchronize()
-            return {name: entrant(peer) for name, peer in peers.items()}
+            peer = make()
+            # This also waits for its expected row, which would share the GPU with our first burst.
+            work = Captured(peer.run)
         except Exception as error:
-            return {"peers": Entrant(lambda: Burst("", []), error=describe(error))}
+            return Entrant(lambda: Burst("", []), error=describe(error))
+        return Entrant(lambda: Burst("", self.checked_burst(peer, work, launches)))
 
     def limits(self) -> tuple[float, float]:
         """The GPU's TFLOP/s in a large bf16 GEMM, and its TB/s in a large read or copy."""
