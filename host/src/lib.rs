@@ -82,7 +82,7 @@ pub use ops::advance::Advance;
 pub use ops::attention::{Attention, Merge, WorkList};
 pub use ops::embedding::Embedding;
 pub use ops::experts::{Experts, Route, RouterScores, Routing};
-pub use ops::formats::{Fp8, Int4, Mxfp4, Repacked};
+pub use ops::formats::{Fp8, Int4, Mxfp4, QuantizeFp8, Repacked};
 pub use ops::gemm::{DualGemm, GateUpLayout, Linear, Operand};
 pub use ops::norm::{NormWeights, RmsNorm};
 pub use ops::nvfp4::{Dequantize, Nvfp4, Nvfp4Buffer, Quantize, ScaleLayout};

@@ -11,6 +11,7 @@ pub mod layer;
 pub mod merge;
 mod operation;
 pub mod quantize;
+pub mod quantize_fp8;
 mod random;
 pub mod route;
 mod target;

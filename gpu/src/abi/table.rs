@@ -32,6 +32,7 @@ pub const FAMILIES: &[Family] = &[
     Family { name: "gemm", groups: super::gemm::kernels::GROUPS },
     Family { name: "dequantizing", groups: super::gemm::dequantizing::kernels::GROUPS },
     Family { name: "streaming", groups: super::gemm::streaming::kernels::GROUPS },
+    Family { name: "fp8", groups: super::gemm::fp8::kernels::GROUPS },
     Family { name: "attention", groups: super::attention::kernels::GROUPS },
     Family { name: "quantize", groups: super::quantize::kernels::GROUPS },
     Family { name: "repack", groups: super::repack::kernels::GROUPS },

@@ -5,11 +5,13 @@
 pub mod advance;
 pub mod embedding;
 pub mod norm;
+pub mod quantize;
 pub mod rope;
 mod rotation;
 pub mod routing;
 mod row;
 pub mod sampling;
+mod team;
 
 use crate::ptx::{global, thread};
 

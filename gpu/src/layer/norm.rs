@@ -7,14 +7,13 @@ use core::array::from_fn;
 use core::hint::cold_path;
 
 use super::row::{Chunk, Packed, Row, round, widen};
+use super::team::{reduce_over_lanes, reduce_over_team};
 use super::wait_for_earlier_launch;
 use crate::abi::layer::CHUNK;
-use crate::abi::layer::norm::{HELD_CHUNKS, Params, SHARED_BYTES, Weights};
+use crate::abi::layer::norm::{HELD_CHUNKS, Params, Weights};
 use crate::abi::{Dtype, FloatType};
-use crate::ptx::warp::lane_id;
-use crate::ptx::{global, math, shared, thread};
-use crate::tile::compiler::as_written;
-use crate::tile::{Cta, SharedMemory, Team, Vectors, Warp};
+use crate::ptx::{global, math, thread};
+use crate::tile::Warp;
 
 /// The kernel.
 ///
@@ -177,35 +176,16 @@ pub(super) fn sum_of_squares(values: Chunk) -> f32 {
 
 /// The sum over each `lanes` adjacent lanes, which is a power of two, or else over the whole warp.
 #[inline(always)]
-pub(super) fn sum_over_lanes(warp: Warp, mut value: f32, lanes: u32) -> f32 {
-    for step in 0..5 {
-        let other = f32::from_bits(warp.shuffle_xor(value.to_bits(), 1 << step));
-        value += if 1 << step < lanes { other } else { 0.0 };
-    }
-    value
+pub(super) fn sum_over_lanes(warp: Warp, value: f32, lanes: u32) -> f32 {
+    reduce_over_lanes(warp, value, lanes, |a, b| a + b)
 }
 
 /// The sum over the `threads` threads of a row.
 ///
 /// # Safety
-/// Collective over the CTA, once. It has a word of shared memory for each warp.
+/// As [`reduce_over_team`].
 #[inline(always)]
 unsafe fn sum_over_row(value: f32, threads: u32) -> f32 {
-    // SAFETY: the CTA acts together.
-    let (warp, cta) = unsafe { (Warp::current(), Cta::current()) };
-    let of_warp = sum_over_lanes(warp, value, as_written(threads));
-    if threads <= 32 {
-        return of_warp;
-    }
-    // SAFETY: the launch has these bytes, and they are read only after the barrier.
-    let words: Vectors<{ SHARED_BYTES as usize / 16 }> =
-        unsafe { SharedMemory::new(SHARED_BYTES).array(1).get(0) };
-    if lane_id() == 0 {
-        // SAFETY: the word is this warp's, and nobody reads it before the barrier.
-        unsafe { shared::st_u32(words.word_address(warp.index()), of_warp.to_bits()) };
-    }
-    cta.sync();
-    // SAFETY: every warp has written its word.
-    let of_each = unsafe { shared::ld_u32(words.word_address(lane_id().min(threads / 32 - 1))) };
-    warp.sum::<32>(if lane_id() < threads / 32 { f32::from_bits(of_each) } else { 0.0 })
+    // SAFETY: the caller's promise.
+    unsafe { reduce_over_team(value, threads, |a, b| a + b) }
 }

@@ -19,6 +19,7 @@ mod attention;
 mod compare;
 pub mod e4m3;
 mod experts;
+pub mod fp8;
 mod gemm;
 mod layer;
 mod merge;

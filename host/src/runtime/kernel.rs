@@ -162,7 +162,6 @@ impl<P> TypedKernel<P> {
     }
 
     /// [`Self::tiled`], for a kernel that has no element type compiled in.
-    #[allow(dead_code)]
     pub fn untyped_tiles<T: Copy>(tiled: Tiled<P, T>, arch: Arch) -> impl Iterator<Item = (Self, T)> + Clone {
         tiled.rows().filter_map(move |(row, tile)| {
             Some((Self { kernel: Kernel::of(row, arch)?, params: PhantomData }, tile))

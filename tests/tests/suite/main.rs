@@ -9,6 +9,7 @@ mod experts;
 mod from_cust;
 mod layer;
 mod quantize;
+mod quantize_fp8;
 mod references;
 mod refusals;
 mod simulator;
@@ -32,6 +33,7 @@ fn main() -> ExitCode {
         clusters::register(suite);
         layer::register(suite);
         quantize::register(suite);
+        quantize_fp8::register(suite);
         streams::register(suite);
         from_cust::register(suite);
         variants::register(suite);

@@ -14,6 +14,7 @@ use ferrofuse_tests::dual_gemm::{Epilogue, ExpertsCase, Format, GemmCase};
 use ferrofuse_tests::layer::{AdvanceCase, EmbeddingCase, NormCase, RopeCase, SampleCase};
 use ferrofuse_tests::merge::MergeCase;
 use ferrofuse_tests::quantize::QuantizeCase;
+use ferrofuse_tests::quantize_fp8::QuantizeFp8Case;
 use ferrofuse_tests::{
     Case, HALF_TYPES, Outcome, Random, SIMULATED_PATHS, Suite, Target, check_all, name, register, skip,
 };
@@ -97,6 +98,7 @@ fn draw_all(target: &Target) -> Result<Found> {
     }
     // The small kernels of a layer have one form each, which any case reaches.
     offer(&mut found, target, 0, true, NormCase::draw(0))?;
+    offer(&mut found, target, 0, true, QuantizeFp8Case::draw(0, 8192))?;
     offer(&mut found, target, 0, true, RopeCase::draw(0))?;
     offer(&mut found, target, 0, true, EmbeddingCase::draw(0))?;
     offer(&mut found, target, 0, true, AdvanceCase::draw(0))?;

@@ -5,6 +5,8 @@
 //! and the second half in slot 1. Only the epilogue knows which it is.
 
 pub mod dequantizing;
+#[cfg(any(family = "fp8", not(target_arch = "nvptx64")))]
+pub mod fp8;
 #[cfg(any(family = "gemm", not(target_arch = "nvptx64")))]
 pub mod kernels;
 mod output;

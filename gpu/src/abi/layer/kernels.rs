@@ -13,6 +13,12 @@ kernels! {
         layer_rope_append for All = Resources::threads(rope::THREADS).ctas_per_sm(6).shared_bytes(rope::SHARED_BYTES);
     }
 
+    /// Quantises to FP8.
+    plain QUANTIZE_FP8(quantize::Params) => crate::layer::quantize::run, {
+        layer_quantize_fp8 for All =
+            Resources::threads(quantize::MAX_THREADS).ctas_per_sm(3).shared_bytes(quantize::SHARED_BYTES);
+    }
+
     /// The embedding lookup.
     plain EMBEDDING(lookup::EmbeddingParams) => crate::layer::embedding::run, {
         layer_embedding for All = Resources::threads(lookup::THREADS);

@@ -4,6 +4,7 @@
 pub mod kernels;
 pub mod lookup;
 pub mod norm;
+pub mod quantize;
 pub mod rope;
 pub mod routing;
 pub mod sampling;

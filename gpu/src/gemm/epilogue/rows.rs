@@ -11,7 +11,8 @@ use crate::ptx::math::fma;
 use crate::ptx::warp::lane_id_here;
 use crate::tile::compiler::{keep_polarity, pick, rolled, zero_varying_with};
 use crate::tile::{
-    Accumulator, Float16, Warp, chunk_column, chunk_row, float, lane_column, lane_row, unpack,
+    Accumulator, Float16, StoreBuffer, Team, Warp, chunk_column, chunk_row, float, lane_column, lane_row,
+    unpack,
 };
 
 /// A warp's 16 rows and `16 * W` columns of a tile.
@@ -96,12 +97,54 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         self.store_with::<T>(true, accumulators, |_, _| false);
     }
 
+    /// [`Self::store`] for Hopper. If `by_tma`, 16-bit results leave through `buffer`, by a TMA store that overlaps the
+    /// next tile. A linear layer is fastest if C and any residual have the type `usual`.
+    ///
+    /// # Safety
+    /// If `by_tma`, the buffer is this warp's and `map` is C's, as [`StoreBuffer::store`] needs them.
+    #[inline(always)]
+    pub unsafe fn store_by_tma_if(
+        &self,
+        by_tma: bool,
+        (buffer, map): (StoreBuffer<W>, u64),
+        usual: Dtype,
+        may_be_linear: bool,
+        accumulators: &[Accumulator<W>; 2],
+    ) {
+        let by_tma = by_tma && self.owns_all();
+        self.store_as(
+            usual,
+            may_be_linear,
+            accumulators,
+            #[inline(always)]
+            |coordinates, fragments| {
+                if by_tma {
+                    // SAFETY: the caller's promise, and all 16 rows are this warp's.
+                    unsafe { buffer.store(self.warp, fragments, map, coordinates) };
+                }
+                by_tma
+            },
+        );
+        self.warp.sync();
+    }
+
     /// [`Self::store`], but packed 16-bit results are first offered to `try_store`, with their corner in C as column,
     /// row and batch. It says whether it has stored them. A kernel that is only ever given gated GEMMs says so, and
     /// leaves the rest out.
     #[inline(always)]
     pub fn store_with<T: Float16>(
         &self,
+        may_be_linear: bool,
+        accumulators: &[Accumulator<W>; 2],
+        try_store: impl Fn([u32; 3], [[u32; 4]; W]) -> bool,
+    ) {
+        self.store_as(T::DTYPE, may_be_linear, accumulators, try_store);
+    }
+
+    #[inline(always)]
+    fn store_as(
+        &self,
+        usual: Dtype,
         may_be_linear: bool,
         accumulators: &[Accumulator<W>; 2],
         try_store: impl Fn([u32; 3], [[u32; 4]; W]) -> bool,
@@ -119,10 +162,10 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         }
         if is_split {
             self.store_partial(accumulators);
-        } else if self.is_usual_linear::<T>() {
+        } else if self.is_usual_linear(usual) {
             for slot in 0..2 {
                 let column = self.column + slot as u32 * output.slot_distance;
-                store(column, self.usual_linear::<T>(column, &accumulators[slot]));
+                store(column, self.usual_linear(usual, column, &accumulators[slot]));
             }
         } else if self.is_plain_f32() {
             for slot in 0..2 {
@@ -163,25 +206,25 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         fragments
     }
 
-    /// Whether C and any residual have the operands' type, and the residual can be read 16 bytes at a time.
+    /// Whether C and any residual have the type `dtype`, and the residual can be read 16 bytes at a time.
     #[inline(always)]
-    fn is_usual_linear<T: Float16>(&self) -> bool {
+    fn is_usual_linear(&self, dtype: Dtype) -> bool {
         let output = self.epilogue.output;
-        let residual_is_aligned = (output.residual_type.get().narrow() == Some(T::DTYPE))
+        let residual_is_aligned = (output.residual_type.get().narrow() == Some(dtype))
             & (output.residual.alignment() == 16)
             & output.n.is_multiple_of(8);
-        (output.c_type.get().narrow() == Some(T::DTYPE))
-            & ((output.residual.address == 0) | residual_is_aligned)
+        (output.c_type.get().narrow() == Some(dtype)) & ((output.residual.address == 0) | residual_is_aligned)
     }
 
-    /// A linear layer's results for the slot that starts at `column`, rounded to `T`.
+    /// A linear layer's results for the slot that starts at `column`, rounded to `dtype`.
     #[inline(always)]
-    fn usual_linear<T: Float16>(&self, column: u32, products: &Accumulator<W>) -> [[u32; 4]; W] {
+    fn usual_linear(&self, dtype: Dtype, column: u32, products: &Accumulator<W>) -> [[u32; 4]; W] {
         if self.epilogue.output.biases[0].address == 0 {
-            self.linear_with_bias::<T>(column, products, |_| [NO_BIAS; 2])
+            self.linear_with_bias(dtype, column, products, |_| [NO_BIAS; 2])
         } else {
             let biases = self.biases(0, column);
-            self.linear_with_bias::<T>(
+            self.linear_with_bias(
+                dtype,
                 column,
                 products,
                 #[inline(always)]
@@ -191,8 +234,9 @@ impl<'a, const W: usize> WarpRows<'a, W> {
     }
 
     #[inline(always)]
-    fn linear_with_bias<T: Float16>(
+    fn linear_with_bias(
         &self,
+        dtype: Dtype,
         column: u32,
         products: &Accumulator<W>,
         bias: impl Fn(usize) -> [f32; 2],
@@ -218,7 +262,7 @@ impl<'a, const W: usize> WarpRows<'a, W> {
             for group in 2 * fragment..2 * fragment + 2 {
                 let bias = bias(group);
                 for row in 0..2 {
-                    let residual = unpack(T::DTYPE, pairs[group % 2 * 2 + row]);
+                    let residual = unpack(dtype, pairs[group % 2 * 2 + row]);
                     results.set_pair(
                         row,
                         group,
@@ -227,7 +271,7 @@ impl<'a, const W: usize> WarpRows<'a, W> {
                 }
             }
         }
-        results.packed(T::DTYPE)
+        results.packed(dtype)
     }
 
     /// Whether C is f32 that can be written a pair at a time, with nothing to add, as logits are.

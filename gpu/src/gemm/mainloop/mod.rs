@@ -2,6 +2,8 @@
 
 #[cfg(family = "dequantizing")]
 pub mod dequantizing;
+#[cfg(family = "fp8")]
+pub mod fp8;
 #[cfg(family = "gemm")]
 mod gather;
 #[cfg(family = "gemm")]

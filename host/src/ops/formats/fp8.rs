@@ -25,12 +25,12 @@ const BLOCK: usize = 128;
 #[must_use]
 pub struct Fp8<'a> {
     pub(crate) codes: Region<'a>,
-    scales: Region<'a>,
-    granularity: Granularity,
+    pub(super) scales: Region<'a>,
+    pub(super) granularity: Granularity,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Granularity {
+pub(super) enum Granularity {
     Tensor,
     Row,
     Block,

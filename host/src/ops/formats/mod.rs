@@ -3,12 +3,14 @@
 mod fp8;
 mod int4;
 mod mxfp4;
+mod quantize_fp8;
 pub(crate) mod repack;
 mod repacked;
 
 pub use fp8::Fp8;
 pub use int4::Int4;
 pub use mxfp4::Mxfp4;
+pub use quantize_fp8::QuantizeFp8;
 pub use repacked::Repacked;
 pub(crate) use repacked::RepackedView;
 

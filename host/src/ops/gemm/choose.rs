@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 
+use ferrofuse_gpu::abi::gemm::fp8::{Fp8Params, Fp8Tile};
 use ferrofuse_gpu::abi::gemm::{
     self as abi, Consumers, DequantizingParams, DequantizingTile, MmaParams, MmaTile, StreamingLayout,
     StreamingParams, StreamingTile, WgmmaParams, WgmmaTile, kernels,
@@ -9,6 +10,7 @@ use ferrofuse_gpu::abi::gemm::{
 use ferrofuse_gpu::abi::table::Tiled;
 use ferrofuse_gpu::abi::{Dtype, MOST_CLUSTER_BLOCKS};
 
+use super::fp8;
 use super::problem::Problem;
 use crate::ops::cost::{self, Cheapest, L2_RATE, Load};
 use crate::ops::memo::Memo;
@@ -80,6 +82,7 @@ impl WeightFormat {
 #[derive(Clone, Copy)]
 pub(super) enum MainLoop {
     Wgmma(TypedKernel<WgmmaParams>, WgmmaTile),
+    Fp8(TypedKernel<Fp8Params>, Fp8Tile),
     Mma(TypedKernel<MmaParams>, MmaTile),
     Streaming(TypedKernel<StreamingParams>, StreamingLayout),
     Dequantizing(TypedKernel<DequantizingParams>, DequantizingTile),
@@ -104,6 +107,7 @@ impl MainLoop {
     pub fn kernel(self) -> &'static Kernel {
         match self {
             Self::Wgmma(kernel, _) => kernel.untyped(),
+            Self::Fp8(kernel, _) => kernel.untyped(),
             Self::Mma(kernel, _) => kernel.untyped(),
             Self::Streaming(kernel, _) => kernel.untyped(),
             Self::Dequantizing(kernel, _) => kernel.untyped(),
@@ -141,6 +145,8 @@ struct Shape {
     groups: Option<u32>,
     dtype: Dtype,
     format: WeightFormat,
+    /// Present if the FP8 tensor cores can take the operands.
+    fp8_scale_columns: Option<u32>,
     is_gated: bool,
     batch_invariant: bool,
     /// The newest kernels that can take the operands.
@@ -165,6 +171,7 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)>
         groups: p.groups.map(|groups| groups.count),
         dtype: p.a.dtype().computed_as(),
         format,
+        fp8_scale_columns: p.fp8_scale_columns(device.arch),
         is_gated: p.is_gated(),
         batch_invariant: p.batch_invariant,
         arch,
@@ -178,7 +185,10 @@ fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
     let (rows, n, k) = ((p.batch * p.m) as f32, p.columns as f32, p.k as f32);
     let bytes = 2.0 * matrices * n * k * p.format.bytes_per_weight() + 2.0 * rows * (n + k);
     let mut search = Search { shape: p, bytes, best: Cheapest::new() };
-    let of = |arch: Arch| MainLoop::all(arch, p.dtype, p.format);
+    let of = |arch: Arch| {
+        let widening = MainLoop::all(arch, p.dtype, p.format).filter(|_| p.fp8_scale_columns.is_none());
+        widening.chain(fp8::main_loops(p.device.arch).filter(|_| p.fp8_scale_columns.is_some()))
+    };
     // With few rows the time is that of reading the weights, and the kernel without TMA starts sooner.
     let few_rows = !p.batch_invariant && p.m <= p.groups.map_or(16, |groups| groups.saturating_mul(4));
     let without_tma = few_rows
@@ -192,6 +202,11 @@ fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
         match main_loop {
             MainLoop::Wgmma(_, tile) if !(p.is_gated || tile.has_linear_epilogue()) => {}
             MainLoop::Wgmma(kernel, tile) => search.wgmma(kernel, tile),
+            MainLoop::Fp8(_, tile) if Some(tile.scale_columns) > p.fp8_scale_columns => {}
+            MainLoop::Fp8(kernel, tile) => {
+                let (choice, load) = fp8::price(kernel, tile, p.m);
+                search.offer(choice, load);
+            }
             MainLoop::Mma(kernel, tile) => search.mma(kernel, tile),
             MainLoop::Dequantizing(kernel, tile) => search.dequantizing(kernel, tile),
             // It is not among them, and has a rule of its own.

@@ -42,6 +42,31 @@ impl Problem {
         })
     }
 
+    /// The tensor map through which warps store C, unless they cannot.
+    pub(super) fn store_map(
+        &self,
+        plan: &Plan,
+        output: &Output,
+        launcher: &Launcher<'_>,
+    ) -> Result<Option<TensorMap>> {
+        // TMA writes whole groups of 16 bytes, and its coordinates are signed.
+        let suits_tma = self.c_dtype != DType::F32
+            && output.c.suits_tma()
+            && self.n.is_multiple_of(8)
+            && plan.slot_distance <= 1 << 30
+            && plan.finish.is_none();
+        let (c, box_sizes) = (output.c, [swizzle::box_columns(plan.choice.tile[1]), 16, 1]);
+        let map = || {
+            launcher.tile_map(
+                c.address,
+                [self.n, self.m, self.batch],
+                &[c.row_stride, c.batch_stride],
+                box_sizes,
+            )
+        };
+        suits_tma.then(map).transpose()
+    }
+
     fn wgmma_params(
         &self,
         plan: &Plan,
@@ -63,13 +88,7 @@ impl Problem {
         let [first, second] = self
             .dense_slots(plan)
             .map(|slot| map(slot.matrix, [self.k, slot.rows, schedule.batches], [abi::K_TILE, tile.columns]));
-        // TMA writes whole groups of 16 bytes, and its coordinates are signed.
-        let store_by_tma = tile.stores_by_tma()
-            && self.c_dtype != DType::F32
-            && output.c.suits_tma()
-            && self.n.is_multiple_of(8)
-            && plan.slot_distance <= 1 << 30
-            && plan.finish.is_none();
+        let c = if tile.stores_by_tma() { self.store_map(plan, &output, launcher)? } else { None };
         let gather = self.gathered_a();
         Ok(WgmmaParams {
             a: if gather.indices == 0 {
@@ -78,14 +97,10 @@ impl Problem {
                 TensorMap::zeroed()
             },
             weights: [first?, second?],
-            c: if store_by_tma {
-                map(output.c, [self.n, self.m, self.batch], [swizzle::box_columns(tile.columns), 16])?
-            } else {
-                TensorMap::zeroed()
-            },
+            c: c.unwrap_or(TensorMap::zeroed()),
             output,
             schedule,
-            store_by_tma: store_by_tma.into(),
+            store_by_tma: c.is_some().into(),
             a_rows: if gather.indices == 0 { a_rows } else { 0 },
             gather,
         })
@@ -111,6 +126,9 @@ impl Problem {
             match choice.main_loop {
                 MainLoop::Wgmma(kernel, tile) => {
                     launcher.launch(kernel, config, &self.wgmma_params(plan, tile, output, launcher)?)
+                }
+                MainLoop::Fp8(kernel, tile) => {
+                    launcher.launch(kernel, config, &self.fp8_params(plan, tile, output, launcher)?)
                 }
                 MainLoop::Mma(kernel, _) => {
                     let params =

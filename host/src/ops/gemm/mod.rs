@@ -5,6 +5,7 @@ mod check;
 mod choose;
 mod dequantizing;
 mod dual;
+mod fp8;
 mod launch;
 mod linear;
 mod operand;

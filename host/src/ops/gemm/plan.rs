@@ -49,6 +49,9 @@ pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Res
     }
     let finish = |arch: Arch| TypedKernel::plain(kernels::FINISH, arch).untyped();
     all.push(finish(Arch::Sm80));
+    if a == DType::Fp8 {
+        all.extend(super::fp8::main_loops(arch).map(MainLoop::kernel).chain([finish(arch)]));
+    }
     if format != WeightFormat::Dense {
         all.push(TypedKernel::plain(STAGE, arch).untyped());
     }
@@ -128,7 +131,7 @@ fn complete(
     let (schedule, tiles) = schedule(p, device, &choice, columns, splits)?;
     let (arch, rows) = (choice.main_loop.kernel().arch(), u64::from(p.batch * p.m));
     let ctas = match choice.main_loop {
-        MainLoop::Wgmma(..) => tiles.min(device.sm_count),
+        MainLoop::Wgmma(..) | MainLoop::Fp8(..) => tiles.min(device.sm_count),
         // Memory is the limit, so fewer CTAs with equal shares end sooner than more with unequal ones.
         MainLoop::Streaming(..) => tiles.div_ceil(tiles.div_ceil(device.sm_count)),
         MainLoop::Mma(..) | MainLoop::Dequantizing(..) => tiles,

@@ -1,0 +1,110 @@
+//! Parameters and tiles of the GEMM whose A and weights are both FP8.
+
+pub mod kernels;
+
+use super::{Output, Schedule};
+use crate::abi::swizzle::PANEL_ROW_BYTES;
+use crate::abi::{Bounds, Code, FloatType, HOPPER_SHARED_BYTES, Matrix, TensorMap, ring_bytes};
+
+/// Elements of K in a K tile. It is also the length of a scale group.
+pub const K_TILE: u32 = PANEL_ROW_BYTES;
+
+params! {
+    /// The scales of A, or of one slot of weights. Strides are in bytes.
+    pub struct ScaleTable {
+        pub matrix: Matrix,
+        /// Zero if one scale serves all of K.
+        pub k_tile_stride: u32,
+        pub float: Code<FloatType>,
+        /// Row `r` of the operand has row `(first_row + r * row_step) >> rows_shift` of the matrix.
+        pub first_row: u32,
+        pub row_step: u32,
+        pub rows_shift: u32,
+        /// The operand's last row.
+        pub last_row: u32,
+    }
+
+    pub struct Fp8Params {
+        /// Each is `[batches, rows, columns]`.
+        pub a: TensorMap,
+        pub weights: [TensorMap; 2],
+        pub c: TensorMap,
+        pub output: Output,
+        pub schedule: Schedule,
+        pub a_scales: ScaleTable,
+        pub weight_scales: [ScaleTable; 2],
+        /// Whether the weights have a scale for each row. It then serves all of K, and is applied after the main loop.
+        pub scales_by_column: u32,
+        /// Whether `c` is set.
+        pub store_by_tma: u32,
+        /// Rows of A that a tile loads: the tile's, or all there are.
+        pub a_rows: u32,
+        pub unused: u32,
+    }
+}
+
+impl ScaleTable {
+    /// The address of a row's scale for a K tile. Rows past the last have the last one's.
+    #[inline(always)]
+    pub fn at(&self, batch: u32, row: u32, k_tile: u32) -> u64 {
+        let row = (self.first_row + row.min(self.last_row) * self.row_step) >> self.rows_shift;
+        self.matrix.row(batch, row) + (k_tile * self.k_tile_stride) as u64
+    }
+}
+
+/// The tile of C that a CTA computes. Its columns count once for both slots.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Fp8Tile {
+    pub rows: u32,
+    pub columns: u32,
+    /// Runs of this many columns must have one weight scale in a K tile. Longer runs take fewer instructions.
+    pub scale_columns: u32,
+    /// Whether the warpgroups issue their MMAs in strict rotation.
+    pub ping_pong: bool,
+}
+
+impl Fp8Tile {
+    /// What a stage holds for each warpgroup: an f32 for each of its rows, and for each 16 columns of each slot.
+    pub const SCALE_BYTES: u32 = 4 * (64 + 16);
+
+    /// The consumer warpgroups, each of which has 64 rows.
+    pub const fn warpgroups(self) -> u32 {
+        self.rows / 64
+    }
+
+    /// The width of one MMA: both slots if they fit in 64 registers, and else one.
+    pub const fn mma_columns(self) -> u32 {
+        if self.columns <= 64 { 2 * self.columns } else { self.columns }
+    }
+
+    pub const fn bounds(self) -> Bounds {
+        let Self { rows, columns, scale_columns, .. } = self;
+        assert!(rows.is_multiple_of(64) && rows <= 192, "a warpgroup computes 64 rows");
+        assert!(
+            columns <= 128 && (rows <= 128 || columns <= 64),
+            "a consumer holds its accumulators and one product"
+        );
+        assert!(
+            scale_columns.is_multiple_of(16) && columns.is_multiple_of(scale_columns),
+            "runs are whole fragments"
+        );
+        Bounds { threads: 128 * (self.warpgroups() + 1), blocks: 1 }
+    }
+
+    const fn store_bytes(self) -> u32 {
+        self.rows * self.columns * 2
+    }
+
+    const fn stage_bytes(self) -> u32 {
+        (self.rows + 2 * self.columns) * K_TILE + self.warpgroups() * Self::SCALE_BYTES + ring_bytes(1)
+    }
+
+    /// As many as fit.
+    pub const fn stages(self) -> u32 {
+        (HOPPER_SHARED_BYTES - self.store_bytes()) / self.stage_bytes()
+    }
+
+    pub const fn shared_bytes(self) -> u32 {
+        self.stages() * self.stage_bytes() + self.store_bytes()
+    }
+}

@@ -1,0 +1,145 @@
+//! Brings the scales to the consumers. They may have any float type and any strides, which TMA could not take, so a
+//! spare warp of the producer's warpgroup loads and widens them for each consumer warpgroup.
+
+use crate::abi::gemm::fp8::{Fp8Params, Fp8Tile, ScaleTable};
+use crate::gemm::schedule::Tile;
+use crate::ptx::shared;
+use crate::ptx::warp::{lane_id, lane_id_here};
+use crate::tile::{Accumulator, Vectors, Warp, float, lane_column, shared_struct};
+
+shared_struct! {
+    /// The f32 scales of one K tile, for one warpgroup.
+    pub struct Scales {
+        /// Word `i` of vector `8 * half + r` is that of row `32 * half + 8 * i + r`, so a lane's two are adjacent.
+        rows: Vectors<16>,
+        /// Word `8 * slot + fragment` is that of those 16 columns. It is 1 where the weights are scaled by column.
+        weights: Vectors<4>,
+    }
+}
+
+const _: () = assert!(<Scales as crate::tile::InShared>::BYTES == Fp8Tile::SCALE_BYTES);
+
+impl Scales {
+    /// Those of this lane's two rows.
+    #[inline(always)]
+    pub fn of_rows(self, warp: Warp) -> [f32; 2] {
+        let vector = warp.index() / 2 % 2 * 8 + lane_id() / 4;
+        // SAFETY: the words are in the vector, and the holder may read them.
+        let [upper, lower] =
+            unsafe { shared::ld_v2(self.rows.vector_address(vector) + warp.index() % 2 * 8) };
+        [f32::from_bits(upper), f32::from_bits(lower)]
+    }
+
+    /// That of the 16 columns of a slot's `fragment`.
+    #[inline(always)]
+    pub fn of_weights(self, slot: usize, fragment: usize) -> f32 {
+        assert!(slot < 2 && fragment < 8);
+        // SAFETY: the word is in bounds, and the holder may read it.
+        f32::from_bits(unsafe { shared::ld_u32(self.weights.word_address((8 * slot + fragment) as u32)) })
+    }
+}
+
+/// A warpgroup's scales for a few K tiles, in the registers of a warp. Adjacent lanes have adjacent K tiles, as memory
+/// has, so that a load touches few lines.
+pub struct ScaleBatch {
+    /// Those of rows `lane / 4`, that plus 8, and so on.
+    rows: [[u32; 4]; 2],
+    /// For each slot, that of the fragment `lane / 4`.
+    weights: [u32; 2],
+}
+
+impl ScaleBatch {
+    pub const K_TILES: u32 = 4;
+
+    /// Loads those of the 64 rows of A from `first_row` on, from `k_tile` on.
+    ///
+    /// # Safety
+    /// Launched as planned, `tile` exists, and earlier launches have ended.
+    #[inline(always)]
+    pub unsafe fn load(p: &Fp8Params, tile: &Tile, first_row: u32, k_tile: u32) -> Self {
+        let lane = lane_id_here();
+        let (line, k_tile) = (lane / Self::K_TILES, k_tile + lane % Self::K_TILES);
+        let (exists, mut batch) = (k_tile < tile.k_tile_end(), Self { rows: [[0; 4]; 2], weights: [0; 2] });
+        // SAFETY: only the tile's K tiles are loaded.
+        unsafe {
+            for i in 0..8 {
+                let row = first_row + line + 8 * i as u32;
+                batch.rows[i / 4][i % 4] = load(&p.a_scales, [tile.batch, row, k_tile], exists).to_bits();
+            }
+            for slot in 0..2 {
+                let scale =
+                    load(&p.weight_scales[slot], [tile.group, tile.column + 16 * line, k_tile], exists);
+                batch.weights[slot] = if p.scales_by_column == 0 { scale } else { 1.0 }.to_bits();
+            }
+        }
+        batch
+    }
+
+    /// Writes those of the batch's K tile `index`.
+    ///
+    /// # Safety
+    /// `to` is this warp's to write.
+    #[inline(always)]
+    pub unsafe fn store(&self, index: u32, to: Scales) {
+        let line = lane_id() / Self::K_TILES;
+        if lane_id() % Self::K_TILES == index {
+            for i in 0..2 {
+                // SAFETY: each of the eight lanes has its own places.
+                unsafe {
+                    to.rows.write(8 * i + line, self.rows[i as usize]);
+                    shared::st_u32(to.weights.word_address(8 * i + line), self.weights[i as usize]);
+                }
+            }
+        }
+    }
+}
+
+/// Where the weights are scaled by column, applies those scales.
+///
+/// # Safety
+/// As [`ScaleBatch::load`].
+#[inline(always)]
+pub unsafe fn scale_columns<const N: usize>(
+    p: &Fp8Params,
+    tile: &Tile,
+    warp: Warp,
+    accumulators: &mut [Accumulator<N>; 2],
+) {
+    if p.scales_by_column == 0 {
+        return;
+    }
+    // Lane `l` loads those of columns `l`, `l + 32` and so on.
+    let (mut loaded, first) = ([[0.0; N]; 2], tile.column + lane_id_here());
+    for slot in 0..2 {
+        for i in 0..N.div_ceil(2) {
+            // SAFETY: K has a first tile.
+            loaded[slot][i] =
+                unsafe { load(&p.weight_scales[slot], [tile.group, first + 32 * i as u32, 0], true) };
+        }
+    }
+    let lane_column = lane_column();
+    for slot in 0..2 {
+        let mut scale = [0.0; 2];
+        accumulators[slot].for_each(
+            #[inline(always)]
+            |row, column, value| {
+                if row == 0 {
+                    let bits = loaded[slot][column as usize / 32].to_bits();
+                    scale[column as usize % 2] =
+                        f32::from_bits(warp.shuffle(bits, column % 32 + lane_column));
+                }
+                *value *= scale[column as usize % 2];
+            },
+        );
+    }
+}
+
+/// The scale of any row for a K tile, if that `exists`.
+///
+/// # Safety
+/// Launched as planned, the batch exists, and earlier launches have ended.
+#[inline(always)]
+unsafe fn load(table: &ScaleTable, [batch, row, k_tile]: [u32; 3], exists: bool) -> f32 {
+    // SAFETY: `at` keeps within the table's rows.
+    unsafe { float::load(table.float.get(), table.at(batch, row, k_tile), exists) }
+}
