@@ -84,6 +84,7 @@ pub use ops::embedding::Embedding;
 pub use ops::experts::{Experts, Route, RouterScores, Routing};
 pub use ops::formats::{Fp8, Int4, Mxfp4, QuantizeFp8, Repacked};
 pub use ops::gemm::{DualGemm, GateUpLayout, Linear, Operand};
+pub use ops::kv_scales::KvScales;
 pub use ops::norm::{NormWeights, RmsNorm};
 pub use ops::nvfp4::{Dequantize, Nvfp4, Nvfp4Buffer, Quantize, ScaleLayout};
 pub use ops::operation::Operation;

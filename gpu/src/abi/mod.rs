@@ -104,6 +104,15 @@ params! {
         pub row_stride: u64,
         pub batch_stride: u64,
     }
+
+    /// The scale of each head of an FP8 cache.
+    pub struct HeadScales {
+        /// Where the `f32`s are. If it is zero, every head's scale is `number`.
+        pub address: u64,
+        /// Bytes from one head's scale to the next.
+        pub stride: u32,
+        pub number: f32,
+    }
 }
 
 impl Matrix {

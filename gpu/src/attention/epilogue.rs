@@ -1,11 +1,13 @@
 //! Stores a warp's rows: normalised, or as the partial result of a split.
 
+use core::hint::cold_path;
+
 use super::softmax::{Row, Softmax};
 use super::task::Task;
 use crate::abi::Dtype;
 use crate::abi::attention::{Common, Item, Output, Scoring};
 use crate::ptx::global;
-use crate::tile::{Accumulator, Float16, Warp, chunk_column, chunk_row, lane_column, lane_row};
+use crate::tile::{Accumulator, Float16, Warp, chunk_column, chunk_row, lane_column, lane_row, unpack};
 
 /// The addresses of one row of a partial result.
 #[derive(Clone, Copy)]
@@ -41,7 +43,15 @@ pub unsafe fn finish_row(
     // SAFETY: if there are sinks, each head has one.
     let sink =
         unsafe { global::ld_u32_or(to.sinks + 4 * head as u64, to.sinks != 0, f32::NEG_INFINITY.to_bits()) };
-    let (factor, lse) = row.finish(scoring, dtype, f32::from_bits(sink));
+    let mut sink = f32::from_bits(sink);
+    if to.half_sinks != 0 {
+        cold_path();
+        // SAFETY: as above.
+        sink = unpack(to.sink_type.get(), unsafe {
+            global::ld_u16_or(to.half_sinks + 2 * head as u64, true, 0)
+        })[0];
+    }
+    let (factor, lse) = row.finish(scoring, dtype, sink);
     if stores_lse & (to.lse.address != 0) {
         // SAFETY: the caller's promise.
         unsafe { global::st_f32(to.lse.at(item.batch, item.q_start + token, head), lse) };

@@ -7,7 +7,10 @@ use crate::abi::attention::{HELPER_THREADS, MergeParams};
 use crate::ptx::{global, math, thread};
 use crate::tile::{Team, Warp, pack, unpack};
 
-/// The kernel. A thread has eight columns, and a row lies within one warp.
+/// The columns that a warp covers at once.
+const WARP_COLUMNS: u32 = 32 * 8;
+
+/// The kernel. A row lies within one warp. A thread has eight columns, and eight more if the row is wider than that allows.
 ///
 /// # Safety
 /// Launched as planned.
@@ -46,16 +49,28 @@ pub unsafe fn run(p: &MergeParams) {
     let [mut all, other] = rows;
     let factors = all.merge(other, LOG2_E);
     let (dtype, normalise) = (p.dtype.get(), if all.sum == 0.0 { 0.0 } else { math::rcp(all.sum) });
-    let mut merged = [0; 4];
-    for i in 0..4 {
-        let (first, second) = (unpack(dtype, outputs[0][i]), unpack(dtype, outputs[1][i]));
-        let mix = |half: usize| {
-            math::fma(first[half], factors[0] * normalise, second[half] * (factors[1] * normalise))
+    let store = #[inline(always)]
+    |column: u32, outputs: [[u32; 4]; 2]| {
+        let mut merged = [0; 4];
+        for i in 0..4 {
+            let (first, second) = (unpack(dtype, outputs[0][i]), unpack(dtype, outputs[1][i]));
+            let mix = |half: usize| {
+                math::fma(first[half], factors[0] * normalise, second[half] * (factors[1] * normalise))
+            };
+            merged[i] = pack(dtype, mix(0), mix(1));
+        }
+        // SAFETY: these columns are this thread's alone.
+        unsafe { global::st_v4(p.out.at(batch, token, head) + 2 * column as u64, merged) };
+    };
+    store(column, outputs);
+    if column + WARP_COLUMNS < p.head_dim {
+        let column = column + WARP_COLUMNS;
+        // SAFETY: the row and the columns exist.
+        let load = |i: usize| unsafe {
+            global::ld_v4_or_zero(p.outs[i].at(batch, token, head) + 2 * column as u64, rows[i].sum != 0.0)
         };
-        merged[i] = pack(dtype, mix(0), mix(1));
+        store(column, [load(0), load(1)]);
     }
-    // SAFETY: these columns are this thread's alone.
-    unsafe { global::st_v4(p.out.at(batch, token, head) + 2 * column as u64, merged) };
     if column == 0 && p.lse.address != 0 {
         let lse = math::fma(math::lg2(all.sum), LN_2, all.max);
         // SAFETY: one thread of the row comes here.

@@ -61,13 +61,16 @@ pub unsafe fn read(lengths: &Lengths, batch: u32) -> (Item, Faults) {
         queries = unsafe { span(lengths.q_offsets, batch, lengths.q_total, lengths.max_q) };
     }
     if lengths.k_offsets != 0 {
+        // With lengths too, the offsets only give the room, which may be above the bound.
+        let bound = if lengths.k_lens != 0 { u32::MAX } else { lengths.max_k };
         // SAFETY: as above.
-        keys = unsafe { span(lengths.k_offsets, batch, lengths.k_total, lengths.max_k) };
-        key_bit = status::KEY_OFFSETS;
-    } else if lengths.k_lens != 0 {
+        keys = unsafe { span(lengths.k_offsets, batch, lengths.k_total, bound) };
+        key_bit = if keys.is_none() { status::KEY_OFFSETS } else { key_bit };
+    }
+    if lengths.k_lens != 0 {
         // SAFETY: there is a length for each sequence.
         let length = unsafe { global::ld_u32(lengths.k_lens + 4 * batch as u64) };
-        keys = (length <= lengths.max_k).then_some((0, length));
+        keys = keys.and_then(|(start, room)| (length <= room.min(lengths.max_k)).then_some((start, length)));
     }
     let faults =
         Faults::when(queries.is_none(), status::QUERY_OFFSETS).0 | Faults::when(keys.is_none(), key_bit).0;

@@ -1,10 +1,11 @@
 //! What lies between the QKV projection and attention: the norm of each Q and K head, the rotary position
-//! embedding, and the append of K and V to the caches. Each step can be switched off.
+//! embedding, and the append of K and V to the caches, which may hold FP8. Each step can be switched off.
 //!
-//! A CTA takes heads of one section: Q, K or V. A head lies within a warp, with a chunk in each lane, and a thread
+//! A CTA takes heads of one section: Q, K or V. A head has a chunk in each of some adjacent threads, and a thread
 //! takes the same chunk of up to four heads of one token.
 
 use core::array::from_fn;
+use core::hint::cold_path;
 
 use super::norm::{sum_of_squares, sum_over_lanes};
 use super::rotation::Rotation;
@@ -14,8 +15,8 @@ use crate::abi::layer::norm::Weights;
 use crate::abi::layer::rope::{MAX_HEADS_PER_THREAD, Params, Section, THREADS};
 use crate::abi::layer::{CHUNK, PADDING_SLOT};
 use crate::abi::{Dtype, status};
-use crate::ptx::{global, thread};
-use crate::tile::Warp;
+use crate::ptx::{global, math, thread};
+use crate::tile::{Reciprocal, Warp, e4m3};
 
 const HEADS: usize = MAX_HEADS_PER_THREAD as usize;
 
@@ -76,9 +77,13 @@ pub unsafe fn run(p: &Params) {
         unsafe { report(p.status, if first_head + column == 0 { faults } else { 0 }) };
     } else if (section.cached == 0) | (slot != PADDING_SLOT) {
         let (page, place) = if section.cached != 0 { p.page_size.split(slot) } else { (0, token) };
-        let first = section.destination.row(place, first_head)
-            + page as u64 * section.page_stride
-            + 2 * column as u64;
+        let row = section.destination.row(place, first_head) + page as u64 * section.page_stride;
+        if section.quantizes != 0 {
+            cold_path();
+            // SAFETY: the launch ahead has ended, and the slot is in the cache.
+            return unsafe { store_codes(p, &section, row + column as u64, (first_head, count), heads) };
+        }
+        let first = row + 2 * column as u64;
         for i in 0..HEADS {
             // SAFETY: the head exists, and its slot is in the cache. In place, a thread replaces the chunk that it loaded.
             unsafe {
@@ -88,6 +93,33 @@ pub unsafe fn run(p: &Params) {
                     (i as u32) < count,
                 )
             };
+        }
+    }
+}
+
+/// Divides a thread's chunk of `count` heads by their scales, and stores the nearest e4m3 codes from `address` on.
+///
+/// # Safety
+/// The scales may be read, and those chunks of the cache are this thread's to write.
+#[inline(always)]
+unsafe fn store_codes(
+    p: &Params,
+    section: &Section,
+    address: u64,
+    (first_head, count): (u32, u32),
+    heads: [Packed; HEADS],
+) {
+    for i in 0..HEADS {
+        if (i as u32) < count {
+            // SAFETY: the head exists.
+            let scale = unsafe { e4m3::head_scale(&section.scales, first_head + i as u32) };
+            // Whatever saturates is clamped first, since the division makes NaN of an infinite quotient.
+            let (values, limit) = (widen(p.dtype.get(), heads[i]), 2.0 * e4m3::MAX * scale.abs());
+            let divisor = Reciprocal::of(scale);
+            let quotient = |j: usize| divisor.divide(math::max_nan(math::min_nan(values[j], limit), -limit));
+            let codes = from_fn(|half| e4m3::narrow(from_fn(|j| quotient(4 * half + j))));
+            // SAFETY: the caller's promise.
+            unsafe { global::st_v2(address + i as u64 * section.destination.row_stride, codes) };
         }
     }
 }
@@ -116,7 +148,7 @@ impl Share {
         let (cta, thread) = (thread::block_idx_x() - section.first_cta, thread::thread_idx_x());
         let (token, group) = section.groups.split(cta * (THREADS >> p.lane_bits) + (thread >> p.lane_bits));
         let (first_head, column) = (group * p.heads_per_thread, thread % (1 << p.lane_bits) * CHUNK);
-        let exists = (token < p.tokens) & (column < p.head_dim);
+        let exists = (token < p.tokens) & (column < section.head_dim);
         let heads = if exists { p.heads_per_thread.min(section.heads - first_head) } else { 0 };
         Self { token, first_head, heads, column }
     }

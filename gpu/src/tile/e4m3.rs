@@ -2,8 +2,8 @@
 //! and code for Ampere gives the same values without.
 
 use super::unpack;
-use crate::abi::Dtype;
-use crate::ptx::{math, thread};
+use crate::abi::{Dtype, HeadScales};
+use crate::ptx::{global, math, thread};
 
 /// The largest finite value.
 pub const MAX: f32 = 448.0;
@@ -70,4 +70,15 @@ fn code(x: f32) -> u32 {
     let subnormal = math::fma(magnitude, 512.0, ROUNDER).to_bits() & 0xf;
     let finite = if magnitude < 1.0 / 64.0 { subnormal } else { normal } | (x.to_bits() >> 24 & 0x80);
     if x.is_nan() { NAN } else { finite }
+}
+
+/// The scale of one head of a cache.
+///
+/// # Safety
+/// The head exists, and the scales may be read.
+#[inline(always)]
+pub unsafe fn head_scale(scales: &HeadScales, head: u32) -> f32 {
+    let address = global::indexed(scales.address, head, scales.stride);
+    // SAFETY: the caller's promise.
+    f32::from_bits(unsafe { global::ld_u32_or(address, scales.address != 0, scales.number.to_bits()) })
 }

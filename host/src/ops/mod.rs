@@ -7,6 +7,7 @@ pub(crate) mod embedding;
 pub(crate) mod experts;
 pub(crate) mod formats;
 pub(crate) mod gemm;
+pub(crate) mod kv_scales;
 mod memo;
 pub(crate) mod norm;
 pub(crate) mod nvfp4;

@@ -7,17 +7,21 @@ use rayon::prelude::*;
 use super::compare::Element;
 use super::pick::within;
 use super::sequences::Batch;
-use super::{Expected, Invalid, Pick, Values, dot, require, require_len};
+use super::{Expected, Invalid, Pick, Values, dot, e4m3, require, require_len};
 
 /// `O = softmax(scale * Q K^T) V`. Start from [`Attention::new`], then set the options.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Attention<'a> {
     q: Values<'a>,
-    k: Values<'a>,
-    v: Values<'a>,
+    k: Cache<'a>,
+    v: Cache<'a>,
     pub(super) q_shape: [usize; 4],
     pub(super) kv_shape: [usize; 4],
+    /// The head size of V and of the output; D if absent.
+    pub v_head_dim: Option<usize>,
+    /// V is given with rows of D, as K is, and only their first `v_head_dim` columns count. For MLA, give K twice.
+    pub v_in_k: bool,
     /// Multiplies the scores; `1 / sqrt(D)` if absent.
     pub scale: Option<f32>,
     /// Query `i` sees no key after its own place, `i + Sk - Sq`.
@@ -26,13 +30,21 @@ pub struct Attention<'a> {
     pub window_left: Option<usize>,
     /// How many keys after its own place a query sees; all if absent.
     pub window_right: Option<usize>,
+    /// A query at place `c` sees key `j` only if `j / chunk == c / chunk`.
+    pub chunk: Option<usize>,
+    /// `[B, n, 2]` starts and ends. A query whose place is in a span sees all of it, whatever the masks above say.
+    pub two_way_spans: Option<&'a [i32]>,
+    /// `[B, S, S]`, where S is at least Sq. Query `i` sees key `Sk - Sq + j` only if element `[b, i, j]` is not 0.
+    pub tree_mask: Option<&'a [u8]>,
+    /// One slope per query head. `slope * |c - j|` is subtracted from each score, after any softcap.
+    pub alibi: Option<&'a [f32]>,
     /// Scores become `cap * tanh(score / cap)`. A cap of 0 leaves them as they are.
     pub softcap: Option<f32>,
     /// One logit per query head, which joins the softmax's denominator.
     pub sinks: Option<&'a [f32]>,
     /// `B + 1` offsets into the tokens of a ragged Q.
     pub q_offsets: Option<&'a [i32]>,
-    /// `B + 1` offsets into the tokens of ragged K and V.
+    /// `B + 1` offsets into the tokens of ragged K and V, or with a page table the cumulative lengths.
     pub kv_offsets: Option<&'a [i32]>,
     /// How many keys of each sequence are in use.
     pub kv_lens: Option<&'a [i32]>,
@@ -40,11 +52,46 @@ pub struct Attention<'a> {
     pub page_table: Option<&'a [i32]>,
 }
 
+/// The keys, or the values.
+#[derive(Clone, Copy, Debug)]
+enum Cache<'a> {
+    Plain(Values<'a>),
+    /// With one scale, or one for each head.
+    Fp8 {
+        codes: &'a [u8],
+        scales: &'a [f32],
+    },
+}
+
+impl Cache<'_> {
+    fn require_shape(self, name: &str, shape: [usize; 4]) -> Result<(), Invalid> {
+        match self {
+            Self::Plain(values) => values.require_shape(name, &shape),
+            Self::Fp8 { codes, scales } => {
+                let (count, heads) = (scales.len(), shape[2]);
+                require!(count == 1 || count == heads, "{name} has {count} scales, but needs 1 or {heads}");
+                require_len(name, codes.len(), &shape)
+            }
+        }
+    }
+
+    /// Row `index`, where rows are `width` wide and count heads fastest.
+    fn row(self, index: usize, width: usize) -> Vec<f32> {
+        match self {
+            Self::Plain(values) => values.row(index, width),
+            Self::Fp8 { codes, scales } => {
+                let scale = scales[index % scales.len()];
+                codes[index * width..][..width].iter().map(|&code| e4m3::value(code) * scale).collect()
+            }
+        }
+    }
+}
+
 /// What attention, or a merge, should give.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ExpectedAttention {
-    /// The output, `[B, Sq, Hq, D]`.
+    /// The output, `[B, Sq, Hq, Dv]`.
     pub out: Expected,
     /// The natural logarithm of each softmax's denominator, `[B, Hq, Sq]`.
     pub lse: Expected,
@@ -91,16 +138,37 @@ impl<'a> Attention<'a> {
         q_shape: [usize; 4],
         kv_shape: [usize; 4],
     ) -> Self {
+        Self::over(q.into(), [k.into(), v.into()].map(Cache::Plain), q_shape, kv_shape)
+    }
+
+    /// The same on a dequantised FP8 cache. `k` and `v` are each the codes, and one scale or one for each KV head.
+    pub fn with_fp8_cache(
+        q: impl Into<Values<'a>>,
+        k: (&'a [u8], &'a [f32]),
+        v: (&'a [u8], &'a [f32]),
+        q_shape: [usize; 4],
+        kv_shape: [usize; 4],
+    ) -> Self {
+        Self::over(q.into(), [k, v].map(|(codes, scales)| Cache::Fp8 { codes, scales }), q_shape, kv_shape)
+    }
+
+    fn over(q: Values<'a>, [k, v]: [Cache<'a>; 2], q_shape: [usize; 4], kv_shape: [usize; 4]) -> Self {
         Self {
-            q: q.into(),
-            k: k.into(),
-            v: v.into(),
+            q,
+            k,
+            v,
             q_shape,
             kv_shape,
+            v_head_dim: None,
+            v_in_k: false,
             scale: None,
             causal: false,
             window_left: None,
             window_right: None,
+            chunk: None,
+            two_way_spans: None,
+            tree_mask: None,
+            alibi: None,
             softcap: None,
             sinks: None,
             q_offsets: None,
@@ -150,14 +218,21 @@ impl<'a> Attention<'a> {
         for (row, _) in rows.iter_mut().zip(&plain_errors).filter(|(_, error)| error.is_some()) {
             row.slack.fill(factor * plain_error + rounding);
         }
-        Ok(ExpectedAttention::from_rows(self.q_shape, &rows, 0.0, lse_slack))
+        Ok(ExpectedAttention::from_rows([sequences, sq, hq, self.v_columns()], &rows, 0.0, lse_slack))
     }
 
     fn check(&self) -> Result<(), Invalid> {
-        let ([_, _, hq, d], [_, _, hkv, kv_d]) = (self.q_shape, self.kv_shape);
+        let ([_, _, hq, d], [outer, inner, hkv, kv_d]) = (self.q_shape, self.kv_shape);
         self.q.require_shape("q", &self.q_shape)?;
-        self.k.require_shape("k", &self.kv_shape)?;
-        self.v.require_shape("v", &self.kv_shape)?;
+        self.k.require_shape("k", self.kv_shape)?;
+        self.v.require_shape("v", [outer, inner, hkv, self.v_width()])?;
+        require!(
+            self.v_columns() <= kv_d,
+            "v has a head size of {}, but k has only {kv_d}",
+            self.v_columns()
+        );
+        require!(self.chunk != Some(0), "the chunk is 0, but must be at least 1");
+        self.alibi.map_or(Ok(()), |slopes| require_len("alibi", slopes.len(), &[hq]))?;
         require!(d == kv_d, "q has a head size of {d}, but k and v have {kv_d}");
         require!(hq.is_multiple_of(hkv), "q has {hq} heads, which is not a multiple of the {hkv} of k and v");
         if let Some(scale) = self.scale {
@@ -170,6 +245,15 @@ impl<'a> Attention<'a> {
             );
         }
         self.sinks.map_or(Ok(()), |sinks| require_len("sinks", sinks.len(), &[hq]))
+    }
+
+    fn v_columns(&self) -> usize {
+        self.v_head_dim.unwrap_or(self.kv_shape[3])
+    }
+
+    /// The elements from one row of V to the next.
+    fn v_width(&self) -> usize {
+        if self.v_in_k { self.kv_shape[3] } else { self.v_columns() }
     }
 
     fn cap(&self) -> Option<f64> {
@@ -191,43 +275,55 @@ impl<'a> Attention<'a> {
         // A page is converted once, however often the table names it.
         let (slots, mut converted) = (batch.slots(sequence, &keys), HashMap::new());
         for page in &slots {
-            let key_and_value =
-                |slot: usize| [self.k, self.v].map(|values| values.row(slot * hkv + kv_head, d));
+            let key_and_value = |slot: usize| {
+                [(self.k, d), (self.v, self.v_width())]
+                    .map(|(cache, width)| cache.row(slot * hkv + kv_head, width))
+            };
             converted.entry(page).or_insert_with(|| Vec::from_iter(page.clone().map(key_and_value)));
         }
         let pages: Vec<_> = slots.iter().map(|page| &converted[page]).collect();
         let row = |token: usize, head: usize| {
             let visible = batch.visible(sequence, token..token + 1);
-            let seen = pages.iter().copied().flatten().skip(visible.start - keys.start).take(visible.len());
+            let in_range = pages.iter().copied().flatten().skip(visible.start - keys.start).zip(visible);
+            let (place, slope) =
+                (batch.place(sequence, token), self.alibi.map_or(0.0, |slopes| slopes[head]));
+            let seen = (in_range.filter(|&(_, key)| batch.tree_shows(sequence, token, key))).map(
+                |(key_and_value, key)| {
+                    (key_and_value, -f64::from(slope) * (place - key as i128).abs() as f64)
+                },
+            );
+            let sees_any = seen.clone().next().is_some();
             let (out, lse, plain_error) = self.attend(&self.q.row(token * hq + head, d), head, seen);
-            (Row { token, head, out, slack: vec![0.0; d], lse }, (!visible.is_empty()).then_some(plain_error))
+            (Row { token, head, slack: vec![0.0; out.len()], out, lse }, sees_any.then_some(plain_error))
         };
         tokens.par_iter().flat_map(|&token| heads.par_iter().map(move |&head| row(token, head))).collect()
     }
 
-    /// One row's output and LSE from the keys and values that it sees, and the plain implementation's largest error.
-    /// It passes over the keys twice, so that it need not store a score for each.
+    /// One row's output and LSE from the keys and values that it sees, each with its bias, and the plain implementation's
+    /// largest error. It passes over the keys twice, so that it need not store a score for each.
     fn attend<'k>(
         &self,
         q: &[f32],
         head: usize,
-        seen: impl Iterator<Item = &'k [Vec<f32>; 2]> + Clone,
+        seen: impl Iterator<Item = (&'k [Vec<f32>; 2], f64)> + Clone,
     ) -> (Vec<f64>, f64, f64) {
         let scale = self.scale.map_or(1.0 / (q.len() as f64).sqrt(), f64::from);
         let precision = self.q.precision();
         let round = |x: f64| precision.round(x);
         // A key's exact logit, and the plain implementation's.
-        let logits = |k: &[f32]| match (scale * dot(q, k), self.cap()) {
-            (score, Some(cap)) => (cap * (score / cap).tanh(), round(cap * (round(score) / cap).tanh())),
-            (score, None) => (score, round(score)),
+        let logits = |k: &[f32], bias: f64| match (scale * dot(q, k), self.cap()) {
+            (score, Some(cap)) => {
+                (cap * (score / cap).tanh() + bias, round(cap * (round(score) / cap).tanh() + bias))
+            }
+            (score, None) => (score + bias, round(score + bias)),
         };
         let sink: Softmax = self.sinks.map(|sinks| f64::from(sinks[head])).into_iter().collect();
-        let (exact, plain) = (seen.clone().map(|[k, _]| logits(k)))
+        let (exact, plain) = (seen.clone().map(|([k, _], bias)| logits(k, bias)))
             .fold((sink, sink), |(exact, plain), logits| (exact.with(logits.0), plain.with(logits.1)));
 
-        let (mut out, mut plain_out) = (vec![0.0; q.len()], vec![0.0; q.len()]);
-        for [k, v] in seen {
-            let (logit, plain_logit) = logits(k);
+        let (mut out, mut plain_out) = (vec![0.0; self.v_columns()], vec![0.0; self.v_columns()]);
+        for ([k, v], bias) in seen {
+            let (logit, plain_logit) = logits(k, bias);
             let (p, plain_p) = (exact.probability(logit), round(plain.probability(plain_logit)));
             for ((out, plain_out), &v) in out.iter_mut().zip(&mut plain_out).zip(v) {
                 *out += p * f64::from(v);

@@ -32,6 +32,13 @@ impl Tokens {
         }
     }
 
+    fn longest(&self) -> usize {
+        match self {
+            Self::Dense { sequences, length } => length * sequences.min(&1),
+            Self::Ragged(ranges) => ranges.iter().map(Range::len).max().unwrap_or(0),
+        }
+    }
+
     fn of(&self, sequence: usize) -> Range<usize> {
         match self {
             Self::Dense { length, .. } => sequence * length..(sequence + 1) * length,
@@ -42,7 +49,13 @@ impl Tokens {
 
 enum Keys<'a> {
     Contiguous(Tokens),
-    Paged { table: &'a [i32], width: usize, page_size: usize },
+    /// `rooms` comes from cumulative lengths.
+    Paged {
+        table: &'a [i32],
+        width: usize,
+        page_size: usize,
+        rooms: Option<Vec<Range<usize>>>,
+    },
 }
 
 /// The sequences of a problem whose indices have been checked.
@@ -50,6 +63,8 @@ pub(super) struct Batch<'a> {
     problem: &'a Attention<'a>,
     queries: Tokens,
     keys: Keys<'a>,
+    /// The rows and the columns of each sequence's tree mask.
+    tree_size: usize,
 }
 
 impl<'a> Batch<'a> {
@@ -60,21 +75,33 @@ impl<'a> Batch<'a> {
         if let Some(lens) = problem.kv_lens {
             require_len("kv_lens", lens.len(), &[sequences])?;
         }
-        require!(
-            problem.kv_offsets.is_none() || (problem.kv_lens.is_none() && problem.page_table.is_none()),
-            "kv_offsets cannot be combined with kv_lens or a page table"
-        );
+        let per_sequence = |len: usize| len.checked_div(sequences).unwrap_or(0);
+        let spans = problem.two_way_spans.map_or(0, |spans| spans.len());
+        require_len("two_way_spans", spans, &[sequences, per_sequence(spans) / 2, 2])?;
+        let tree_size = problem.tree_mask.map_or(0, |mask| per_sequence(mask.len()).isqrt());
+        if let Some(mask) = problem.tree_mask {
+            require_len("tree_mask", mask.len(), &[sequences, tree_size, tree_size])?;
+            let longest = queries.longest();
+            require!(
+                longest <= tree_size,
+                "a sequence has {longest} queries, but the tree mask has {tree_size} rows"
+            );
+        }
         let keys = if let Some(table) = problem.page_table {
-            let width = table.len().checked_div(sequences).unwrap_or(0);
+            let width = per_sequence(table.len());
             require_len("page_table", table.len(), &[sequences, width])?;
-            Keys::Paged { table, width, page_size: problem.kv_shape[1] }
+            let rooms = problem.kv_offsets.map(|offsets| {
+                require_len("kv_offsets", offsets.len(), &[sequences + 1])?;
+                ranges("kv_offsets", offsets, i32::MAX as usize)
+            });
+            Keys::Paged { table, width, page_size: problem.kv_shape[1], rooms: rooms.transpose()? }
         } else {
             let slots = Tokens::new("kv_offsets", problem.kv_offsets, problem.kv_shape)?;
             let found = slots.sequences();
             require!(found == sequences, "q has {sequences} sequences, but k and v have {found}");
             Keys::Contiguous(slots)
         };
-        let batch = Self { problem, queries, keys };
+        let batch = Self { problem, queries, keys, tree_size };
         batch.check_lengths()?;
         batch.check_page_ids()?;
         Ok(batch)
@@ -88,11 +115,21 @@ impl<'a> Batch<'a> {
                 "kv_lens[{sequence}] is {length}, but a length must be from 0 to {capacity}"
             );
         }
+        if let (Keys::Paged { width, page_size, rooms: Some(rooms), .. }, None) =
+            (&self.keys, self.problem.kv_lens)
+        {
+            let (longest, capacity) =
+                (rooms.iter().map(Range::len).max().unwrap_or(0), width.saturating_mul(*page_size));
+            require!(
+                longest <= capacity,
+                "kv_offsets give a length of {longest}, but the pages hold {capacity}"
+            );
+        }
         Ok(())
     }
 
     fn check_page_ids(&self) -> Result<(), Invalid> {
-        let Keys::Paged { table, width: width @ 1.., page_size } = self.keys else { return Ok(()) };
+        let Keys::Paged { table, width: width @ 1.., page_size, .. } = self.keys else { return Ok(()) };
         let pages = self.problem.kv_shape[0];
         for (sequence, row) in table.chunks(width).enumerate() {
             for column in columns(&self.visible(sequence, self.queries(sequence)), page_size) {
@@ -109,8 +146,19 @@ impl<'a> Batch<'a> {
     fn capacity(&self, sequence: usize) -> usize {
         match &self.keys {
             Keys::Contiguous(slots) => slots.of(sequence).len(),
-            Keys::Paged { width, page_size, .. } => width.saturating_mul(*page_size),
+            Keys::Paged { width, page_size, rooms, .. } => width
+                .saturating_mul(*page_size)
+                .min(rooms.as_ref().map_or(usize::MAX, |rooms| rooms[sequence].len())),
         }
+    }
+
+    fn key_count(&self, sequence: usize) -> i128 {
+        self.problem.kv_lens.map_or_else(|| self.capacity(sequence), |lens| lens[sequence] as usize) as i128
+    }
+
+    /// Where a query token stands among its sequence's keys. The last query lines up with the last key.
+    pub fn place(&self, sequence: usize, token: usize) -> i128 {
+        token as i128 + self.key_count(sequence) - self.queries(sequence).end as i128
     }
 
     /// The query tokens of a sequence.
@@ -129,20 +177,45 @@ impl<'a> Batch<'a> {
         }
     }
 
-    /// The keys of a sequence that any of its query `tokens` sees. The windows of neighbouring queries leave no gap.
+    /// The keys of a sequence that any of its query `tokens` sees, unless a tree mask hides them. Both ends of a query's
+    /// range rise with its place, and the ranges of neighbouring queries leave no gap.
     pub fn visible(&self, sequence: usize, tokens: Range<usize>) -> Range<usize> {
         if tokens.is_empty() {
             return 0..0;
         }
-        let problem = self.problem;
-        let keys =
-            problem.kv_lens.map_or_else(|| self.capacity(sequence), |lens| lens[sequence] as usize) as i128;
-        // The last query lines up with the last key.
-        let position = |token: usize| token as i128 + keys - self.queries(sequence).end as i128;
+        let [first, last] = [tokens.start, tokens.end - 1].map(|token| self.range(sequence, token));
+        let clamp = |key: i128| key.clamp(0, self.key_count(sequence)) as usize;
+        clamp(first.start)..clamp(last.end)
+    }
+
+    /// The same for one token. It may reach past either end of the sequence.
+    fn range(&self, sequence: usize, token: usize) -> Range<i128> {
+        let (problem, place) = (self.problem, self.place(sequence, token));
         let right = if problem.causal { Some(0) } else { problem.window_right };
-        let start = problem.window_left.map_or(0, |left| position(tokens.start) - left as i128);
-        let end = right.map_or(keys, |right| position(tokens.end - 1) + right as i128 + 1);
-        start.clamp(0, keys) as usize..end.clamp(0, keys) as usize
+        let mut start = problem.window_left.map_or(0, |left| place - left as i128);
+        let mut end = right.map_or(i128::MAX, |right| place + right as i128 + 1);
+        if let Some(chunk) = problem.chunk.map(|chunk| chunk as i128) {
+            let own = place.div_euclid(chunk);
+            (start, end) = (start.max(own * chunk), end.min((own + 1) * chunk));
+        }
+        let spans = problem.two_way_spans.unwrap_or_default();
+        let each = spans.len() / self.queries.sequences();
+        for span in spans[sequence * each..][..each].chunks(2) {
+            let span = i128::from(span[0].max(0))..i128::from(span[1]);
+            if span.contains(&place) {
+                (start, end) = (start.min(span.start), end.max(span.end));
+            }
+        }
+        start..end
+    }
+
+    /// Whether the tree mask, if there is one, lets a query token see `key`.
+    pub fn tree_shows(&self, sequence: usize, token: usize, key: usize) -> bool {
+        let Some(mask) = self.problem.tree_mask else { return true };
+        let first = self.queries(sequence).start;
+        let row = (sequence * self.tree_size + token - first) * self.tree_size;
+        usize::try_from(key as i128 - self.place(sequence, first))
+            .map_or(true, |column| mask[row + column] != 0)
     }
 
     /// The tokens of K and V that hold some [visible](Self::visible) `keys`, in order: a range for each page.
@@ -152,7 +225,7 @@ impl<'a> Batch<'a> {
                 let first = slots.of(sequence).start;
                 Vec::from_iter(Some(first + keys.start..first + keys.end))
             }
-            Keys::Paged { table, width, page_size } => columns(keys, page_size)
+            Keys::Paged { table, width, page_size, .. } => columns(keys, page_size)
                 .map(|column| {
                     let first = table[sequence * width + column] as usize * page_size;
                     let slot = |key: usize| first + key.saturating_sub(column * page_size).min(page_size);

@@ -125,7 +125,7 @@ fn attention_shapes_and_strides() {
     refused(attention(&[4, 6, 64], q).plan(d), "q", Shape, "q_offsets");
     refused(attention(q, &[9, 6, 64]).plan(d), "k", Shape, "kv_offsets");
     refused(attention(&[1, 1, 1, 60], &[1, 1, 1, 60]).plan(d), "q", Shape, "multiple of 8");
-    refused(attention(&[1, 1, 1, 264], &[1, 1, 1, 264]).plan(d), "q", Shape, "256");
+    refused(attention(&[1, 1, 1, 520], &[1, 1, 1, 520]).plan(d), "q", Shape, "512");
     refused(attention(q, &[2, 4, 6, 128]).plan(d), "k", Shape, "that of `q`");
     refused(attention(q, &[2, 4, 4, 64]).plan(d), "k", Shape, "must divide");
     refused(attention(q, &[2, 4, 0, 64]).plan(d), "k", Shape, "must divide");
@@ -167,7 +167,7 @@ fn attention_options() {
         |offsets| attention(&[7, 6, 64], &[9, 3, 64]).q_offsets(view(offsets)).kv_offsets(view(&[3]));
     refused(ragged(&[0]).plan(d), "q_offsets", Shape, "B + 1");
     refused(ragged(&[4]).plan(d), "kv_offsets", Shape, "[4]");
-    refused(ragged(&[3]).kv_lens(view(&[2])).plan(d), "kv_lens", Value, "kv_offsets");
+    refused(ragged(&[3]).kv_lens(view(&[3])).plan(d), "kv_lens", Shape, "[2]");
     refused(ragged(&[3]).lse(output(&[7, 6])).plan(d), "lse", Shape, "[6, 7]");
 }
 

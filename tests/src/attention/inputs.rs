@@ -3,15 +3,24 @@
 use std::collections::HashMap;
 use std::ops::Range;
 
-use super::{AttentionCase, Keys, starts};
-use crate::Random;
+use ferrofuse::reference::e4m3;
+
+use super::masks::Masks;
+use super::{AttentionCase, Keys, Scales};
+use crate::{Halves, Random};
 
 /// The arguments' contents, dense and not yet rounded. Those that the case does not use are `None`.
 #[derive(Clone)]
 pub struct Inputs {
     pub q: Vec<f32>,
     pub k: Vec<f32>,
+    /// Empty if V is a view of K.
     pub v: Vec<f32>,
+    /// K's and V's, if they are to be divided by these and rounded to FP8.
+    pub scales: Option<[Vec<f32>; 2]>,
+    pub slopes: Option<Vec<f32>>,
+    pub tree: Option<Vec<u8>>,
+    pub spans: Option<Vec<i32>>,
     pub sinks: Option<Vec<f32>>,
     pub q_offsets: Option<Vec<i32>>,
     pub kv_offsets: Option<Vec<i32>>,
@@ -26,8 +35,17 @@ impl Inputs {
     /// where keys are kept. So cases that differ only in those can be compared.
     pub(super) fn new(case: &AttentionCase) -> Self {
         let mut random = Random::new(case.seed);
-        let sinks = case.sinks.then(|| random.normals(case.heads.0).iter().map(|x| 3.0 * x + 2.0).collect());
-        let (q_starts, kv_starts) = (case.q_starts(), starts(case.lengths.0.iter().map(|length| length.1)));
+        let sinks = case.sinks.then(|| {
+            let sinks = Vec::from_iter(random.normals(case.heads.0).iter().map(|x| 3.0 * x + 2.0));
+            case.sink_type.map_or(sinks.clone(), |dtype| Halves::new(dtype, &sinks).to_f32())
+        });
+        let slopes = case.alibi.then(|| (0..case.heads.0).map(|_| (-8.0 * random.unit()).exp2()).collect());
+        // The least of these scales saturate some values, and the largest make many codes subnormal.
+        let scales = case.fp8.map(|scales| {
+            let count = if scales == Scales::PerHead { case.heads.1 } else { 1 };
+            [(); 2].map(|()| (0..count).map(|_| (12.0 * random.unit() - 8.0).exp2()).collect())
+        });
+        let (q_starts, kv_starts) = (case.q_starts(), case.kv_starts());
         let (q_shape, kv_shape) = (case.q_shape(), case.kv_shape());
         let mut page_table = matches!(case.keys, Keys::Paged(_)).then(|| shuffled_pages(case, &mut random));
         let slot = |sequence: usize, key: usize| match (case.keys, &page_table) {
@@ -41,33 +59,55 @@ impl Inputs {
             .map(|(sequence, length)| (0..length.1).map(|key| slot(sequence, key)).collect())
             .collect();
 
+        let v_shape = if case.v_in_k { [0; 4] } else { case.with_v_head_dim(kv_shape) };
         let [mut q, mut k, mut v] =
-            [q_shape, kv_shape, kv_shape].map(|shape| vec![f32::NAN; shape.iter().product()]);
-        let (q_width, kv_width) = (case.heads.0 * case.d, case.heads.1 * case.d);
-        let mut repeats = HashMap::new();
+            [q_shape, kv_shape, v_shape].map(|shape| vec![f32::NAN; shape.iter().product()]);
+        let [q_width, k_width, v_width] = [q_shape, kv_shape, v_shape].map(|shape| shape[2] * shape[3]);
+        let (mut repeats, mut reaches) = (HashMap::new(), Vec::new());
+        let (mut tree, mut spans) = (Vec::new(), Vec::new());
         for (sequence, &(sq, sk)) in case.lengths.0.iter().enumerate() {
             let repeat = repeats.entry((sq, sk)).and_modify(|count| *count += 1).or_insert(0);
             let mix = |seed: u64, part: usize| Random::new(seed).seed() << 32 | part as u64;
             let mut random = Random::new([sq, sk, *repeat].into_iter().fold(case.seed, mix));
             q[q_starts[sequence] * q_width..][..sq * q_width].copy_from_slice(&random.normals(sq * q_width));
-            for slot in &slots[sequence][case.seen_keys(sequence)] {
-                k[slot * kv_width..][..kv_width].copy_from_slice(&random.normals(kv_width));
-                v[slot * kv_width..][..kv_width].copy_from_slice(&random.normals(kv_width));
+            let masks = Masks::draw(case, (sq, sk), &mut random);
+            reaches.push(masks.reach(case, (sq, sk)));
+            for key in reaches[sequence].clone().filter(|&key| masks.shows(case, (sq, sk), key)) {
+                let slot = slots[sequence][key];
+                k[slot * k_width..][..k_width].copy_from_slice(&random.normals(k_width));
+                v[slot * v_width..][..v_width].copy_from_slice(&random.normals(v_width));
             }
+            tree.extend(masks.tree);
+            spans.extend(masks.spans.into_flattened());
         }
-        page_table.iter_mut().for_each(|table| free_unseen_pages(case, table, &mut random));
+        page_table.iter_mut().for_each(|table| free_unseen_pages(case, &reaches, table, &mut random));
         let narrow = |values: &[usize]| values.iter().map(|&value| value as i32).collect();
         Self {
             q,
             k,
             v,
+            scales,
+            slopes,
+            tree: case.tree.then_some(tree),
+            spans: (case.spans > 0).then_some(spans),
             sinks,
             q_offsets: case.ragged.then(|| narrow(&q_starts)),
-            kv_offsets: (case.keys == Keys::Ragged).then(|| narrow(&kv_starts)),
+            kv_offsets: case.has_kv_offsets().then(|| narrow(&kv_starts)),
             kv_lens: case.has_lens().then(|| slots.iter().map(|slots| slots.len() as i32).collect()),
             page_table,
             slots,
         }
+    }
+
+    /// The codes of K and V, if the case has an FP8 cache.
+    pub(super) fn codes(&self, case: &AttentionCase) -> Option<[Vec<u8>; 2]> {
+        let [k_scales, v_scales] = self.scales.as_ref()?;
+        Some([(&self.k, k_scales, case.d), (&self.v, v_scales, case.v_head_dim())].map(
+            |(values, scales, width)| {
+                let heads = values.chunks(width).zip(scales.iter().cycle());
+                heads.flat_map(|(head, scale)| head.iter().map(move |x| e4m3::code(x / scale))).collect()
+            },
+        ))
     }
 }
 
@@ -78,26 +118,13 @@ fn shuffled_pages(case: &AttentionCase, random: &mut Random) -> Vec<i32> {
     ids
 }
 
-/// Replaces the id of each page that no query sees by one that does not exist.
-fn free_unseen_pages(case: &AttentionCase, table: &mut [i32], random: &mut Random) {
+/// Replaces the id of each page outside its sequence's reach by one that does not exist.
+fn free_unseen_pages(case: &AttentionCase, reaches: &[Range<usize>], table: &mut [i32], random: &mut Random) {
     let ([pages, size, ..], width) = (case.kv_shape(), case.table_width());
     for (index, id) in table.iter_mut().enumerate() {
-        let (seen, first_key) = (case.seen_keys(index / width), index % width * size);
+        let (seen, first_key) = (&reaches[index / width], index % width * size);
         if seen.start.max(first_key) >= seen.end.min(first_key + size) {
             *id = random.pick(&[-1, i32::MIN, i32::MAX, pages as i32]);
         }
-    }
-}
-
-impl AttentionCase {
-    /// The keys of a sequence that any of its queries sees: all from the start of the first query's window.
-    fn seen_keys(&self, sequence: usize) -> Range<usize> {
-        let (sq, sk) = self.lengths.0[sequence];
-        let start = self.window.0.map_or(0, |left| sk.saturating_sub(sq).saturating_sub(left));
-        if sq == 0 { 0..0 } else { start..sk }
-    }
-
-    pub(super) fn has_lens(&self) -> bool {
-        self.lens && matches!(self.keys, Keys::Cache | Keys::Paged(_))
     }
 }

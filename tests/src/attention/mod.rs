@@ -2,6 +2,7 @@
 
 mod draw;
 mod inputs;
+mod masks;
 mod run;
 
 use std::fmt;
@@ -23,6 +24,15 @@ pub enum Keys {
     Cache,
     /// In shuffled pages of this size, with a table.
     Paged(usize),
+}
+
+/// How the scales of an FP8 cache are given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Scales {
+    Numbers,
+    /// On the device, one for all heads.
+    Single,
+    PerHead,
 }
 
 /// The numbers of queries and of keys in each sequence.
@@ -51,20 +61,35 @@ pub struct AttentionCase {
     /// Query heads and key heads.
     pub heads: (usize, usize),
     pub d: usize,
+    /// V's head size, if it is less.
+    pub dv: Option<usize>,
+    /// V is a view of K's first `dv` columns.
+    pub v_in_k: bool,
+    /// Present if K and V hold FP8.
+    pub fp8: Option<Scales>,
     /// Q is end to end, with offsets.
     pub ragged: bool,
     pub keys: Keys,
-    /// A cache comes with lengths. Without them, every sequence must fill it.
+    /// A cache comes with lengths. Without them or offsets, every sequence must fill it.
     pub lens: bool,
+    /// Paged keys come with offsets too, and ragged keys with lengths. With both, each sequence has unused slots.
+    pub more_indices: bool,
     /// Unused tokens after a ragged Q's last sequence, and unused slots after the longest sequence's keys.
     pub spare: (usize, usize),
     /// The upper bounds on Sq and Sk that the call is told.
     pub bounds: Option<(usize, usize)>,
     pub causal: bool,
     pub window: (Option<usize>, Option<usize>),
+    pub chunk: Option<usize>,
+    /// The number of two-way spans in each sequence.
+    pub spans: usize,
+    pub tree: bool,
+    pub alibi: bool,
     pub scale: Option<f32>,
     pub softcap: Option<f32>,
     pub sinks: bool,
+    /// The type of the sinks, if it is not f32.
+    pub sink_type: Option<DType>,
     pub splits: Option<usize>,
     pub invariant: bool,
     pub lse: bool,
@@ -82,16 +107,25 @@ impl AttentionCase {
             lengths: Lengths(lengths.to_vec()),
             heads: (1, 1),
             d: 64,
+            dv: None,
+            v_in_k: false,
+            fp8: None,
             ragged: ragged || uneven,
             keys: if ragged || uneven { Keys::Ragged } else { Keys::Dense },
             lens: true,
+            more_indices: false,
             spare: (0, 0),
             bounds: None,
             causal: false,
             window: (None, None),
+            chunk: None,
+            spans: 0,
+            tree: false,
+            alibi: false,
             scale: None,
             softcap: None,
             sinks: false,
+            sink_type: None,
             splits: None,
             invariant: false,
             lse: true,
@@ -120,6 +154,38 @@ impl AttentionCase {
         starts(self.lengths.0.iter().map(|length| length.0))
     }
 
+    /// Where each sequence's room for keys starts, if they are laid end to end, and the end of the last.
+    fn kv_starts(&self) -> Vec<usize> {
+        let unused = if self.has_lens() { self.spare.1 } else { 0 };
+        starts(self.lengths.0.iter().map(|length| length.1 + unused))
+    }
+
+    fn has_lens(&self) -> bool {
+        match self.keys {
+            Keys::Dense => false,
+            Keys::Ragged => self.more_indices,
+            Keys::Cache | Keys::Paged(_) => self.lens,
+        }
+    }
+
+    fn has_kv_offsets(&self) -> bool {
+        self.keys == Keys::Ragged || self.more_indices && matches!(self.keys, Keys::Paged(_))
+    }
+
+    /// The rows of each sequence's tree mask, or 0 if there is none.
+    fn tree_size(&self) -> usize {
+        if self.tree { self.longest().0.max(self.ragged.into()) } else { 0 }
+    }
+
+    pub fn v_head_dim(&self) -> usize {
+        self.dv.unwrap_or(self.d)
+    }
+
+    /// `shape`, with V's head size.
+    fn with_v_head_dim(&self, [outer, inner, heads, _]: [usize; 4]) -> [usize; 4] {
+        [outer, inner, heads, self.v_head_dim()]
+    }
+
     /// `[B, Sq, Hq, D]`; a ragged Q has a B of 1.
     pub fn q_shape(&self) -> [usize; 4] {
         let total = self.q_starts()[self.batch()] + self.spare.0;
@@ -131,7 +197,7 @@ impl AttentionCase {
     pub fn kv_shape(&self) -> [usize; 4] {
         let (outer, inner) = match self.keys {
             Keys::Dense => (self.batch(), self.longest().1),
-            Keys::Ragged => (1, self.lengths.0.iter().map(|length| length.1).sum::<usize>() + self.spare.1),
+            Keys::Ragged => (1, self.kv_starts()[self.batch()] + self.spare.1),
             Keys::Cache => (self.batch(), self.longest().1 + self.spare.1),
             Keys::Paged(size) => (self.batch() * self.table_width() + 1, size),
         };

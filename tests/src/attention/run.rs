@@ -2,23 +2,33 @@
 
 use anyhow::{Context, Result};
 use ferrofuse::reference::{self, Pick};
-use ferrofuse::{Attention, Element, Plan, Stream};
+use ferrofuse::{Attention, Element, KvScales, Plan, Stream, View};
 
-use super::{AttentionCase, Inputs, Keys};
-use crate::{Action, Case, HalfTensor, Halves, Outcome, REFERENCE_WORK, Random, Tensor};
+use super::{AttentionCase, Inputs, Keys, Scales};
+use crate::{Action, Case, HalfTensor, Halves, Layout, Outcome, REFERENCE_WORK, Random, Tensor};
 use crate::{act, every, is_poison, passes, same, set, typed, view};
 
 pub struct Tensors {
     q: HalfTensor,
-    k: HalfTensor,
-    v: HalfTensor,
+    cache: Cache,
     out: HalfTensor,
     lse: Option<Tensor<f32>>,
     sinks: Option<Tensor<f32>>,
+    half_sinks: Option<HalfTensor>,
+    slopes: Option<Tensor<f32>>,
+    tree: Option<Tensor<u8>>,
+    spans: Option<Tensor<i32>>,
     q_offsets: Option<Tensor<i32>>,
     kv_offsets: Option<Tensor<i32>>,
     kv_lens: Option<Tensor<i32>>,
     page_table: Option<Tensor<i32>>,
+}
+
+/// K and V. If V is a view of K, its own tensor is empty.
+#[allow(clippy::large_enum_variant, reason = "a case has only one")]
+enum Cache {
+    Half([HalfTensor; 2]),
+    Fp8 { codes: [Tensor<u8>; 2], scales: [Tensor<f32>; 2], numbers: [f32; 2] },
 }
 
 pub struct Outputs {
@@ -36,7 +46,7 @@ impl Outputs {
 
     /// The rows of one sequence of `case`.
     pub fn sequence(&self, case: &AttentionCase, index: usize) -> Self {
-        let ([_, sq, heads, d], starts) = (case.q_shape(), case.q_starts());
+        let ([_, sq, heads, d], starts) = (case.with_v_head_dim(case.q_shape()), case.q_starts());
         let tokens = starts[index]..starts[index + 1];
         let bits = self.out.bits[tokens.start * heads * d..tokens.end * heads * d].to_vec();
         let lse_offsets = tokens
@@ -67,29 +77,71 @@ impl Case for AttentionCase {
         let random = &mut Random::new(self.seed);
         let (q_shape, kv_shape, batch) = (self.q_shape(), self.kv_shape(), self.batch());
         let lse_shape = &[q_shape[0], q_shape[2], q_shape[1]][usize::from(self.ragged)..];
-        let q_shape = &q_shape[usize::from(self.ragged)..];
-        let kv_shape = &kv_shape[usize::from(self.keys == Keys::Ragged)..];
+        let v_shape = if self.v_in_k { [0; 4] } else { self.with_v_head_dim(kv_shape) };
+        let [q_shape, out_shape] =
+            &[q_shape, self.with_v_head_dim(q_shape)].map(|shape| shape[usize::from(self.ragged)..].to_vec());
+        let kv_shapes =
+            [kv_shape, v_shape].map(|shape| shape[usize::from(self.keys == Keys::Ragged)..].to_vec());
+        let v_layout = if self.v_in_k { Layout::Dense } else { self.layout };
+        let kv_shapes = [(&kv_shapes[0], self.layout), (&kv_shapes[1], v_layout)];
         // Only the 16-bit tensors need 16-byte rows.
         let loose = self.layout.loose();
         let mut indices = |used: bool, shape: &[usize]| used.then(|| Tensor::input(shape, loose, random));
         Tensors {
             q_offsets: indices(self.ragged, &[batch + 1]),
-            kv_offsets: indices(self.keys == Keys::Ragged, &[batch + 1]),
+            kv_offsets: indices(self.has_kv_offsets(), &[batch + 1]),
             kv_lens: indices(self.has_lens(), &[batch]),
             page_table: indices(matches!(self.keys, Keys::Paged(_)), &[batch, self.table_width()]),
             q: HalfTensor::input(self.dtype, q_shape, self.layout, random),
-            k: HalfTensor::input(self.dtype, kv_shape, self.layout, random),
-            v: HalfTensor::input(self.dtype, kv_shape, self.layout, random),
-            out: HalfTensor::output(self.dtype, q_shape, self.layout, random),
+            cache: match self.fp8 {
+                None => Cache::Half(
+                    kv_shapes.map(|(shape, layout)| HalfTensor::input(self.dtype, shape, layout, random)),
+                ),
+                Some(scales) => {
+                    let count = if scales == Scales::PerHead { self.heads.1 } else { 1 };
+                    Cache::Fp8 {
+                        codes: kv_shapes.map(|(shape, layout)| Tensor::input(shape, layout, random)),
+                        scales: [(); 2].map(|()| Tensor::input(&[count], loose, random)),
+                        numbers: [1.0; 2],
+                    }
+                }
+            },
+            out: HalfTensor::output(self.dtype, out_shape, self.layout, random),
             lse: self.lse.then(|| Tensor::output(lse_shape, loose, random)),
-            sinks: self.sinks.then(|| Tensor::input(&[self.heads.0], loose, random)),
+            sinks: (self.sinks && self.sink_type.is_none())
+                .then(|| Tensor::input(&[self.heads.0], loose, random)),
+            half_sinks: (self.sink_type.filter(|_| self.sinks))
+                .map(|dtype| HalfTensor::input(dtype, &[self.heads.0], loose, random)),
+            slopes: self.alibi.then(|| Tensor::input(&[self.heads.0], loose, random)),
+            tree: self
+                .tree
+                .then(|| Tensor::input(&[batch, self.tree_size(), self.tree_size()], loose, random)),
+            spans: (self.spans > 0).then(|| Tensor::input(&[batch, self.spans, 2], loose, random)),
         }
     }
 
     fn upload(&self, stream: &Stream, inputs: &Inputs, tensors: &mut Tensors) -> Outcome {
         tensors.q.write(stream, &inputs.q)?;
-        tensors.k.write(stream, &inputs.k)?;
-        tensors.v.write(stream, &inputs.v)?;
+        match &mut tensors.cache {
+            Cache::Half([k, v]) => k.write(stream, &inputs.k).and(v.write(stream, &inputs.v))?,
+            Cache::Fp8 { codes, scales, numbers } => {
+                let data =
+                    inputs.codes(self).zip(inputs.scales.as_ref()).context("the inputs have no scales")?;
+                for index in 0..2 {
+                    codes[index].write(stream, &data.0[index])?;
+                    scales[index].write(stream, &data.1[index])?;
+                    numbers[index] = data.1[index][0];
+                }
+            }
+        }
+        tensors
+            .half_sinks
+            .iter_mut()
+            .zip(&inputs.sinks)
+            .try_for_each(|(sinks, data)| sinks.write(stream, data))?;
+        write(stream, &mut tensors.slopes, &inputs.slopes)?;
+        write(stream, &mut tensors.tree, &inputs.tree)?;
+        write(stream, &mut tensors.spans, &inputs.spans)?;
         write(stream, &mut tensors.sinks, &inputs.sinks)?;
         write(stream, &mut tensors.q_offsets, &inputs.q_offsets)?;
         write(stream, &mut tensors.kv_offsets, &inputs.kv_offsets)?;
@@ -120,7 +172,7 @@ impl Case for AttentionCase {
         }
         self.verify_tokens(inputs, outputs, &tokens)?;
 
-        let (used, width) = (starts[self.batch()], self.heads.0 * self.d);
+        let (used, width) = (starts[self.batch()], self.heads.0 * self.v_head_dim());
         let finite = |index: usize| index >= used * width || outputs.out.get(index).is_finite();
         every(outputs.out.bits.len(), "elements of out are not finite", finite)?;
         let unused = &outputs.out.bits[used * width..];
@@ -143,9 +195,25 @@ impl Case for AttentionCase {
 impl AttentionCase {
     /// The call on `tensors`, with all of the case's options.
     pub fn builder<'a>(&self, tensors: &'a mut Tensors) -> Result<Attention<'a>> {
-        let Tensors { q, k, v, out, lse, sinks, q_offsets, kv_offsets, kv_lens, page_table } = tensors;
-        let mut call =
-            typed!((q, k, v, out) => Attention::new(q.view()?, k.view()?, v.view()?, out.view_mut()?));
+        let Tensors { q, cache, out, lse, sinks, q_offsets, kv_offsets, kv_lens, page_table, .. } = tensors;
+        let mut call = match &*cache {
+            Cache::Half([k, v]) => {
+                typed!((q, k, v, out) => Attention::new(q.view()?, k.view()?, self.values(k, v)?, out.view_mut()?))
+            }
+            Cache::Fp8 { codes: [k, v], scales, numbers } => {
+                let scales = match self.fp8 {
+                    Some(Scales::Numbers) => KvScales::new(numbers[0], numbers[1]),
+                    _ => KvScales::new(scales[0].view()?, scales[1].view()?),
+                };
+                let (k, v) = (k.view()?, self.values(k, v)?);
+                typed!((q, out) => Attention::with_fp8_cache(q.view()?, k, v, scales, out.view_mut()?))
+            }
+        };
+        if let Some(sinks) = &tensors.half_sinks {
+            call = typed!(sinks, sinks => call.half_sinks(sinks.view()?));
+        }
+        set!(call.chunk(self.chunk).alibi(view(&tensors.slopes)?));
+        set!(call.tree_mask(view(&tensors.tree)?).two_way_spans(view(&tensors.spans)?));
         call = call.causal(self.causal).window(self.window.0, self.window.1).batch_invariant(self.invariant);
         set!(call.scale(self.scale).softcap(self.softcap).splits(self.splits));
         set!(
@@ -157,11 +225,26 @@ impl AttentionCase {
         Ok(call)
     }
 
+    fn values<'a, T: Element>(&self, k: &'a Tensor<T>, v: &'a Tensor<T>) -> Result<View<'a, T>> {
+        let keys = k.view()?;
+        if self.v_in_k { Ok(keys.slice(keys.shape().len() - 1, ..self.v_head_dim())?) } else { v.view() }
+    }
+
     /// Compares the rows of the query `tokens` with the reference.
     pub fn verify_tokens(&self, inputs: &Inputs, outputs: &Outputs, tokens: &[usize]) -> Outcome {
-        let [q, k, v] = [&inputs.q, &inputs.k, &inputs.v].map(|data| Halves::new(self.dtype, data));
-        let mut problem =
-            reference::Attention::new(q.values(), k.values(), v.values(), self.q_shape(), self.kv_shape());
+        let halves = [&inputs.q, &inputs.k, &inputs.v].map(|data| Halves::new(self.dtype, data));
+        let ([q, k, v], codes) = (halves.each_ref().map(Halves::values), inputs.codes(self));
+        let (q_shape, kv_shape) = (self.q_shape(), self.kv_shape());
+        let mut problem = match codes.as_ref().zip(inputs.scales.as_ref()) {
+            None => reference::Attention::new(q, k, if self.v_in_k { k } else { v }, q_shape, kv_shape),
+            Some(([k, v], [k_scales, v_scales])) => {
+                let v = if self.v_in_k { k } else { v };
+                reference::Attention::with_fp8_cache(q, (k, k_scales), (v, v_scales), q_shape, kv_shape)
+            }
+        };
+        (problem.v_head_dim, problem.v_in_k, problem.chunk) = (self.dv, self.v_in_k, self.chunk);
+        (problem.alibi, problem.tree_mask) = (inputs.slopes.as_deref(), inputs.tree.as_deref());
+        problem.two_way_spans = inputs.spans.as_deref();
         (problem.scale, problem.softcap, problem.causal) = (self.scale, self.softcap, self.causal);
         (problem.window_left, problem.window_right) = self.window;
         problem.sinks = inputs.sinks.as_deref();

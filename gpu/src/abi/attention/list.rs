@@ -13,6 +13,7 @@ params! {
         pub q_start: u32,
         /// Zero marks the end of a list.
         pub q_len: u32,
+        /// It means nothing if the keys are paged.
         pub k_start: u32,
         pub k_len: u32,
         /// Which of the sequence's query tiles.

@@ -17,6 +17,9 @@ pub use window::{KeyRange, UNBOUNDED, Window};
 
 use super::Dtype;
 
+/// The most queries that a tree mask covers. A row of it is the bits of a `u64`.
+pub const MOST_TREE_QUERIES: u32 = 64;
+
 /// Threads in a CTA of the kernels that prepare, combine and merge.
 pub const HELPER_THREADS: u32 = 256;
 /// Shared memory of the kernel that prepares the work lists: ten 64-bit counters.

@@ -1,7 +1,7 @@
 //! Parameters of the attention kernels.
 
 use super::{Order, WgmmaTile, Window, WorkList};
-use crate::abi::{Code, Divisor, Dtype, TensorMap};
+use crate::abi::{Code, Divisor, Dtype, HeadScales, Matrix, TensorMap};
 
 coded! {
     /// What is done to a dot product before it is masked.
@@ -41,6 +41,7 @@ params! {
     }
 
     /// Where sequences start and how long they are. Where an address is zero, every length equals its bound.
+    /// Key lengths may come with key offsets, and then say how much of each sequence's room is in use.
     pub struct Lengths {
         pub q_offsets: u64,
         pub k_offsets: u64,
@@ -79,14 +80,35 @@ params! {
     pub struct Output {
         pub out: Heads,
         pub lse: Heads,
+        /// A logit for each head: in f32 at the first address, or as `sink_type` at the second. One at least is zero.
         pub sinks: u64,
+        pub half_sinks: u64,
         /// For each row of each split, `head_dim` f32 values that are not yet divided by the denominator.
         pub partial_outputs: u64,
         /// For each row of each split, its running maximum and its denominator. A single LSE would round the
         /// denominator away when scores are huge.
         pub partial_statistics: u64,
         pub heads: u32,
+        /// V's head size.
         pub head_dim: u32,
+        pub sink_type: Code<Dtype>,
+        pub padding: u32,
+    }
+
+    /// The options that only the extended kernels serve. An address is zero where its option is not used.
+    pub struct Extensions {
+        /// These count only if `is_fp8`.
+        pub k_scales: HeadScales,
+        pub v_scales: HeadScales,
+        /// ALiBi's f32 slope for each query head.
+        pub slopes: u64,
+        /// For each sequence, a row for each query, with a byte for each of the last keys.
+        pub tree: Matrix,
+        /// For each sequence, `span_count` rows of a start and an end, as i32.
+        pub spans: Matrix,
+        pub span_count: u32,
+        /// Whether K and V hold e4m3 codes.
+        pub is_fp8: u32,
     }
 
     /// How CTAs find their tasks. The units of `order` count heads fastest. Next come the items of the work list, or
@@ -153,6 +175,9 @@ params! {
         /// CTAs in a cluster. Each takes a split of one task's keys, which are then not split in any other way.
         pub cluster: Divisor,
         pub read_indices: Code<ReadIndices>,
+        /// The head size of Q and K.
+        pub head_dim: u32,
+        pub padding: u32,
     }
 
     /// Turns lengths on the device into work lists.

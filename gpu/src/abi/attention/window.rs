@@ -1,4 +1,6 @@
-//! Which keys a query sees. Causal masks, sliding windows and splits all come down to a range of keys.
+//! Which keys a query sees. Causal masks, sliding windows, chunks and splits all come down to a range of keys.
+
+use crate::abi::Divisor;
 
 /// A side of the window that hides nothing.
 pub const UNBOUNDED: u32 = i32::MAX as u32;
@@ -26,25 +28,45 @@ impl KeyRange {
 }
 
 params! {
-    /// Query `i` sees the keys from `c - left` to `c + right`, where `c = i + k_len - q_len`.
-    #[derive(PartialEq)]
+    /// Query `i` sees the keys from `c - left` to `c + right`, where `c = i + k_len - q_len`, as far as they lie in
+    /// the same chunk as `c`.
     pub struct Window {
         pub left: u32,
         pub right: u32,
+        /// The keys in a chunk, or [`UNBOUNDED`].
+        pub chunk: Divisor,
+        pub padding: u32,
+    }
+}
+
+impl PartialEq for Window {
+    fn eq(&self, other: &Self) -> bool {
+        (self.left, self.right, self.chunk.get()) == (other.left, other.right, other.chunk.get())
     }
 }
 
 impl Window {
+    /// Each number is at most [`UNBOUNDED`].
+    pub const fn new(left: u32, right: u32, chunk: u32) -> Self {
+        Self { left, right, chunk: Divisor::new(chunk), padding: 0 }
+    }
+
     /// The keys that query `token` sees. The end may be before the start. A token past the last query sees what the
     /// last one does.
     #[inline(always)]
-    pub const fn keys(self, token: u32, q_len: u32, k_len: u32) -> KeyRange {
+    pub fn keys(self, token: u32, q_len: u32, k_len: u32) -> KeyRange {
         // Counting from the end keeps every term below 2^32.
         let later_queries = q_len.saturating_sub(token + 1);
-        KeyRange {
-            start: k_len.saturating_sub(later_queries + 1 + self.left),
-            end: k_len.saturating_sub(later_queries.saturating_sub(self.right)),
+        let start = k_len.saturating_sub(later_queries + 1 + self.left);
+        let end = k_len.saturating_sub(later_queries.saturating_sub(self.right));
+        if self.chunk.get() == UNBOUNDED {
+            return KeyRange { start, end };
         }
+        core::hint::cold_path();
+        // A query whose place is before the first key has an empty chunk.
+        let chunks = self.chunk.quotient_up(k_len.saturating_sub(later_queries));
+        let chunk_end = chunks * self.chunk.get();
+        KeyRange { start: start.max(chunk_end.saturating_sub(self.chunk.get())), end: end.min(chunk_end) }
     }
 
     /// The most keys that `tokens` successive queries see between them.
@@ -62,12 +84,17 @@ mod tests {
     #[test]
     fn window_ranges_follow_the_definition() {
         let sides = [0, 1, 2, 5, UNBOUNDED];
-        for (left, right) in sides.into_iter().flat_map(|left| sides.map(|right| (left, right))) {
+        let windows = sides.into_iter().flat_map(|left| sides.map(|right| (left, right)));
+        for ((left, right), chunk) in windows.flat_map(|sides| [1, 3, UNBOUNDED].map(|chunk| (sides, chunk)))
+        {
             for (q_len, k_len) in (1..8).flat_map(|q| (0..8).map(move |k| (q, k))) {
                 for (token, key) in (0..q_len).flat_map(|i| (0..9).map(move |j| (i, j))) {
-                    let distance = i64::from(key) - (i64::from(token) + i64::from(k_len) - i64::from(q_len));
-                    let visible = key < k_len && (-i64::from(left)..=i64::from(right)).contains(&distance);
-                    let KeyRange { start, end } = Window { left, right }.keys(token, q_len, k_len);
+                    let place = i64::from(token) + i64::from(k_len) - i64::from(q_len);
+                    let in_window = (-i64::from(left)..=i64::from(right)).contains(&(i64::from(key) - place));
+                    let in_chunk =
+                        chunk == UNBOUNDED || place.div_euclid(chunk.into()) == i64::from(key / chunk);
+                    let visible = key < k_len && in_window && in_chunk;
+                    let KeyRange { start, end } = Window::new(left, right, chunk).keys(token, q_len, k_len);
                     assert_eq!((start..end).contains(&key), visible);
                 }
             }

@@ -2,10 +2,10 @@
 
 use super::CHUNK;
 use super::norm::Weights;
-use crate::abi::{Code, Divisor, Dtype, Matrix};
+use crate::abi::{Code, Divisor, Dtype, HeadScales, Matrix};
 
 pub const THREADS: u32 = 128;
-/// A head lies within one warp, with a chunk in each lane.
+/// A head that is normalised or rotated lies within one warp, with a chunk in each lane. Others lie within a CTA.
 pub const MAX_HEAD_DIM: u32 = 32 * CHUNK;
 /// The most heads of one token that a thread takes. They share its cosines, sines and norm weights.
 pub const MAX_HEADS_PER_THREAD: u32 = 4;
@@ -20,6 +20,8 @@ params! {
         pub destination: Matrix,
         pub page_stride: u64,
         pub norm: Weights,
+        /// These count only if it `quantizes`.
+        pub scales: HeadScales,
         /// The groups of `heads_per_thread` heads in a token.
         pub groups: Divisor,
         pub heads: u32,
@@ -28,6 +30,10 @@ params! {
         pub rotates: u32,
         /// Whether a token goes to its slot of the destination, rather than to its own index.
         pub cached: u32,
+        /// Whether the destination holds e4m3 codes.
+        pub quantizes: u32,
+        /// The head size. V's may be less than that of Q and K.
+        pub head_dim: u32,
         pub unused: u32,
     }
 

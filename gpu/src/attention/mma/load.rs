@@ -21,29 +21,29 @@ struct RowShare {
     /// The row's place in its tile.
     row: u32,
     chunk: u32,
-    /// The real head size, which may be less than the tile's.
-    head_dim: u32,
     exists: bool,
 }
 
 impl RowShare {
     #[inline(always)]
-    fn new(shape: MmaTile, p: &MmaParams, pass: u32, thread: u32, exists: bool) -> Self {
-        Self {
-            row: row_of(shape, pass, thread),
-            chunk: thread % 8,
-            head_dim: p.common.output.head_dim,
-            exists,
-        }
+    fn new(shape: MmaTile, pass: u32, thread: u32, exists: bool) -> Self {
+        Self { row: row_of(shape, pass, thread), chunk: thread % 8, exists }
     }
 
+    /// Copies a row of `columns` elements, which may be fewer than the tile has.
+    ///
     /// # Safety
     /// If the row exists, this thread's first chunk of it is at `from`. The row lies within the tile, which is free.
     #[inline(always)]
-    unsafe fn copy<T: Float16, const R: usize, const D: usize>(self, from: u64, to: SharedTile<T, R, D>) {
+    unsafe fn copy<T: Float16, const R: usize, const D: usize>(
+        self,
+        from: u64,
+        columns: u32,
+        to: SharedTile<T, R, D>,
+    ) {
         for panel in 0..SharedTile::<T, R, D>::PANELS {
             let from = global::base(from) + (panel * PANEL_ROW_BYTES) as u64;
-            let exists = self.exists & (panel * PANEL_COLUMNS + 8 * self.chunk < self.head_dim);
+            let exists = self.exists & (panel * PANEL_COLUMNS + 8 * self.chunk < columns);
             // SAFETY: the caller's promise, and rows are made of whole, aligned chunks.
             unsafe { cp_async::copy_or_zero(to.chunk_address(panel, self.row, self.chunk), from, exists) };
         }
@@ -80,9 +80,11 @@ pub unsafe fn queries<T: Float16, const ROWS: usize, const D: usize>(
     for pass in 0..shape.rows.div_ceil(shape.rows_per_pass()) {
         let (token, head) =
             task.token_and_head(&p.common, item.tile * shape.rows + row_of(shape, pass, thread));
-        let share = RowShare::new(shape, p, pass, thread, token < item.q_len);
+        let share = RowShare::new(shape, pass, thread, token < item.q_len);
         // SAFETY: the sequence's queries lie within Q, and the caller's promise.
-        unsafe { share.copy(own_chunks(&p.q, 0, thread).at(item.batch, item.q_start + token, head), to) };
+        unsafe {
+            share.copy(own_chunks(&p.q, 0, thread).at(item.batch, item.q_start + token, head), p.head_dim, to)
+        };
     }
 }
 
@@ -148,15 +150,15 @@ impl<'a> KeyLoader<'a> {
         |share: RowShare, k: u64, v: u64| {
             // SAFETY: a row exists only if its key is the task's and its page is good, and the caller's promise.
             unsafe {
-                share.copy(k, stage.k);
-                share.copy(v, stage.v);
+                share.copy(k, p.head_dim, stage.k);
+                share.copy(v, p.common.output.head_dim, stage.v);
             }
         };
         if !pages.are_used() {
             let (token, rows) = (item.k_start + self.key(0, thread), shape.rows_per_pass() as u64);
             let (mut k, mut v) = (keys.at(item.batch, token, 0), values.at(item.batch, token, 0));
             for pass in 0..self.passes() {
-                copy(RowShare::new(shape, p, pass, thread, self.key(pass, thread) < task.keys.end), k, v);
+                copy(RowShare::new(shape, pass, thread, self.key(pass, thread) < task.keys.end), k, v);
                 (k, v) =
                     (global::base(k + rows * p.k.token_stride), global::base(v + rows * p.v.token_stride));
             }
@@ -170,7 +172,7 @@ impl<'a> KeyLoader<'a> {
         for pass in 0..self.passes() {
             let (key, page) = (self.key(pass, thread), self.pages[pass as usize]);
             let (slot, share) =
-                (pages.size.split(key).1, RowShare::new(shape, p, pass, thread, page < pages.count));
+                (pages.size.split(key).1, RowShare::new(shape, pass, thread, page < pages.count));
             copy(share, keys.at(page, slot, 0), values.at(page, slot, 0));
             any_is_bad |= (key < task.keys.end) & (page >= pages.count);
         }

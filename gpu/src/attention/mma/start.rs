@@ -89,11 +89,10 @@ unsafe fn prefetch_keys(shape: MmaTile, p: &MmaParams, task: &Task) {
         let (k, v) = (p.k.at(outer, token, task.head), p.v.at(outer, token, task.head));
         for panel in 0..shape.head_dim.div_ceil(PANEL_COLUMNS) {
             let column = panel * PANEL_COLUMNS + thread % 4 * 16;
-            if exists & (column < p.common.output.head_dim) {
-                // SAFETY: the row and the column exist.
-                unsafe {
-                    global::prefetch(k + 2 * column as u64);
-                    global::prefetch(v + 2 * column as u64);
+            for (row, columns) in [(k, p.head_dim), (v, p.common.output.head_dim)] {
+                if exists & (column < columns) {
+                    // SAFETY: the row and the column exist.
+                    unsafe { global::prefetch(row + 2 * column as u64) };
                 }
             }
         }

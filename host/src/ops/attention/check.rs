@@ -4,15 +4,19 @@ use super::problem::{Heads, Keys, Offsets, Pages, Problem};
 use super::{Attention, Options};
 use crate::ops::operation;
 use crate::runtime::memory::{Argument, Arguments, Region};
-use crate::{ArgumentKind, Result};
+use crate::{ArgumentKind, Error, Result};
 
-pub(super) const HEAD_DIM_RULE: &str = "the head size D must be a multiple of 8, from 8 to 256";
+pub(super) const HEAD_DIM_RULE: &str = "the head size D must be a multiple of 8, from 8 to 512, or to 576 where `v` is a view of the first columns of `k`";
+
+const MAX_HEAD_DIM: u32 = 512;
+/// The largest head size of a K whose first columns are V.
+pub(crate) const MAX_LATENT_HEAD_DIM: u32 = 576;
 
 /// The largest length or count that a kernel takes.
 const MAX_LEN: usize = i32::MAX as usize;
 
-pub(super) fn is_head_dim(size: usize) -> bool {
-    size.is_multiple_of(8) && (8..=256).contains(&size)
+pub(super) fn is_head_dim(size: usize, most: u32) -> bool {
+    size.is_multiple_of(8) && (8..=most as usize).contains(&size)
 }
 
 /// The sizes of a `[B, S, H, D]` tensor. One without a B has a `batch` of 1.
@@ -24,15 +28,59 @@ pub(super) struct Sizes {
     pub head_dim: u32,
 }
 
-/// Checks a 16-bit tensor of rank 3 or 4.
+impl Argument<'_> {
+    /// Requires the shape of `like`, but with a head size of `head_dim`.
+    pub(crate) fn expect_heads_like(&self, like: Argument<'_>, head_dim: usize) -> Result<()> {
+        let outer = like.shape().split_last().map_or(&[][..], |(_, outer)| outer);
+        if self.shape().split_last() == Some((&head_dim, outer)) {
+            return Ok(());
+        }
+        self.expect_shape(
+            &[outer, &[head_dim]].concat(),
+            &format!("as `{}`, with the head size of `v`", like.name),
+        )
+    }
+
+    /// Requires the shape of the keys `k`, but for a head size that may be smaller, and gives that size.
+    pub(crate) fn expect_values_of(&self, k: Argument<'_>) -> Result<u32> {
+        let [own, most] = [self, &k].map(|tensor| tensor.shape().last().copied().unwrap_or(0));
+        if own > most {
+            return Err(self.bad_shape(format!("it must be as `k`, with a head size of at most {most}")));
+        }
+        self.expect_heads_like(k, own).map(|()| own as u32)
+    }
+
+    /// Whether this is a view of the first columns of `whole`, and not of all.
+    fn is_first_columns_of(&self, whole: Argument<'_>) -> bool {
+        let rank = whole.shape().len();
+        (self.address, self.shape().len()) == (whole.address, rank)
+            && self.shape().last() < whole.shape().last()
+            && (0..rank - 1).all(|dim| self.stride(dim) == whole.stride(dim))
+    }
+}
+
+/// Checks a tensor of rank 3 or 4.
 pub(super) fn check_heads(tensor: Argument<'_>) -> Result<(Heads, Sizes)> {
+    check_heads_up_to(tensor, MAX_HEAD_DIM)
+}
+
+fn check_heads_up_to(tensor: Argument<'_>, most_head_dim: u32) -> Result<(Heads, Sizes)> {
     let (batch, tokens, heads, head_dim) = match *tensor.shape() {
         [tokens, heads, head_dim] => (1, tokens, heads, head_dim),
         [batch, tokens, heads, head_dim] => (batch, tokens, heads, head_dim),
         _ => return Err(tensor.bad_shape("it must be [B, S, H, D], or [total, H, D] if ragged")),
     };
-    if !is_head_dim(head_dim) {
+    if !is_head_dim(head_dim, most_head_dim) {
         return Err(tensor.bad_shape(HEAD_DIM_RULE));
+    }
+    // The elements in 16 bytes. That is more than 8 only in an FP8 cache.
+    let unit = 16 / tensor.dtype.bytes();
+    if !head_dim.is_multiple_of(unit) {
+        let reason = format!(
+            "`{}` has a head size of {head_dim}, and an FP8 cache needs a multiple of 16",
+            tensor.name
+        );
+        return Err(Error::Unsupported { reason });
     }
     tensor.expect_rows()?;
     let token_dim = tensor.shape().len() - 3;
@@ -42,9 +90,10 @@ pub(super) fn check_heads(tensor: Argument<'_>) -> Result<(Heads, Sizes)> {
         token_stride: tensor.stride(token_dim),
         head_stride: tensor.stride(token_dim + 1),
     };
-    if !(place.batch_stride | place.token_stride | place.head_stride).is_multiple_of(8) {
-        return Err(tensor
-            .bad_strides("attention needs 16-byte rows: each stride but the last must be a multiple of 8"));
+    if !(place.batch_stride | place.token_stride | place.head_stride).is_multiple_of(unit as u64) {
+        return Err(tensor.bad_strides(format!(
+            "attention needs 16-byte rows: each stride but the last must be a multiple of {unit}"
+        )));
     }
     if !tensor.address.is_multiple_of(16) && !tensor.is_empty() {
         let rule = "attention needs 16-byte rows: the address must be a multiple of 16";
@@ -74,7 +123,7 @@ pub(super) fn check_lse(lse: Argument<'_>, rows: Argument<'_>) -> Result<Heads> 
     Ok(Heads { address: lse.address, batch_stride, token_stride, head_stride })
 }
 
-fn input<'a>(region: &'a Option<Region<'a>>, name: &'static str) -> Option<Argument<'a>> {
+pub(super) fn input<'a>(region: &'a Option<Region<'a>>, name: &'static str) -> Option<Argument<'a>> {
     region.as_ref().map(|region| region.input(name))
 }
 
@@ -89,7 +138,7 @@ pub(super) fn length_arguments<'a>(options: &'a Options<'a>) -> [Option<Argument
 }
 
 /// Checks an optional dense vector of `len` elements, and gives its address.
-fn check_vector(vector: Option<Argument<'_>>, len: usize, meaning: &str) -> Result<Option<u64>> {
+pub(super) fn check_vector(vector: Option<Argument<'_>>, len: usize, meaning: &str) -> Result<Option<u64>> {
     let Some(vector) = vector else { return Ok(None) };
     vector.expect_shape(&[len], meaning)?;
     vector.expect_rows()?;
@@ -123,6 +172,7 @@ impl operation::Call for Attention<'_> {
             options.work_list.as_ref().map(|list| list.tickets.output("work_list")),
         ]);
         all.add(&length_arguments(options));
+        options.add_extensions(&mut all);
         all
     }
 
@@ -142,7 +192,10 @@ impl Attention<'_> {
         let (q, k, v, out) =
             (self.q.input("q"), self.k.input("k"), self.v.input("v"), self.out.output("out"));
         self.check_ranks()?;
-        let ((q_place, q_sizes), (k_place, k_sizes)) = (check_heads(q)?, check_heads(k)?);
+        let v_in_k = v.is_first_columns_of(k);
+        let most = if v_in_k { MAX_LATENT_HEAD_DIM } else { MAX_HEAD_DIM };
+        let ((q_place, q_sizes), (k_place, k_sizes)) =
+            (check_heads_up_to(q, most)?, check_heads_up_to(k, most)?);
         if k_sizes.head_dim != q_sizes.head_dim {
             return Err(k.bad_shape(format!("its head size must be that of `q`, {}", q_sizes.head_dim)));
         }
@@ -150,20 +203,28 @@ impl Attention<'_> {
             let (q_heads, kv_heads) = (q_sizes.heads, k_sizes.heads);
             return Err(k.bad_shape(format!("its {kv_heads} heads must divide the {q_heads} heads of `q`")));
         }
-        v.expect_shape(k.shape(), "as `k`")?;
-        out.expect_shape(q.shape(), "as `q`")?;
+        let v_head_dim = v.expect_values_of(k)?;
+        let (v_place, _) = check_heads(v)?;
+        out.expect_heads_like(q, v_head_dim as usize)?;
         q.count(q_sizes.batch as usize * q_sizes.tokens as usize)?;
 
         let (batch, q_offsets) = self.check_queries(q_sizes)?;
         let max_q_len =
             longest("max_q_len", options.max_q_len, q_sizes.tokens as usize, q_offsets.is_some())?;
+        let tree_size = options.check_tree_size(batch, q_offsets.is_none().then_some(q_sizes.tokens))?;
         let (keys, max_kv_len) = self.check_keys(batch, k_sizes)?;
         let lse = options.lse.as_ref().map(|lse| lse.output("lse"));
         let lse = lse.map(|lse| check_lse(lse, q).and_then(|place| lse.expect_rows().map(|()| place)));
         options.check_numbers()?;
-        // No sequence is long enough to meet the edge of a wider window.
-        let [window_left, window_right] =
-            options.window.map(|side| side.filter(|&side| side < MAX_LEN).map(|side| side as u32));
+        // No sequence is long enough to meet the edge of a wider window. A chunk is a window too, which the planner
+        // can then treat as any other.
+        let chunk = options.chunk.map(|chunk| chunk.min(MAX_LEN - 1) as u32);
+        let [window_left, window_right] = options.window.map(|side| {
+            let side = side.filter(|&side| side < MAX_LEN).map(|side| side as u32);
+            side.into_iter().chain(chunk.map(|chunk| chunk - 1)).min()
+        });
+        let sinks = input(&options.sinks, "sinks");
+        let sinks = check_vector(sinks, q_sizes.heads as usize, "one for each query head")?.zip(sinks);
 
         let problem = Problem {
             dtype: q.dtype,
@@ -171,24 +232,24 @@ impl Attention<'_> {
             q_heads: q_sizes.heads,
             kv_heads: k_sizes.heads,
             head_dim: q_sizes.head_dim,
+            v_head_dim,
+            v_in_k,
             q: q_place,
             k: k_place,
-            v: check_heads(v)?.0,
+            v: v_place,
             out: check_heads(out)?.0,
             lse: lse.transpose()?,
             q_offsets,
             keys,
-            max_q_len: max_q_len.max(1),
+            max_q_len: max_q_len.min(tree_size.unwrap_or(u32::MAX)).max(1),
             max_kv_len,
             scale: options.scale.unwrap_or_else(|| f64::from(q_sizes.head_dim).sqrt().recip() as f32),
             softcap: options.softcap.filter(|&cap| cap != 0.0),
             window_left,
             window_right: if options.causal { Some(0) } else { window_right },
-            sinks: check_vector(
-                input(&options.sinks, "sinks"),
-                q_sizes.heads as usize,
-                "one for each query head",
-            )?,
+            chunk,
+            sinks: sinks.map(|(address, sinks)| (address, sinks.dtype)),
+            extensions: options.check_extensions(batch, q_sizes.heads, k_sizes.heads)?,
             splits: options.splits.map(|splits| splits as u32),
             batch_invariant: options.batch_invariant,
             status: options.status.map(|status| status.address),
@@ -200,18 +261,13 @@ impl Attention<'_> {
     /// Checks that the tensors' ranks agree with the options that say how they are laid out.
     fn check_ranks(&self) -> Result<()> {
         let options = &self.options;
-        let caches = [input(&options.kv_lens, "kv_lens"), input(&options.page_table, "page_table")];
-        if let (Some(_), Some(cache)) = (options.kv_offsets, caches.into_iter().flatten().next()) {
-            let rule = "ragged keys take their lengths from `kv_offsets` alone";
-            return Err(ArgumentKind::Value.error(cache.name, "is given with `kv_offsets`", rule));
-        }
         let q_rule = match options.q_offsets {
             Some(_) => (3, "with `q_offsets` it must be [total, Hq, D]"),
             None => (4, "it must be [B, Sq, Hq, D], or [total, Hq, D] with `q_offsets`"),
         };
         let k_rule = match (options.kv_offsets, options.page_table) {
-            (Some(_), _) => (3, "with `kv_offsets` it must be [total, Hkv, D]"),
-            (None, Some(_)) => (4, "with a `page_table` it must be [pages, page, Hkv, D]"),
+            (Some(_), None) => (3, "with `kv_offsets` it must be [total, Hkv, D]"),
+            (_, Some(_)) => (4, "with a `page_table` it must be [pages, page, Hkv, D]"),
             (None, None) => (4, "it must be [B, Sk, Hkv, D], or [total, Hkv, D] with `kv_offsets`"),
         };
         for (tensor, (rank, rule)) in [(self.q.input("q"), q_rule), (self.k.input("k"), k_rule)] {
@@ -237,9 +293,7 @@ impl Attention<'_> {
         let offsets = input(&options.kv_offsets, "kv_offsets");
         let offsets = check_vector(offsets, sequences + 1, "one more than the sequences")?;
         let tokens = sizes.tokens as usize;
-        let (keys, capacity) = if let Some(address) = offsets {
-            (Keys::Ragged(Offsets { address, total: sizes.tokens }), tokens)
-        } else if let Some(table) = input(&options.page_table, "page_table") {
+        let (keys, capacity) = if let Some(table) = input(&options.page_table, "page_table") {
             let width = match *table.shape() {
                 [rows, width] if rows == sequences => width,
                 _ => {
@@ -258,7 +312,9 @@ impl Attention<'_> {
                 table: table.address,
                 table_stride: table.stride(0),
             };
-            (Keys::Paged { pages, lens }, width * tokens)
+            (Keys::Paged { pages, lens, offsets }, width * tokens)
+        } else if let Some(address) = offsets {
+            (Keys::Ragged { offsets: Offsets { address, total: sizes.tokens }, lens }, tokens)
         } else if sizes.batch == batch {
             (Keys::Dense { lens }, tokens)
         } else {
@@ -283,6 +339,7 @@ impl Options<'_> {
             Self { splits: Some(splits), .. } if !(1..=MAX_LEN).contains(&splits) => {
                 refuse("splits", &splits, "it must be at least 1, and below 2^31")
             }
+            Self { chunk: Some(0), .. } => refuse("chunk", &0, "it must be at least 1"),
             _ => Ok(()),
         }
     }

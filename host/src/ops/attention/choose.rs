@@ -4,13 +4,14 @@ use std::cell::RefCell;
 
 use ferrofuse_gpu::abi::attention::{MmaParams, MmaTile, UNBOUNDED, WgmmaParams, WgmmaTile, Window, kernels};
 
+use super::mma_tiles::Needs;
 use super::problem::{Keys, Problem};
-use crate::ops::cost::{self, Cheapest, L2_RATE, Load};
+use crate::ops::cost::{self, Cheapest, Load};
 use crate::ops::memo::Memo;
 use crate::ops::tuning;
 use crate::runtime::device::DeviceFacts;
 use crate::runtime::kernel::TypedKernel;
-use crate::{Arch, DType, Kernel, Result};
+use crate::{Arch, Kernel, Result};
 
 /// The most splits that the planner cuts a sequence into.
 pub(super) const MOST_SPLITS: u32 = 128;
@@ -63,10 +64,9 @@ pub(super) struct Batch {
 #[derive(Clone, Copy, PartialEq)]
 struct Shape {
     batch: Batch,
-    dtype: DType,
+    needs: Needs,
     q_heads: u32,
     kv_heads: u32,
-    head_dim: u32,
     window: Window,
     paged: bool,
     suits_tma: bool,
@@ -85,13 +85,12 @@ fn least_padded<P, T: Copy>(
     all.filter(move |&(_, tile)| Some(size(tile)) == least)
 }
 
-/// The variants for a head size: those of each main loop that pad it least.
-pub(super) fn variants(dtype: DType, head_dim: u32, arch: Arch) -> impl Iterator<Item = MainLoop> {
-    let dtype = dtype.computed_as();
-    let wgmma = least_padded(TypedKernel::tiled(kernels::WGMMA, arch, dtype), head_dim, |tile| tile.head_dim);
-    let mma = least_padded(TypedKernel::tiled(kernels::MMA, arch, dtype), head_dim, |tile| tile.head_dim);
+/// The variants that can serve a call: those of each main loop that pad its head size least.
+pub(super) fn variants(needs: Needs, arch: Arch) -> impl Iterator<Item = MainLoop> {
+    let wgmma = TypedKernel::tiled(kernels::WGMMA, arch, needs.dtype.computed_as());
+    let wgmma = least_padded(wgmma, needs.head_dim, |tile| tile.head_dim).filter(move |_| !needs.is_extended);
     let wgmma = wgmma.map(|(kernel, tile)| MainLoop::Wgmma(kernel, tile));
-    wgmma.chain(mma.map(|(kernel, tile)| MainLoop::Mma(kernel, tile)))
+    wgmma.chain(needs.mma_tiles(arch).map(|(kernel, tile)| MainLoop::Mma(kernel, tile)))
 }
 
 impl Problem {
@@ -101,7 +100,7 @@ impl Problem {
 
     pub(super) fn window(&self) -> Window {
         let side = |side: Option<u32>| side.map_or(UNBOUNDED, |side| side.min(UNBOUNDED));
-        Window { left: side(self.window_left), right: side(self.window_right) }
+        Window::new(side(self.window_left), side(self.window_right), side(self.chunk))
     }
 
     /// Whether TMA can load Q, K and V. It copies 8 rows at least, and cannot describe an empty tensor.
@@ -125,10 +124,9 @@ impl Problem {
         thread_local!(static CHOSEN: RefCell<Memo<Shape, (Choice, u32)>> = const { Memo::new() });
         let shape = Shape {
             batch: Batch { k_len: batch.k_len.min(batch.q_len + LONGEST_CACHE), ..batch },
-            dtype: self.dtype,
+            needs: self.needs(),
             q_heads: self.q_heads,
             kv_heads: self.kv_heads,
-            head_dim: self.head_dim,
             window: self.window(),
             paged: matches!(self.keys, Keys::Paged { .. }),
             suits_tma: self.suits_tma(),
@@ -144,9 +142,7 @@ impl Shape {
         let mut best = Cheapest::new();
         // The tall tiles without TMA are built for the older GPUs alone.
         let arch = if self.suits_tma || self.batch.q_len <= 64 { self.device.arch } else { Arch::Sm80 };
-        for main_loop in
-            variants(self.dtype, self.head_dim, arch).filter(|it| tuning::allows_kernel(it.kernel()))
-        {
+        for main_loop in variants(self.needs, arch).filter(|it| tuning::allows_kernel(it.kernel())) {
             let choice = match main_loop {
                 MainLoop::Wgmma(kernel, tile) if self.suits_tma => self.wgmma(kernel, tile),
                 MainLoop::Wgmma(..) => continue,
@@ -186,25 +182,7 @@ impl Shape {
     }
 
     fn mma(&self, kernel: TypedKernel<MmaParams>, tile: MmaTile) -> Choice {
-        let (scores, threads) = ((tile.rows * tile.keys) as f32, tile.bounds().threads);
-        // Each warp reads its keys from shared memory, for however few rows it has.
-        let (tensor, shared) = (
-            scores * tile.head_dim as f32 / 600.0,
-            (tile.rows / tile.warp_rows * tile.stage_bytes()) as f32 / 128.0,
-        );
-        let busy = (tensor.max(shared) + 0.3 * tensor.min(shared) + scores / 20.0 + 100.0)
-            .max(tile.stage_bytes() as f32 / L2_RATE);
-        let resident = cost::resident(&self.device, threads, 255, tile.shared_bytes());
-        // A warp's work on a key tile is one chain of dependent instructions, which a page table lengthens. More warps
-        // take longer to combine their partial results.
-        let (warps, lookup) = (threads as f32 / 32.0, if self.paged { 250.0 } else { 0.0 });
-        let load = Load::per_step(
-            resident,
-            busy,
-            busy * 4.0 / warps + 600.0 + lookup,
-            tile.stages - 1,
-            750.0 * warps,
-        );
+        let load = self.needs.mma_load(&self.device, tile, self.paged);
         Choice {
             main_loop: MainLoop::Mma(kernel, tile),
             rows: tile.rows,
@@ -230,10 +208,11 @@ impl Shape {
         };
         let [first, middle, last] = [0, (batch.q_len - tokens) / 2, batch.q_len - tokens].map(seen);
         let (mean, longest) = ((first + 2.0 * middle + last) / 4.0, middle.max(last).max(first));
-        let row_bytes = 4.0 * self.head_dim as f32;
+        let row_bytes = 4.0 * self.needs.v_head_dim as f32;
         let rows = sequences * batch.q_len as f32 * self.q_heads as f32;
-        let bytes = row_bytes
-            * (rows + sequences * self.kv_heads as f32 * window.span(batch.q_len, batch.k_len) as f32);
+        let keys = sequences * self.kv_heads as f32 * window.span(batch.q_len, batch.k_len) as f32;
+        let bytes = rows * (2 * (self.needs.head_dim + self.needs.v_head_dim)) as f32
+            + keys * self.needs.key_bytes() as f32;
 
         let slots = (device.sm_count * choice.load.resident) as f32;
         let filling =

@@ -131,7 +131,7 @@ impl operation::Problem for MergeProblem {
     }
 
     unsafe fn launch(&self, &(kernel, rows): &Self::Plan, _: u64, launcher: &Launcher<'_>) -> Result<()> {
-        let lane_bits = (self.head_dim / 8).next_power_of_two().ilog2();
+        let lane_bits = (self.head_dim / 8).next_power_of_two().min(32).ilog2();
         let params = abi::MergeParams {
             outs: self.partials.map(|(out, _)| out.to_abi(2)),
             lses: self.partials.map(|(_, lse)| lse.to_abi(4)),

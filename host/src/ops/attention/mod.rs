@@ -2,21 +2,24 @@
 
 mod check;
 mod choose;
+mod extensions;
 mod launch;
 mod lists;
 mod merge;
+mod mma_tiles;
 mod params;
 mod plan;
 mod prefetch;
 mod problem;
 mod work_list;
 
+pub(crate) use check::MAX_LATENT_HEAD_DIM;
 pub use merge::Merge;
 pub use work_list::WorkList;
 
 use crate::ops::operation::operation_methods;
 use crate::runtime::memory::Region;
-use crate::{ArgumentKind, DType, Device, Float16, Result, Status, View, ViewMut};
+use crate::{ArgumentKind, DType, Device, Float16, KvScales, Result, Status, View, ViewMut};
 
 /// `O = softmax(scale * Q Kᵀ) V`, for prefill and for decode. Layouts and masks follow FlashAttention-3.
 ///
@@ -25,10 +28,14 @@ use crate::{ArgumentKind, DType, Device, Float16, Result, Status, View, ViewMut}
 /// | `q`, `out` | `[B, Sq, Hq, D]` | `[total, Hq, D]` with [`q_offsets`](Self::q_offsets) | |
 /// | `k`, `v` | `[B, Sk, Hkv, D]` | `[total, Hkv, D]` with [`kv_offsets`](Self::kv_offsets) | `[pages, page, Hkv, D]` with a [`page_table`](Self::page_table) |
 ///
-/// Query head `h` uses key head `h / (Hq / Hkv)`. D is a multiple of 8, up to 256. Each last stride is 1, and
-/// addresses and all other strides are multiples of 16 bytes; heads-first tensors are
-/// [permuted](View::permute) views. A row with no visible key gives 0. A slot of a cache that no query sees
-/// may hold anything, NaN included. All options combine.
+/// Query head `h` uses key head `h / (Hq / Hkv)`. D is a multiple of 8, up to 512. `v` and `out` may have a smaller
+/// head size, which is also a multiple of 8. Each last stride is 1, and addresses and all other strides are multiples of
+/// 16 bytes; heads-first tensors are [permuted](View::permute) views. A row with no visible key gives 0. A slot of a cache
+/// that no query sees may hold anything, NaN included. All options combine. Indices that are `u32` are given through
+/// [`View::cast`].
+///
+/// For MLA decode, give the first 512 columns of `k` as `v`: `k.view().slice(3, ..512)?`. The cache is then read once, and
+/// D may be up to 576.
 ///
 /// ```
 /// use ferrofuse::{Attention, Buffer, Device, SimulatorOptions, f16};
@@ -59,12 +66,17 @@ struct Options<'a> {
     scale: Option<f32>,
     causal: bool,
     window: [Option<usize>; 2],
+    chunk: Option<usize>,
     softcap: Option<f32>,
     splits: Option<usize>,
     batch_invariant: bool,
     max_q_len: Option<usize>,
     max_kv_len: Option<usize>,
     sinks: Option<Region<'a>>,
+    kv_scales: Option<KvScales<'a>>,
+    alibi: Option<Region<'a>>,
+    tree_mask: Option<Region<'a>>,
+    spans: Option<Region<'a>>,
     lse: Option<Region<'a>>,
     q_offsets: Option<Region<'a>>,
     kv_offsets: Option<Region<'a>>,
@@ -105,6 +117,13 @@ impl<'a> Attention<'a> {
         self
     }
 
+    /// Cuts each sequence into chunks of `keys` keys, and shows a query only the keys of its own, as Llama 4 does: those with
+    /// `j / keys == c / keys`, with `c` as in [`causal`](Self::causal). The cost follows the chunk, not the sequence.
+    pub fn chunk(mut self, keys: usize) -> Self {
+        self.options.chunk = Some(keys);
+        self
+    }
+
     /// Replaces each scaled score by `cap * tanh(score / cap)`, before the mask. `cap` is positive, or 0 to
     /// leave the scores as they are.
     pub fn softcap(mut self, cap: f32) -> Self {
@@ -114,6 +133,12 @@ impl<'a> Attention<'a> {
 
     /// Adds one logit for each query head, `[Hq]`, to the softmax's denominator. It is not scaled.
     pub fn sinks(mut self, sinks: impl Into<View<'a, f32>>) -> Self {
+        self.options.sinks = Some(sinks.into().region);
+        self
+    }
+
+    /// As [`sinks`](Self::sinks), in a 16-bit type. It need not be that of `q`.
+    pub fn half_sinks<T: Float16>(mut self, sinks: impl Into<View<'a, T>>) -> Self {
         self.options.sinks = Some(sinks.into().region);
         self
     }
@@ -131,8 +156,9 @@ impl<'a> Attention<'a> {
         self
     }
 
-    /// Makes the keys ragged: sequence `b` has rows `offsets[b]..offsets[b + 1]` of `k` and `v`. This excludes
-    /// [`kv_lens`](Self::kv_lens) and [`page_table`](Self::page_table).
+    /// Makes the keys ragged: sequence `b` has rows `offsets[b]..offsets[b + 1]` of `k` and `v`. With
+    /// [`kv_lens`](Self::kv_lens) it uses only the first of those. With a [`page_table`](Self::page_table) the offsets are
+    /// cumulative lengths, and only their differences count.
     pub fn kv_offsets(mut self, offsets: impl Into<View<'a, i32>>) -> Self {
         self.options.kv_offsets = Some(offsets.into().region);
         self
@@ -194,9 +220,19 @@ impl<'a> Attention<'a> {
         self
     }
 
-    /// Loads every kernel that attention and [`Merge`] can need for this type and head size, so that no later
-    /// call waits for the driver's compiler.
+    /// Loads every kernel that attention and [`Merge`] can need for this type and head size of Q, so that no later
+    /// call waits for the driver's compiler. It leaves out those of [`warm_up_extended`](Self::warm_up_extended).
     pub fn warm_up(device: &Device, dtype: DType, head_dim: usize) -> Result<()> {
+        Self::load_kernels(device, dtype, head_dim, false)
+    }
+
+    /// Does the same for calls with an [FP8 cache](Self::with_fp8_cache), [ALiBi](Self::alibi), a
+    /// [tree mask](Self::tree_mask) or [two-way spans](Self::two_way_spans), which have kernels of their own.
+    pub fn warm_up_extended(device: &Device, dtype: DType, head_dim: usize) -> Result<()> {
+        Self::load_kernels(device, dtype, head_dim, true)
+    }
+
+    fn load_kernels(device: &Device, dtype: DType, head_dim: usize, is_extended: bool) -> Result<()> {
         if !matches!(dtype, DType::F16 | DType::Bf16) {
             return Err(ArgumentKind::Type.error(
                 "dtype",
@@ -204,14 +240,14 @@ impl<'a> Attention<'a> {
                 "attention takes f16 or bf16",
             ));
         }
-        if !check::is_head_dim(head_dim) {
+        if !check::is_head_dim(head_dim, MAX_LATENT_HEAD_DIM) {
             return Err(ArgumentKind::Shape.error(
                 "head_dim",
                 format!("is {head_dim}"),
                 check::HEAD_DIM_RULE,
             ));
         }
-        device.load_all(&plan::kernels_for(dtype, head_dim as u32, &device.facts)?)
+        device.load_all(&plan::kernels_for(dtype, head_dim as u32, is_extended, &device.facts)?)
     }
 }
 

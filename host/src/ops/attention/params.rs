@@ -14,8 +14,8 @@ use ferrofuse_gpu::abi::swizzle::PANEL_COLUMNS;
 use super::lists::{ListAddresses, Lists, SHORT_QUERIES};
 use super::plan::{Pass, Plan};
 use super::problem::{Heads, Keys, Problem};
-use crate::Result;
 use crate::runtime::backend::Launcher;
+use crate::{DType, Result};
 
 /// Where a call's temporary data lies.
 #[derive(Clone, Copy)]
@@ -66,14 +66,14 @@ impl Problem {
     }
 
     fn lengths(&self) -> Lengths {
-        let (k_offsets, k_total, k_lens) = match self.keys {
-            Keys::Ragged(offsets) => (offsets.address, offsets.total, None),
-            Keys::Dense { lens, .. } | Keys::Paged { lens, .. } => (0, 0, lens),
-        };
+        let [k_offsets, k_lens] = self.keys.length_addresses().map(|address| address.unwrap_or(0));
+        // The cumulative lengths of paged keys index nothing, and may be of any size.
+        let k_total =
+            if let Keys::Ragged { offsets, .. } = self.keys { offsets.total } else { i32::MAX as u32 };
         Lengths {
             q_offsets: self.q_offsets.map_or(0, |offsets| offsets.address),
             k_offsets,
-            k_lens: k_lens.unwrap_or(0),
+            k_lens,
             status: self.status.unwrap_or(0),
             q_total: self.q_offsets.map_or(0, |offsets| offsets.total),
             k_total,
@@ -83,14 +83,18 @@ impl Problem {
     }
 
     fn output(&self, plan: &Plan, at: Addresses) -> Output {
+        let half_sinks = self.sinks.filter(|&(_, dtype)| dtype != DType::F32);
         Output {
             out: self.out.to_abi(2),
             lse: optional_lse(self.lse),
-            sinks: self.sinks.unwrap_or(0),
+            sinks: self.sinks.filter(|_| half_sinks.is_none()).map_or(0, |(address, _)| address),
+            half_sinks: half_sinks.map_or(0, |(address, _)| address),
             partial_outputs: at.workspace + plan.partial_outputs,
             partial_statistics: at.workspace + plan.partial_statistics,
             heads: self.q_heads,
-            head_dim: self.head_dim,
+            head_dim: self.v_head_dim,
+            sink_type: half_sinks.map_or(self.dtype, |(_, dtype)| dtype).computed_as().into(),
+            padding: 0,
         }
     }
 
@@ -123,11 +127,11 @@ impl Problem {
         common: Common,
         launcher: &Launcher<'_>,
     ) -> Result<abi::WgmmaParams> {
-        let map = |heads: Heads, [tokens, head_count, outer]: [u32; 3], box_rows: u32| {
+        let map = |heads: Heads, sizes: [u32; 4], box_rows: u32| {
             let heads = heads.to_abi(2);
             launcher.tile_map(
                 heads.address,
-                [self.head_dim, tokens, head_count, outer],
+                sizes,
                 &[heads.token_stride, heads.head_stride, heads.batch_stride],
                 [PANEL_COLUMNS, box_rows, 1, 1],
             )
@@ -135,14 +139,14 @@ impl Problem {
         let keys_per_cta = pass.choice.keys / if pass.multicast == Multicast::Off { 1 } else { 2 };
         let (tokens, outer, box_keys) = match self.keys {
             Keys::Dense { .. } => (self.max_kv_len, self.batch, keys_per_cta),
-            Keys::Ragged(offsets) => (offsets.total, self.batch, keys_per_cta),
+            Keys::Ragged { offsets, .. } => (offsets.total, self.batch, keys_per_cta),
             Keys::Paged { pages, .. } => (pages.size, pages.count, gcd(pages.size, keys_per_cta)),
         };
         let queries = self.q_offsets.map_or(self.max_q_len, |offsets| offsets.total);
         Ok(abi::WgmmaParams {
-            q: map(self.q, [queries, self.q_heads, self.batch], pass.choice.rows)?,
-            k: map(self.k, [tokens, self.kv_heads, outer], box_keys)?,
-            v: map(self.v, [tokens, self.kv_heads, outer], box_keys)?,
+            q: map(self.q, [self.head_dim, queries, self.q_heads, self.batch], pass.choice.rows)?,
+            k: map(self.k, [self.head_dim, tokens, self.kv_heads, outer], box_keys)?,
+            v: map(self.v, [self.v_head_dim, tokens, self.kv_heads, outer], box_keys)?,
             common,
             group: Divisor::new(self.group()),
             box_keys: Divisor::new(box_keys),
@@ -155,7 +159,8 @@ impl Problem {
 
     /// These hold only for the launcher's very next launch.
     pub(super) fn mma_params(&self, pass: &Pass, common: Common, launcher: &Launcher<'_>) -> abi::MmaParams {
-        let [q, k, v] = [self.q, self.k, self.v].map(|heads| heads.to_abi(2));
+        let (q, [k, v]) =
+            (self.q.to_abi(2), [self.k, self.v].map(|heads| heads.to_abi(if self.is_fp8() { 1 } else { 2 })));
         let is_early = launcher.may_read_early(&self.index_memory(pass, &common));
         let read_indices = if is_early { ReadIndices::BeforeWait } else { ReadIndices::AfterWait };
         abi::MmaParams {
@@ -165,6 +170,8 @@ impl Problem {
             common,
             cluster: Divisor::new(pass.cluster),
             read_indices: read_indices.into(),
+            head_dim: self.head_dim,
+            padding: 0,
         }
     }
 
@@ -200,7 +207,7 @@ impl Problem {
         /// CTAs that fill any GPU; beyond that, threads loop.
         const ENOUGH_CTAS: u32 = 1024;
         let sequences = plan.main.lists.and_then(|lists| lists.sequences);
-        let chunks = plan.main.split_queries * self.q_heads * (self.head_dim / 4);
+        let chunks = plan.main.split_queries * self.q_heads * (self.v_head_dim / 4);
         // A lane loads four partial results at once. More lanes for each chunk shorten the wait, while the GPU has
         // threads to spare. With a work list it usually has, since few sequences are split.
         let spare_lanes =
@@ -215,7 +222,7 @@ impl Problem {
             q_len: self.max_q_len,
             splits: plan.main.splits,
             ctas_per_sequence: Divisor::new(ctas),
-            chunks: Divisor::new(self.head_dim / 4),
+            chunks: Divisor::new(self.v_head_dim / 4),
             heads: Divisor::new(self.q_heads),
             lane_bits,
             dtype: self.dtype.computed_as().into(),

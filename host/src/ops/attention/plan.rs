@@ -8,6 +8,7 @@ use ferrofuse_gpu::abi::attention::{Multicast, Order, Prefetch, Schedule, kernel
 
 use super::choose::{self, Batch, Choice, MainLoop};
 use super::lists::{ListAddresses, Lists, TICKET_BYTES};
+use super::mma_tiles::Needs;
 use super::problem::{Keys, Problem};
 use crate::ops::cost::{self, Workspace};
 use crate::ops::tuning;
@@ -68,16 +69,30 @@ impl Plan {
 }
 
 /// Every kernel that a plan for these types can name.
-pub(super) fn kernels_for(dtype: DType, head_dim: u32, device: &DeviceFacts) -> Result<Vec<&'static Kernel>> {
+pub(super) fn kernels_for(
+    dtype: DType,
+    head_dim: u32,
+    is_extended: bool,
+    device: &DeviceFacts,
+) -> Result<Vec<&'static Kernel>> {
     let arch = device.arch;
     let mut kernels = vec![
         TypedKernel::plain(kernels::PREPARE, arch).untyped(),
         TypedKernel::plain(kernels::COMBINE, arch).untyped(),
         TypedKernel::plain(kernels::MERGE, arch).untyped(),
     ];
-    kernels.extend(choose::variants(dtype, head_dim, arch).map(MainLoop::kernel));
-    if arch != Arch::Sm80 {
-        kernels.extend(choose::variants(dtype, head_dim, Arch::Sm80).map(MainLoop::kernel));
+    // V's head size decides only whether the kernels for MLA serve.
+    for (v_head_dim, v_in_k) in [(head_dim, false), (head_dim.min(512), true)] {
+        let needs = Needs { dtype, head_dim, v_head_dim, v_in_k, is_extended, is_fp8: is_extended };
+        for kernel in [arch, Arch::Sm80]
+            .into_iter()
+            .flat_map(|arch| choose::variants(needs, arch))
+            .map(MainLoop::kernel)
+        {
+            if !kernels.iter().any(|&known| std::ptr::eq(known, kernel)) {
+                kernels.push(kernel);
+            }
+        }
     }
     Ok(kernels)
 }
@@ -85,7 +100,7 @@ pub(super) fn kernels_for(dtype: DType, head_dim: u32, device: &DeviceFacts) -> 
 impl Problem {
     /// Whether key lengths are on the device.
     fn has_key_lengths(&self) -> bool {
-        !matches!(self.keys, Keys::Dense { lens: None } | Keys::Paged { lens: None, .. })
+        self.keys.length_addresses() != [None; 2]
     }
 
     /// Whether K and V may hold slots that are not in use.
@@ -121,7 +136,7 @@ impl Problem {
         } else if choice.persistent {
             Order::folded(units, tiles, at_once)
         } else {
-            let key_bytes = 4 * u64::from(self.head_dim) * u64::from(self.max_kv_len.max(1));
+            let key_bytes = u64::from(self.needs().key_bytes()) * u64::from(self.max_kv_len.max(1));
             let key_heads_in_l2 = (u64::from(device.l2_bytes) / 2 / key_bytes).clamp(1, units.into()) as u32;
             Order::in_sections(units, tiles, key_heads_in_l2.saturating_mul(units_sharing_keys))
         };
@@ -193,7 +208,7 @@ pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
     let partial_tokens = cost::index(main.partial_tokens.into(), "partial results")?;
     let partial_rows = u64::from(partial_tokens) * u64::from(p.q_heads);
     if partial_rows > 0 {
-        let chunks = u128::from(main.split_queries) * u128::from(p.q_heads) * u128::from(p.head_dim / 4);
+        let chunks = u128::from(main.split_queries) * u128::from(p.q_heads) * u128::from(p.v_head_dim / 4);
         cost::index(chunks, "outputs to combine")?;
     }
     let mut workspace = Workspace::default();
@@ -206,7 +221,7 @@ pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
         prefetch: static_pass.and_then(|pass| p.prefetch(device, pass, main.splits)),
         arch: device.arch,
         own_lists,
-        partial_outputs: workspace.reserve(partial_rows.saturating_mul(4 * u64::from(p.head_dim))),
+        partial_outputs: workspace.reserve(partial_rows.saturating_mul(4 * u64::from(p.v_head_dim))),
         partial_statistics: workspace.reserve(partial_rows.saturating_mul(8)),
         workspace: workspace.bytes,
         main,

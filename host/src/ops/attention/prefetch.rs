@@ -21,12 +21,12 @@ const BYTES_PER_CTA: u64 = 128 << 10;
 
 impl Problem {
     /// The bytes of a tensor, if it has no gaps and repeats nothing.
-    fn packed_bytes(&self, tensor: Heads, tokens: u32, heads: u32) -> Option<u64> {
+    fn packed_bytes(&self, tensor: Heads, tokens: u32, heads: u32, row_bytes: u32) -> Option<u64> {
         let mut sides =
             [(tensor.batch_stride, self.batch), (tensor.token_stride, tokens), (tensor.head_stride, heads)];
         sides.sort_unstable();
         let mut sides = sides.into_iter().filter(|&(_, count)| count > 1);
-        sides.try_fold(2 * u64::from(self.head_dim), |bytes, (stride, count)| {
+        sides.try_fold(u64::from(row_bytes), |bytes, (stride, count)| {
             (2 * stride == bytes).then(|| bytes * u64::from(count))
         })
     }
@@ -36,12 +36,16 @@ impl Problem {
         let reads_all = !self.has_unused_slots() && self.window_left.is_none() && self.max_kv_len > 0;
         if pass.choice.main_loop.kernel().arch() != Arch::Sm90a
             || !reads_all
+            || self.is_extended()
             || !tuning::allows("prefetch", 1)
         {
             return None;
         }
-        let keys = |tensor: Heads| self.packed_bytes(tensor, self.max_kv_len, self.kv_heads);
-        let sizes = [self.packed_bytes(self.q, self.max_q_len, self.q_heads)?, keys(self.k)?, keys(self.v)?];
+        let keys = |tensor: Heads, columns: u32| {
+            self.packed_bytes(tensor, self.max_kv_len, self.kv_heads, 2 * columns)
+        };
+        let queries = self.packed_bytes(self.q, self.max_q_len, self.q_heads, 2 * self.head_dim)?;
+        let sizes = [queries, keys(self.k, self.head_dim)?, keys(self.v, self.v_head_dim)?];
         let heads_apart = if self.k.head_stride > self.k.token_stride { self.kv_heads } else { 1 };
         let slices = u64::from(self.batch) * u64::from(heads_apart) * u64::from(splits);
         let sharing = Some(u64::from(pass.ctas.min(device.sm_count)) / slices).filter(|&ctas| ctas > 0)?;

@@ -55,7 +55,7 @@ struct Purpose {
     /// Absent if such calls have a static schedule.
     layout: Option<Lists>,
     /// The addresses of the lengths and offsets that its last update read.
-    sources: Option<[Option<u64>; 2]>,
+    sources: Option<[Option<u64>; 3]>,
 }
 
 /// A list that is lent to a call.
@@ -166,34 +166,34 @@ impl Problem {
     fn difference(&self, other: &Self) -> Option<&'static str> {
         let heads = |p: &Self| (p.q_heads, p.kv_heads);
         let ragged_queries = |p: &Self| p.q_offsets.map(|offsets| offsets.total);
-        let cache = |p: &Self| match p.keys {
-            Keys::Dense { lens } => (None, None, lens.is_some()),
-            Keys::Ragged(offsets) => (Some(offsets.total), None, false),
-            Keys::Paged { pages, lens } => (None, Some(pages.size), lens.is_some()),
+        let cache = |p: &Self| {
+            let size = match p.keys {
+                Keys::Dense { .. } => (None, None),
+                Keys::Ragged { offsets, .. } => (Some(offsets.total), None),
+                Keys::Paged { pages, .. } => (None, Some(pages.size)),
+            };
+            (size, p.keys.length_addresses().map(|address| address.is_some()), p.is_fp8())
         };
         let differences = [
             ("element type", self.dtype != other.dtype),
             ("number of heads", heads(self) != heads(other)),
-            ("head size", self.head_dim != other.head_dim),
+            ("head size", (self.head_dim, self.v_head_dim) != (other.head_dim, other.v_head_dim)),
             ("number of sequences", self.batch != other.batch),
             ("number of queries", ragged_queries(self) != ragged_queries(other)),
             ("kind or size of cache", cache(self) != cache(other)),
             ("bound on queries", self.max_q_len != other.max_q_len),
             ("bound on keys", self.max_kv_len != other.max_kv_len),
-            ("mask", self.window() != other.window()),
+            ("mask", (self.window(), self.is_extended()) != (other.window(), other.is_extended())),
             ("number of splits", self.splits != other.splits),
             ("setting of `batch_invariant`", self.batch_invariant != other.batch_invariant),
         ];
         differences.into_iter().find_map(|(what, differs)| differs.then_some(what))
     }
 
-    /// Where the queries' offsets are, and the keys' offsets or lengths.
-    fn length_addresses(&self) -> [Option<u64>; 2] {
-        let keys = match self.keys {
-            Keys::Ragged(offsets) => Some(offsets.address),
-            Keys::Dense { lens } | Keys::Paged { lens, .. } => lens,
-        };
-        [self.q_offsets.map(|offsets| offsets.address), keys]
+    /// Where the queries' offsets are, and the keys' offsets and lengths.
+    fn length_addresses(&self) -> [Option<u64>; 3] {
+        let [kv_offsets, kv_lens] = self.keys.length_addresses();
+        [self.q_offsets.map(|offsets| offsets.address), kv_offsets, kv_lens]
     }
 }
 

@@ -10,8 +10,8 @@ use crate::ops::operation::{Call, operation_methods};
 use crate::ops::rope::{self, Caches, Destination, Rotation, Section, check_heads};
 use crate::runtime::memory::{Arguments, Extent, Layout, Matrices, Region};
 use crate::{
-    ArgumentKind, DType, Device, Float, Float16, Index, NormWeights, Operand, Result, Rope, RopeTable,
-    Status, View, ViewMut,
+    ArgumentKind, DType, Device, Float, Float16, Index, KvScales, NormWeights, Operand, Result, Rope,
+    RopeTable, Status, View, ViewMut,
 };
 
 const X: &Names = names!("x");
@@ -76,11 +76,36 @@ impl<'a> QkvProjection<'a> {
         v_cache: impl Into<ViewMut<'a, T>>,
         slots: impl Into<View<'a, I>>,
     ) -> Self {
+        let (k, v, slots) = (k_cache.into().region, v_cache.into().region, slots.into().region);
+        Self::plain(x.into().into(), weights.into(), q.into().region, Caches { k, v, slots, scales: None })
+    }
+
+    /// As [`new`](Self::new), where the caches hold FP8. K and V are rounded to `T`, and then stored as
+    /// [`CacheAppend::with_fp8_cache`](crate::CacheAppend::with_fp8_cache) stores them.
+    pub fn with_fp8_cache<T: Float16, I: Index>(
+        x: impl Into<View<'a, T>>,
+        weights: impl Into<Operand<'a>>,
+        q: impl Into<ViewMut<'a, T>>,
+        k_cache: impl Into<ViewMut<'a, u8>>,
+        v_cache: impl Into<ViewMut<'a, u8>>,
+        scales: KvScales<'a>,
+        slots: impl Into<View<'a, I>>,
+    ) -> Self {
+        let (k, v, slots) = (k_cache.into().region, v_cache.into().region, slots.into().region);
+        Self::plain(
+            x.into().into(),
+            weights.into(),
+            q.into().region,
+            Caches { k, v, slots, scales: Some(scales) },
+        )
+    }
+
+    fn plain(x: Operand<'a>, weights: Operand<'a>, q: Region<'a>, caches: Caches<'a>) -> Self {
         Self {
-            x: Operand::from(x.into()),
-            weights: weights.into(),
-            q: q.into().region,
-            caches: Caches { k: k_cache.into().region, v: v_cache.into().region, slots: slots.into().region },
+            x,
+            weights,
+            q,
+            caches,
             norm: None,
             bias: None,
             qk_norms: [None; 2],
@@ -147,7 +172,7 @@ impl Call for QkvProjection<'_> {
     type Problem = Problem;
 
     fn arguments(&self) -> Arguments<'_> {
-        let mut all = Arguments::of(&self.caches.arguments());
+        let mut all = self.caches.arguments();
         all.add(&self.weights.arguments(WEIGHTS));
         all.add(&[
             Some(self.x.values(X)),
@@ -170,7 +195,7 @@ impl Call for QkvProjection<'_> {
             return Err(x.bad_shape(format!("it must be [{tokens}, K], with a row for each token of `q`")));
         }
         let kv_heads = self.caches.heads()?;
-        let ([k_cache, v_cache], slots) = self.caches.check(Extent { rows: kv_heads, ..extent })?;
+        let ([k_cache, v_cache], slots) = self.caches.check(Extent { rows: kv_heads, ..extent }, head_dim)?;
         let n = (q_heads as usize + 2 * kv_heads as usize) * head_dim as usize;
         let linear = self.check_linear(n)?;
         let angles = self.rotation.as_ref().map(|rotation| rotation.check(extent)).transpose()?;
@@ -197,6 +222,7 @@ impl Call for QkvProjection<'_> {
             dtype: x.dtype,
             tokens,
             head_dim,
+            v_head_dim: head_dim,
             sections: sections.map(Some),
             angles,
             slots: Some(slots),

@@ -44,11 +44,15 @@ impl Problem {
         )
     }
 
-    /// The whole problem as one GEMM. Its epilogue has no norm of the heads, and rotates all of a head or none of it.
+    /// The whole problem as one GEMM. Its epilogue has no norm of the heads and no FP8 cache, and rotates all of a head
+    /// or none of it.
     fn fused(&self) -> Option<gemm::Problem> {
         let rope::Problem { dtype, head_dim, sections, angles, slots, status, .. } = self.heads;
         let ([q, k, v], slots) = ([sections[0]?, sections[1]?, sections[2]?], slots?);
-        if q.norm.or(k.norm).is_some() || angles.is_some_and(|angles| 2 * angles.pairs != head_dim) {
+        if q.norm.or(k.norm).is_some()
+            || k.destination.scales().is_some()
+            || angles.is_some_and(|angles| 2 * angles.pairs != head_dim)
+        {
             return None;
         }
         let [(q_rows, _), (k_page, k_stride), (v_page, v_stride)] =

@@ -1,14 +1,17 @@
 //! The append to a KV cache: the public call.
 
-use super::{Caches, Problem, Section, check_heads};
+use super::check::check_heads_up_to;
+use super::{Caches, Problem, Section};
+use crate::ops::attention::MAX_LATENT_HEAD_DIM;
 use crate::ops::operation::{Call, operation_methods};
 use crate::runtime::memory::{Arguments, Region};
-use crate::{Device, Float16, Index, Result, Status, View, ViewMut};
+use crate::{Device, Float16, Index, KvScales, Result, Status, View, ViewMut};
 
-/// Copies the keys and values of new tokens to their slots in a KV cache, bit for bit.
+/// Copies the keys and values of new tokens to their slots in a KV cache: bit for bit, or [as FP8](Self::with_fp8_cache).
 ///
-/// `k` and `v` are `[T, Hkv, D]`. The caches are any that [`Attention`](crate::Attention) takes, and all four
-/// tensors follow its rules for D and for strides.
+/// `k` is `[T, Hkv, D]` and `v` is `[T, Hkv, Dv]`. The caches are any that [`Attention`](crate::Attention) takes, and all
+/// four tensors follow its rules for head sizes and for strides. To fill the single cache of MLA, give the latent and the
+/// rotary key as `k` and `v`, and the two sides of [a split](ViewMut::split_at) of the cache's last dimension as the caches.
 ///
 /// | Cache | Shape | The slot of a key |
 /// |---|---|---|
@@ -51,8 +54,27 @@ impl<'a> CacheAppend<'a> {
         v_cache: impl Into<ViewMut<'a, T>>,
         slots: impl Into<View<'a, I>>,
     ) -> Self {
-        let caches =
-            Caches { k: k_cache.into().region, v: v_cache.into().region, slots: slots.into().region };
+        let caches = Caches {
+            k: k_cache.into().region,
+            v: v_cache.into().region,
+            slots: slots.into().region,
+            scales: None,
+        };
+        Self { k: k.into().region, v: v.into().region, caches, status: None }
+    }
+
+    /// As [`new`](Self::new), where the caches hold FP8 (e4m3fn) codes. A value `x` is stored as the code nearest to
+    /// `x / scale`, with ties to even. It saturates at ±448, and NaN stays NaN.
+    pub fn with_fp8_cache<T: Float16, I: Index>(
+        k: impl Into<View<'a, T>>,
+        v: impl Into<View<'a, T>>,
+        k_cache: impl Into<ViewMut<'a, u8>>,
+        v_cache: impl Into<ViewMut<'a, u8>>,
+        scales: KvScales<'a>,
+        slots: impl Into<View<'a, I>>,
+    ) -> Self {
+        let (k_cache, v_cache, slots) = (k_cache.into().region, v_cache.into().region, slots.into().region);
+        let caches = Caches { k: k_cache, v: v_cache, slots, scales: Some(scales) };
         Self { k: k.into().region, v: v.into().region, caches, status: None }
     }
 
@@ -74,7 +96,7 @@ impl Call for CacheAppend<'_> {
     type Problem = Problem;
 
     fn arguments(&self) -> Arguments<'_> {
-        let mut all = Arguments::of(&self.caches.arguments());
+        let mut all = self.caches.arguments();
         let status = self.status.as_ref().map(|status| status.input("status"));
         all.add(&[Some(self.k.input("k")), Some(self.v.input("v")), status]);
         all
@@ -82,14 +104,15 @@ impl Call for CacheAppend<'_> {
 
     fn check(&self) -> Result<Option<Problem>> {
         let (k, v) = (self.k.input("k"), self.v.input("v"));
-        let (k_rows, extent) = check_heads(k)?;
-        v.expect_shape(k.shape(), "as `k`")?;
-        let (v_rows, _) = check_heads(v)?;
-        let ([k_cache, v_cache], slots) = self.caches.check(extent)?;
+        let (k_rows, extent) = check_heads_up_to(k, MAX_LATENT_HEAD_DIM)?;
+        let v_head_dim = v.expect_values_of(k)?;
+        let (v_rows, _) = check_heads_up_to(v, MAX_LATENT_HEAD_DIM)?;
+        let ([k_cache, v_cache], slots) = self.caches.check(extent, v_head_dim)?;
         let problem = Problem {
             dtype: k.dtype,
             tokens: extent.matrices,
             head_dim: extent.columns,
+            v_head_dim,
             sections: [
                 None,
                 Some(Section::copy(k_rows, extent.rows, k_cache)),

@@ -87,6 +87,7 @@ impl Call for Rope<'_> {
             dtype: x.dtype,
             tokens: extent.matrices,
             head_dim: extent.columns,
+            v_head_dim: extent.columns,
             sections: [Some(Section { rotates: true, ..in_place }), None, None],
             angles: Some(self.rotation.check(extent)?),
             slots: None,

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 use ferrofuse_gpu::abi::layer::{CHUNK, kernels, rope as abi};
-use ferrofuse_gpu::abi::{Divisor, Matrix};
+use ferrofuse_gpu::abi::{Divisor, HeadScales, Matrix};
 
 use crate::ops::{cost, norm, operation};
 use crate::runtime::backend::{DeviceFacts, LaunchConfig, Launcher};
@@ -21,8 +21,10 @@ pub(crate) struct Problem {
     /// `F16` or `Bf16`.
     pub dtype: DType,
     pub tokens: u32,
-    /// A multiple of 8, up to 256.
+    /// Q's and K's: a multiple of 8. It is at most 256 if any section is normalised or rotated, and else 576.
     pub head_dim: u32,
+    /// V's, which is no larger.
+    pub v_head_dim: u32,
     /// Q, K and V. At least one has heads.
     pub sections: [Option<Section>; 3],
     /// Present if a section rotates.
@@ -47,8 +49,8 @@ pub(crate) struct Section {
 pub(crate) enum Destination {
     /// A matrix for each token. It may be the source itself.
     Rows(Matrices),
-    /// A matrix for each slot: those of the first page, and the elements between pages.
-    Cache { page: Matrices, page_stride: u64 },
+    /// A matrix for each slot: those of the first page, and the elements between pages. With scales, it holds FP8.
+    Cache { page: Matrices, page_stride: u64, scales: Option<HeadScales> },
 }
 
 /// The table of a rotary position embedding. Columns `start..start + 2 * pairs` lie within a head.
@@ -92,7 +94,18 @@ impl Destination {
     pub fn to_abi(self, dtype: DType) -> (Matrix, u64) {
         match self {
             Self::Rows(rows) => (rows.to_abi(dtype), 0),
-            Self::Cache { page, page_stride } => (page.to_abi(dtype), page_stride * dtype.bytes() as u64),
+            Self::Cache { page, page_stride, scales } => {
+                let dtype = if scales.is_some() { DType::U8 } else { dtype };
+                (page.to_abi(dtype), page_stride * dtype.bytes() as u64)
+            }
+        }
+    }
+
+    /// Those of an FP8 cache.
+    pub fn scales(self) -> Option<HeadScales> {
+        match self {
+            Self::Rows(_) => None,
+            Self::Cache { scales, .. } => scales,
         }
     }
 }
@@ -154,11 +167,14 @@ impl Problem {
             destination,
             page_stride,
             norm: section.norm.map_or(Zeroable::zeroed(), |weights| weights.to_abi(self.head_dim)),
+            scales: section.destination.scales().unwrap_or(Zeroable::zeroed()),
             groups: Divisor::new(section.heads.div_ceil(plan.heads_per_thread)),
             heads: section.heads,
             first_cta,
             rotates: section.rotates.into(),
             cached: matches!(section.destination, Destination::Cache { .. }).into(),
+            quantizes: section.destination.scales().is_some().into(),
+            head_dim: [self.head_dim, self.head_dim, self.v_head_dim][index],
             unused: 0,
         }
     }

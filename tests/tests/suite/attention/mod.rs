@@ -3,6 +3,8 @@
 mod bad_indices;
 mod extremes;
 mod faults;
+mod heads;
+mod masks;
 mod merge;
 mod options;
 mod reference;
@@ -14,6 +16,8 @@ use ferrofuse_tests::attention::Keys;
 
 pub fn register(suite: &mut Suite) {
     options::register(suite);
+    heads::register(suite);
+    masks::register(suite);
     faults::register(suite);
     extremes::register(suite);
     serving::register(suite);

@@ -1,0 +1,63 @@
+//! Chunks, ALiBi, tree masks and two-way spans, and the other ways to give lengths and sinks.
+
+use ferrofuse_tests::attention::{AttentionCase, Keys};
+use ferrofuse_tests::{HALF_TYPES, Outcome, Suite, Target, check_cases, register};
+use itertools::iproduct;
+
+use super::{BOTH_ALGORITHMS, DECODE_AND_PREFILL};
+
+pub fn register(suite: &mut Suite) {
+    register!(suite.each_path: chunks, offsets_with_lengths_and_pages, half_sinks);
+}
+
+/// Both algorithms on contiguous and on paged keys, for each batch. Every other case is causal.
+fn layouts(batches: &[&[(usize, usize)]]) -> Vec<AttentionCase> {
+    let all = iproduct!(batches, [Keys::Cache, Keys::Paged(16)], BOTH_ALGORITHMS).enumerate();
+    let case = |(index, (lengths, keys, splits)): (usize, (&&[_], _, _))| AttentionCase {
+        seed: index as u64,
+        splits,
+        heads: (2, 1),
+        spare: (0, 5),
+        causal: (index + index / 2 + index / 4) % 2 == 0,
+        dtype: HALF_TYPES[index / 2 % 2],
+        ..AttentionCase::new(lengths).with_keys(keys)
+    };
+    all.map(case).collect()
+}
+
+fn chunks(target: &Target) -> Outcome {
+    let cases = layouts(&[&[(1, 300), (1, 128), (1, 129)], &[(140, 270)], &[(70, 30), (3, 200)]]);
+    let sizes = [128, 1, 50, 7, usize::MAX].into_iter().cycle();
+    check_cases(
+        target,
+        cases.into_iter().zip(sizes).map(|(case, chunk)| AttentionCase { chunk: Some(chunk), ..case }),
+    )
+}
+
+fn offsets_with_lengths_and_pages(target: &Target) -> Outcome {
+    let kinds = [(Keys::Ragged, true), (Keys::Paged(16), false), (Keys::Paged(5), true)];
+    let cases = iproduct!(kinds, DECODE_AND_PREFILL, [None, Some(2)]).map(|((keys, lens), sq, splits)| {
+        AttentionCase {
+            lens,
+            splits,
+            more_indices: true,
+            causal: true,
+            spare: (0, 30),
+            bounds: Some((sq, 110)),
+            ..AttentionCase::new(&[(sq, 110), (sq, 0), (sq, 17)]).with_keys(keys)
+        }
+    });
+    check_cases(target, cases)
+}
+
+fn half_sinks(target: &Target) -> Outcome {
+    let cases =
+        iproduct!(HALF_TYPES, DECODE_AND_PREFILL, BOTH_ALGORITHMS).map(|(dtype, sq, splits)| AttentionCase {
+            sinks: true,
+            sink_type: Some(dtype),
+            heads: (3, 1),
+            splits,
+            ..AttentionCase::new(&[(sq, 20)])
+        });
+    check_cases(target, cases)
+}
