@@ -72,33 +72,51 @@ pub unsafe fn store<T: Float16, const D: usize>(
     softmax: &Softmax<T>,
     output: &mut Accumulator<D>,
 ) {
-    let rows = softmax.whole_rows(warp);
+    // SAFETY: the caller's promise.
+    unsafe { store_columns::<T, D>(p, warp, (task, first_row), 0, softmax.whole_rows(warp), output) }
+}
+
+/// [`store`] for the columns from `first_column` on. Whoever has column 0 also stores the LSEs or the statistics.
+///
+/// # Safety
+/// Launched as planned, and those rows and columns of the task are this warp's to write.
+#[inline(always)]
+pub unsafe fn store_columns<T: Float16, const D: usize>(
+    p: &Common,
+    warp: Warp,
+    (task, first_row): (Task, u32),
+    first_column: u32,
+    rows: [Row; 2],
+    output: &mut Accumulator<D>,
+) {
     // SAFETY: the caller's promise.
     unsafe {
         if task.item.split.count() > 1 {
-            store_partial(p, &task, first_row, rows, output);
+            store_partial(p, &task, (first_row, first_column), rows, output);
         } else {
-            store_normalised::<T, D>(p, warp, &task, first_row, rows, output);
+            store_normalised::<T, D>(p, warp, &task, (first_row, first_column), rows, output);
         }
     }
 }
 
 /// # Safety
-/// As [`store`].
+/// As [`store_columns`].
 #[inline(always)]
 unsafe fn store_partial<const D: usize>(
     p: &Common,
     task: &Task,
-    first_row: u32,
+    (first_row, first_column): (u32, u32),
     rows: [Row; 2],
     output: &Accumulator<D>,
 ) {
-    let (item, row, column) = (&task.item, first_row + lane_row(), lane_column());
+    let (item, row, column) = (&task.item, first_row + lane_row(), first_column + lane_column());
     for r in 0..2 {
         let (token, head) = task.token_and_head(p, row + 8 * r as u32);
         let to = PartialRow::new(&p.output, item, item.split.index(), (token, head), column);
-        let (address, columns) =
-            (global::base(to.output), if token < item.q_len { p.output.head_dim } else { 0 });
+        let (address, columns) = (
+            global::base(to.output),
+            if token < item.q_len { p.output.head_dim.saturating_sub(first_column) } else { 0 },
+        );
         for group in 0..Accumulator::<D>::GROUPS {
             if (8 * group as u32) < columns {
                 // SAFETY: the row and these columns exist, and the workspace has room for every split's rows.
@@ -113,17 +131,17 @@ unsafe fn store_partial<const D: usize>(
 }
 
 /// # Safety
-/// As [`store`].
+/// As [`store_columns`].
 #[inline(always)]
 unsafe fn store_normalised<T: Float16, const D: usize>(
     p: &Common,
     warp: Warp,
     task: &Task,
-    first_row: u32,
+    (first_row, first_column): (u32, u32),
     rows: [Row; 2],
     output: &mut Accumulator<D>,
 ) {
-    let (item, row, is_first_lane) = (&task.item, first_row + lane_row(), lane_column() == 0);
+    let (item, row, is_first_lane) = (&task.item, first_row + lane_row(), first_column + lane_column() == 0);
     let finish = |r: usize| {
         let (token, head) = task.token_and_head(p, row + 8 * r as u32);
         let stores_lse = is_first_lane & (token < item.q_len);
@@ -134,7 +152,8 @@ unsafe fn store_normalised<T: Float16, const D: usize>(
     let fragments = output.packed(T::DTYPE);
 
     // Shuffles give each lane 16 contiguous bytes of one row, for each fragment.
-    let ((token, head), column) = (task.token_and_head(p, first_row + chunk_row()), chunk_column());
+    let ((token, head), column) =
+        (task.token_and_head(p, first_row + chunk_row()), first_column + chunk_column());
     let address = global::base(p.output.out.at(item.batch, item.q_start + token, head) + 2 * column as u64);
     let columns = if token < item.q_len { p.output.head_dim.saturating_sub(column) } else { 0 };
     for fragment in 0..D {

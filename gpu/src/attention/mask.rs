@@ -32,21 +32,26 @@ impl Mask {
     ) -> TileMask<N> {
         const { assert!(N <= 8, "a lane's columns of a row are the bits of a word") };
         if (first_key >= self.seen_by_all.start) & (first_key + 16 * N as u32 <= self.seen_by_all.end) {
-            return TileMask { hides_any: false, visible: [0; 2] };
+            return TileMask::ALL;
         }
         let (task, first_row) = locate();
         let (row, lane_key) = (first_row + lane_row(), first_key + lane_column());
-        // A bit for each of this lane's columns that lies before `key`. The lane has two columns in every eight.
-        let columns_before = |key: u32| {
-            let distance = key.min(task.keys.end).saturating_sub(lane_key);
-            !u32::MAX.unbounded_shl(distance / 8 * 2 + (distance % 8).min(2))
-        };
         let visible = |row: u32| {
-            let keys = task.visible(p, row);
-            as_written(columns_before(keys.end) & !columns_before(keys.start))
+            let (keys, clamp) = (task.visible(p, row), |key: u32| key.min(task.keys.end));
+            as_written(columns_in(KeyRange { start: clamp(keys.start), end: clamp(keys.end) }, lane_key))
         };
-        TileMask { hides_any: true, visible: [visible(row), visible(row + 8)] }
+        TileMask::showing([visible(row), visible(row + 8)])
     }
+}
+
+/// A bit for each of a lane's columns that lies in `keys`. The lane has two columns in every eight, from `lane_key` on.
+#[inline(always)]
+pub fn columns_in(keys: KeyRange, lane_key: u32) -> u32 {
+    let before = |key: u32| {
+        let distance = key.saturating_sub(lane_key);
+        !u32::MAX.unbounded_shl(distance / 8 * 2 + (distance % 8).min(2))
+    };
+    before(keys.end) & !before(keys.start)
 }
 
 /// What a lane's two rows see of one key tile.
@@ -58,6 +63,14 @@ pub struct TileMask<const N: usize> {
 }
 
 impl<const N: usize> TileMask<N> {
+    pub const ALL: Self = Self { hides_any: false, visible: [0; 2] };
+
+    /// Each row sees the lane's columns whose bits are set.
+    #[inline(always)]
+    pub fn showing(visible: [u32; 2]) -> Self {
+        Self { hides_any: true, visible }
+    }
+
     /// Applies any softcap or extreme scale, and then the mask. A hidden score becomes -inf whatever it was, so NaN in a
     /// hidden key does no harm.
     #[inline(always)]

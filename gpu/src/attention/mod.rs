@@ -11,6 +11,7 @@
 
 pub mod combine;
 mod epilogue;
+mod extensions;
 mod mask;
 pub mod merge;
 pub mod mma;

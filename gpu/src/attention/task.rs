@@ -59,9 +59,15 @@ impl Task {
     /// whole range down, and splits are multiples of `granule` keys.
     #[inline(always)]
     pub fn split_keys(&self, p: &Common, rows: u32, granule: u32, align: impl Fn(u32) -> u32) -> KeyRange {
-        let (first_row, split) = (self.item.tile * rows, self.item.split);
+        let first_row = self.item.tile * rows;
         let start = align(self.visible(p, first_row).start);
-        let all = KeyRange { start, end: self.visible(p, first_row + rows - 1).end.max(start) };
+        self.split_of(KeyRange { start, end: self.visible(p, first_row + rows - 1).end.max(start) }, granule)
+    }
+
+    /// This split's share of `all`.
+    #[inline(always)]
+    pub fn split_of(&self, all: KeyRange, granule: u32) -> KeyRange {
+        let split = self.item.split;
         if split.count() <= 1 {
             return all;
         }

@@ -1,6 +1,6 @@
 //! Random attention cases.
 
-use super::{AttentionCase, Keys, Lengths};
+use super::{AttentionCase, Keys, Lengths, Scales};
 use crate::{HALF_TYPES, Layout, Random};
 
 impl AttentionCase {
@@ -9,8 +9,10 @@ impl AttentionCase {
         let mut random = Random::new(seed);
         // Options come first, so that the limit on work does not favour some of them.
         let options = Self::draw_options(seed, &mut random);
+        let options = if seed % 3 == 2 { options.draw_features(&mut random) } else { options };
         let (mut queries, mut keys) =
             (random.pick(&[1, 4, 16, 200, 700]), random.pick(&[70, 300, 1200, 5000]));
+        queries = if options.tree { queries.min(64) } else { queries };
         loop {
             let case = options.clone().draw_shape(&mut random, queries, keys);
             if case.work() <= most_work {
@@ -49,6 +51,29 @@ impl AttentionCase {
             lse: !random.one_in(5),
             layout: random.pick(&[Layout::Dense, Layout::Strided]),
             ..Self::new(&[])
+        }
+    }
+
+    /// Adds some of what only a few models use.
+    fn draw_features(self, random: &mut Random) -> Self {
+        let fp8 = random.maybe(3, &[Scales::Numbers, Scales::Single, Scales::PerHead]);
+        let unit = if fp8.is_some() { 16 } else { 8 };
+        let any_wide = 8 * random.range(33..=64);
+        let d = random.maybe(4, &[512, 576, any_wide]).unwrap_or(self.d).next_multiple_of(unit);
+        let any_dv = unit * random.range(1..=d.min(512) / unit);
+        let dv = if d == 576 { random.pick(&[512, 512, any_dv]) } else { random.pick(&[d, d, any_dv]) };
+        Self {
+            d,
+            dv: Some(dv),
+            v_in_k: d == 576 || dv < d && random.one_in(3),
+            fp8,
+            more_indices: random.one_in(2),
+            chunk: random.maybe(4, &[1, 16, 50, 128, 1000]),
+            spans: random.maybe(4, &[1, 4]).unwrap_or(0),
+            tree: random.one_in(4),
+            alibi: random.one_in(4),
+            sink_type: random.maybe(2, &HALF_TYPES),
+            ..self
         }
     }
 

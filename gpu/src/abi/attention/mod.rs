@@ -12,7 +12,7 @@ pub use list::{Item, Split, Tickets, WorkList};
 pub use order::{Order, Run};
 pub use params::*;
 pub use split::Splitting;
-pub use tiles::{MmaTile, Phase, TASK_BYTES, WgmmaTile};
+pub use tiles::{MmaKind, MmaTile, Phase, TASK_BYTES, WgmmaTile};
 pub use window::{KeyRange, UNBOUNDED, Window};
 
 use super::Dtype;

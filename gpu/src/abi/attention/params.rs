@@ -172,6 +172,7 @@ params! {
         pub k: Heads,
         pub v: Heads,
         pub common: Common,
+        pub extensions: Extensions,
         /// CTAs in a cluster. Each takes a split of one task's keys, which are then not split in any other way.
         pub cluster: Divisor,
         pub read_indices: Code<ReadIndices>,

@@ -87,10 +87,23 @@ impl WgmmaTile {
     }
 }
 
+/// The calls that a tile of the `mma.sync` kernel serves. All but `Plain` take the extensions.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum MmaKind {
+    Plain,
+    /// Any cache. It widens FP8 in shared memory.
+    Extended,
+    /// The same, where V is the first columns of K, and is not loaded again.
+    Latent,
+    /// Only an FP8 cache, which it widens in registers.
+    Fp8,
+}
+
 /// What a CTA of the `mma.sync` kernel works on at a time, and each warp's share of it. Warps that have the same rows
-/// divide the keys, and combine their partial results at the end.
+/// divide the keys, and combine their partial results at the end. If V is wide, they divide its columns instead.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct MmaTile {
+    pub kind: MmaKind,
     /// The largest head size; smaller ones are padded with zeros.
     pub head_dim: u32,
     pub rows: u32,
@@ -101,13 +114,49 @@ pub struct MmaTile {
 }
 
 impl MmaTile {
+    /// The most columns of the output that a warp has registers for.
+    const MOST_WARP_COLUMNS: u32 = 256;
+
+    pub const fn is_extended(self) -> bool {
+        !matches!(self.kind, MmaKind::Plain)
+    }
+
+    /// Whether its stages hold FP8 codes as they are.
+    pub const fn keeps_codes(self) -> bool {
+        matches!(self.kind, MmaKind::Fp8)
+    }
+
+    /// The largest head size of V.
+    pub const fn v_head_dim(self) -> u32 {
+        if self.head_dim > 512 { 512 } else { self.head_dim }
+    }
+
+    /// Where V starts in a row of a stage.
+    pub const fn v_column(self) -> u32 {
+        if matches!(self.kind, MmaKind::Latent) { 0 } else { self.head_dim }
+    }
+
+    /// A row of a stage holds a key, and then its value unless that is part of the key.
+    pub const fn stage_columns(self) -> u32 {
+        if matches!(self.kind, MmaKind::Latent) { self.head_dim } else { 2 * self.head_dim }
+    }
+
+    /// The warps that divide V's columns among them. Each computes the same scores.
+    pub const fn column_warps(self) -> u32 {
+        self.v_head_dim().div_ceil(Self::MOST_WARP_COLUMNS)
+    }
+
+    pub const fn warp_columns(self) -> u32 {
+        self.v_head_dim() / self.column_warps()
+    }
+
     /// The warps that divide a key tile among them.
     pub const fn key_warps(self) -> u32 {
         self.keys / self.warp_keys
     }
 
     pub const fn warps(self) -> u32 {
-        self.rows / self.warp_rows * self.key_warps()
+        self.rows / self.warp_rows * self.key_warps() * self.column_warps()
     }
 
     pub const fn bounds(self) -> Bounds {
@@ -119,9 +168,13 @@ impl MmaTile {
         self.bounds().threads / 8
     }
 
-    /// A stage holds a tile of K and a tile of V.
+    /// The row of a tile that a thread copies in a pass.
+    pub const fn row_of(self, pass: u32, thread: u32) -> u32 {
+        pass * self.rows_per_pass() + thread / 8
+    }
+
     pub const fn stage_bytes(self) -> u32 {
-        2 * tile_bytes(self.keys, self.head_dim)
+        tile_bytes(self.keys, self.stage_columns()) / if self.keeps_codes() { 2 } else { 1 }
     }
 
     /// Whether a warp has registers for its rows of Q beside its accumulators. Q then needs no shared memory of its
@@ -166,7 +219,16 @@ impl MmaTile {
         let pass = self.rows_per_pass();
         assert!(pass.is_multiple_of(8), "a thread's rows must share their swizzle");
         assert!((self.rows < pass || self.rows.is_multiple_of(pass)) && self.keys.is_multiple_of(pass));
-        assert!(!self.q_in_registers() || self.rows <= 2 * self.keys, "Q must fit a stage");
+        assert!(
+            !self.q_in_registers() || tile_bytes(self.rows, self.head_dim) <= self.stage_bytes(),
+            "Q must fit a stage"
+        );
+        assert!(self.key_warps() == 1 || self.column_warps() == 1);
+        assert!(!self.is_extended() || self.warp_rows == 16, "a lane keeps the masks of two rows");
+        assert!(
+            !self.keeps_codes() || (self.q_in_registers() && self.key_warps() > 1),
+            "both undo an order of columns"
+        );
         assert!(self.key_warps() == 1 || self.warp_rows == 16, "warps combine one fragment of rows");
         assert!(self.key_warps() == 1 || self.warp_partial_bytes() <= self.operand_bytes());
         self.operand_bytes() + TASK_BYTES

@@ -3,14 +3,17 @@
 //! A tile is copied in passes of a few rows. Eight threads take each row, wherever it is, so packed heads and pages of
 //! any size cost nothing extra. What does not exist, or is outside the task's keys, loads as zero.
 
-use super::Stage;
+use core::ops::Range;
+
+use super::cache::Codes;
 use crate::abi::attention::{Heads, MmaParams, MmaTile};
 use crate::abi::status;
-use crate::abi::swizzle::{PANEL_COLUMNS, PANEL_ROW_BYTES};
+use crate::abi::swizzle::PANEL_ROW_BYTES;
+use crate::attention::extensions::HiddenKeys;
 use crate::attention::sequence::{self, Faults};
 use crate::attention::task::Task;
 use crate::ptx::{cp_async, global, thread};
-use crate::tile::{Float16, SharedTile};
+use crate::tile::{Element, Float16, SharedTile};
 
 /// The most passes that a key tile takes.
 const MOST_PASSES: usize = 8;
@@ -27,39 +30,91 @@ struct RowShare {
 impl RowShare {
     #[inline(always)]
     fn new(shape: MmaTile, pass: u32, thread: u32, exists: bool) -> Self {
-        Self { row: row_of(shape, pass, thread), chunk: thread % 8, exists }
+        Self { row: shape.row_of(pass, thread), chunk: thread % 8, exists }
     }
 
-    /// Copies a row of `columns` elements, which may be fewer than the tile has.
+    /// Copies a row of `columns` elements into `panels` of a tile, which may hold more.
     ///
     /// # Safety
     /// If the row exists, this thread's first chunk of it is at `from`. The row lies within the tile, which is free.
     #[inline(always)]
-    unsafe fn copy<T: Float16, const R: usize, const D: usize>(
+    unsafe fn copy<C: Element, const R: usize, const W: usize>(
         self,
         from: u64,
         columns: u32,
-        to: SharedTile<T, R, D>,
+        to: SharedTile<C, R, W>,
+        panels: Range<u32>,
     ) {
-        for panel in 0..SharedTile::<T, R, D>::PANELS {
+        let panel_columns = SharedTile::<C, R, W>::PANEL_COLUMNS;
+        for panel in 0..panels.end - panels.start {
             let from = global::base(from) + (panel * PANEL_ROW_BYTES) as u64;
-            let exists = self.exists & (panel * PANEL_COLUMNS + 8 * self.chunk < columns);
+            let exists = self.exists & (panel * panel_columns + panel_columns / 8 * self.chunk < columns);
             // SAFETY: the caller's promise, and rows are made of whole, aligned chunks.
-            unsafe { cp_async::copy_or_zero(to.chunk_address(panel, self.row, self.chunk), from, exists) };
+            unsafe {
+                cp_async::copy_or_zero(
+                    to.chunk_address(panels.start + panel, self.row, self.chunk),
+                    from,
+                    exists,
+                )
+            };
         }
     }
+
+    /// Copies a key and its value into a stage. FP8 goes into a 16-bit stage as [`Codes`].
+    ///
+    /// # Safety
+    /// As [`Self::copy`], for both.
+    #[inline(always)]
+    unsafe fn copy_key<C: Element, const R: usize, const W: usize>(
+        self,
+        (shape, p): (MmaTile, &MmaParams),
+        (k, v): (u64, u64),
+        stage: SharedTile<C, R, W>,
+    ) {
+        let (k_panels, panels) =
+            (shape.head_dim / SharedTile::<C, R, W>::PANEL_COLUMNS, SharedTile::<C, R, W>::PANELS);
+        let v_head_dim = p.common.output.head_dim;
+        if !widens_in_place(shape, p) {
+            // SAFETY: the caller's promise.
+            unsafe {
+                self.copy(k, p.head_dim, stage, 0..k_panels);
+                self.copy(v, v_head_dim, stage, k_panels..panels);
+            }
+            return;
+        }
+        for step in 0..panels.div_ceil(2) {
+            assert!(k_panels.is_multiple_of(2) || k_panels == panels);
+            let (row, first, columns) = if 2 * step < k_panels {
+                (k, 128 * step, p.head_dim)
+            } else {
+                (v, 128 * step - shape.head_dim, v_head_dim)
+            };
+            let (Codes { panel, chunk }, exists) =
+                (Codes::of(step, self.chunk), self.exists & (first + 16 * self.chunk < columns));
+            if (2 * step + 1 < panels) | (panel < panels) {
+                // SAFETY: the caller's promise, and rows are made of whole, aligned chunks.
+                unsafe {
+                    cp_async::copy_or_zero(
+                        stage.chunk_address(panel, self.row, chunk),
+                        global::base(row) + first as u64,
+                        exists,
+                    )
+                };
+            }
+        }
+    }
+}
+
+/// Whether the cache holds FP8 and the stages 16-bit values.
+#[inline(always)]
+pub fn widens_in_place(shape: MmaTile, p: &MmaParams) -> bool {
+    shape.is_extended() && !shape.keeps_codes() && p.extensions.is_fp8 != 0
 }
 
 /// `tensor`, moved to this thread's first chunk of `head`. Its rows are then indexed with head 0.
 #[inline(always)]
 fn own_chunks(tensor: &Heads, head: u32, thread: u32) -> Heads {
     Heads { address: global::base(tensor.at(0, 0, head) + (thread % 8 * 16) as u64), ..*tensor }
-}
-
-/// The row of a tile that a thread copies in a pass.
-#[inline(always)]
-fn row_of(shape: MmaTile, pass: u32, thread: u32) -> u32 {
-    pass * shape.rows_per_pass() + thread / 8
 }
 
 /// Starts loading the task's query tile.
@@ -74,16 +129,21 @@ pub unsafe fn queries<T: Float16, const ROWS: usize, const D: usize>(
     to: SharedTile<T, ROWS, D>,
 ) {
     let (item, thread) = (&task.item, thread::thread_idx_x());
-    if row_of(shape, 0, thread) >= shape.rows {
+    if shape.row_of(0, thread) >= shape.rows {
         return;
     }
     for pass in 0..shape.rows.div_ceil(shape.rows_per_pass()) {
         let (token, head) =
-            task.token_and_head(&p.common, item.tile * shape.rows + row_of(shape, pass, thread));
+            task.token_and_head(&p.common, item.tile * shape.rows + shape.row_of(pass, thread));
         let share = RowShare::new(shape, pass, thread, token < item.q_len);
         // SAFETY: the sequence's queries lie within Q, and the caller's promise.
         unsafe {
-            share.copy(own_chunks(&p.q, 0, thread).at(item.batch, item.q_start + token, head), p.head_dim, to)
+            share.copy(
+                own_chunks(&p.q, 0, thread).at(item.batch, item.q_start + token, head),
+                p.head_dim,
+                to,
+                0..SharedTile::<T, ROWS, D>::PANELS,
+            )
         };
     }
 }
@@ -96,6 +156,8 @@ pub struct KeyLoader<'a> {
     next_key: u32,
     /// The pages of this thread's rows of that tile.
     pages: [u32; MOST_PASSES],
+    /// Keys that load as zeros, because a tree mask hides them from the whole query tile.
+    pub unseen: HiddenKeys,
 }
 
 impl<'a> KeyLoader<'a> {
@@ -103,7 +165,8 @@ impl<'a> KeyLoader<'a> {
     /// Launched as planned. The task's keys are within its sequence, and the page table may be read from now on.
     #[inline(always)]
     pub unsafe fn new(shape: MmaTile, p: &'a MmaParams, task: &Task) -> Self {
-        let mut loader = Self { shape, p, next_key: task.keys.start, pages: [0; MOST_PASSES] };
+        let mut loader =
+            Self { shape, p, next_key: task.keys.start, pages: [0; MOST_PASSES], unseen: HiddenKeys::NONE };
         if p.common.pages.are_used() && shape.looks_ahead() {
             loader.look_up_pages(task, thread::thread_idx_x());
         }
@@ -117,7 +180,7 @@ impl<'a> KeyLoader<'a> {
 
     #[inline(always)]
     fn key(&self, pass: u32, thread: u32) -> u32 {
-        self.next_key + row_of(self.shape, pass, thread)
+        self.next_key + self.shape.row_of(pass, thread)
     }
 
     #[inline(always)]
@@ -135,10 +198,10 @@ impl<'a> KeyLoader<'a> {
     /// # Safety
     /// The launch ahead has ended, and the stage is free.
     #[inline(always)]
-    pub unsafe fn load_next<T: Float16, const KEYS: usize, const D: usize>(
+    pub unsafe fn load_next<C: Element, const KEYS: usize, const W: usize>(
         &mut self,
         task: &Task,
-        stage: Stage<T, KEYS, D>,
+        stage: SharedTile<C, KEYS, W>,
     ) {
         if self.next_key >= task.keys.end {
             return;
@@ -146,19 +209,19 @@ impl<'a> KeyLoader<'a> {
         let (shape, p, thread) = (self.shape, self.p, thread::thread_idx_here());
         let (item, pages) = (&task.item, &p.common.pages);
         let (keys, values) = (own_chunks(&p.k, task.head, thread), own_chunks(&p.v, task.head, thread));
+        let unseen = self.unseen;
         let copy = #[inline(always)]
-        |share: RowShare, k: u64, v: u64| {
+        |pass: u32, key: u32, exists: bool, rows: (u64, u64)| {
+            let share = RowShare::new(shape, pass, thread, exists & !unseen.contains(key));
             // SAFETY: a row exists only if its key is the task's and its page is good, and the caller's promise.
-            unsafe {
-                share.copy(k, p.head_dim, stage.k);
-                share.copy(v, p.common.output.head_dim, stage.v);
-            }
+            unsafe { share.copy_key((shape, p), rows, stage) };
         };
         if !pages.are_used() {
             let (token, rows) = (item.k_start + self.key(0, thread), shape.rows_per_pass() as u64);
             let (mut k, mut v) = (keys.at(item.batch, token, 0), values.at(item.batch, token, 0));
             for pass in 0..self.passes() {
-                copy(RowShare::new(shape, pass, thread, self.key(pass, thread) < task.keys.end), k, v);
+                let key = self.key(pass, thread);
+                copy(pass, key, key < task.keys.end, (k, v));
                 (k, v) =
                     (global::base(k + rows * p.k.token_stride), global::base(v + rows * p.v.token_stride));
             }
@@ -171,9 +234,8 @@ impl<'a> KeyLoader<'a> {
         let mut any_is_bad = false;
         for pass in 0..self.passes() {
             let (key, page) = (self.key(pass, thread), self.pages[pass as usize]);
-            let (slot, share) =
-                (pages.size.split(key).1, RowShare::new(shape, pass, thread, page < pages.count));
-            copy(share, keys.at(page, slot, 0), values.at(page, slot, 0));
+            let slot = pages.size.split(key).1;
+            copy(pass, key, page < pages.count, (keys.at(page, slot, 0), values.at(page, slot, 0)));
             any_is_bad |= (key < task.keys.end) & (page >= pages.count);
         }
         // SAFETY: the launch ahead has ended.

@@ -157,8 +157,17 @@ impl<const D: usize> WarpPartials<D> {
             // SAFETY: the row is this warp's, and these columns of it are this lane's.
             unsafe {
                 let to = self.memory.get(key_warp * self.shape.rows + row);
-                for group in 0..Accumulator::<D>::GROUPS {
-                    shared::st_v2(to.output(column + 8 * group as u32), output.pair_bits(r, group));
+                for fragment in 0..D {
+                    let ([a, b], [c, d]) =
+                        (output.pair_bits(r, 2 * fragment), output.pair_bits(r, 2 * fragment + 1));
+                    let first = 16 * fragment as u32;
+                    if self.shape.keeps_codes() {
+                        // The two groups hold the even and the odd columns.
+                        shared::st_v4(to.output(first + 2 * column), [a, c, b, d]);
+                    } else {
+                        shared::st_v2(to.output(first + column), [a, b]);
+                        shared::st_v2(to.output(first + column + 8), [c, d]);
+                    }
                 }
                 shared::st_v2(to.statistics(column), statistics[r].to_bits());
             }

@@ -6,7 +6,8 @@
 use super::load::KeyLoader;
 use crate::abi::Divisor;
 use crate::abi::attention::{Common, MmaParams, MmaTile, ReadIndices};
-use crate::abi::swizzle::PANEL_COLUMNS;
+use crate::abi::swizzle::PANEL_ROW_BYTES;
+use crate::attention::extensions::ExtendedTask;
 use crate::attention::task::Task;
 use crate::attention::{prefetch, sequence};
 use crate::ptx::{global, thread};
@@ -52,7 +53,12 @@ pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, Key
     }
     // SAFETY: either the launch ahead has ended, or the host knows that it writes no length, work list or page table.
     let (mut task, faults) = unsafe { Task::find(common, place) };
-    let keys = task.split_keys(common, shape.rows, 16, |key| key);
+    let keys = if shape.is_extended() {
+        // SAFETY: a launch with spans is never early.
+        unsafe { ExtendedTask::new(common, &p.extensions, &task) }.split_keys(shape.rows, 16)
+    } else {
+        task.split_keys(common, shape.rows, 16, |key| key)
+    };
     task.keys = keys.share(rank, cluster.quotient_up(keys.count()).next_multiple_of(16));
     // SAFETY: as above.
     let loader = unsafe { KeyLoader::new(shape, p, &task) };
@@ -74,7 +80,8 @@ pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, Key
 /// Launched as planned, the task's keys are within its sequence, and the page table may be read.
 #[inline(always)]
 unsafe fn prefetch_keys(shape: MmaTile, p: &MmaParams, task: &Task) {
-    // Four threads take a row, each a sector of 16 elements in every panel.
+    // Four threads take a row, each a sector of 32 bytes in every panel.
+    let element_bytes = if shape.keeps_codes() { 1 } else { 2 };
     let (thread, item, pages) = (thread::thread_idx_x(), &task.item, &p.common.pages);
     let end = task.keys.end.min(task.keys.start + shape.stages * shape.keys);
     let mut key = task.keys.start + thread / 4;
@@ -87,14 +94,16 @@ unsafe fn prefetch_keys(shape: MmaTile, p: &MmaParams, task: &Task) {
         };
         let exists = !pages.are_used() | (outer < pages.count);
         let (k, v) = (p.k.at(outer, token, task.head), p.v.at(outer, token, task.head));
-        for panel in 0..shape.head_dim.div_ceil(PANEL_COLUMNS) {
-            let column = panel * PANEL_COLUMNS + thread % 4 * 16;
-            for (row, columns) in [(k, p.head_dim), (v, p.common.output.head_dim)] {
-                if exists & (column < columns) {
+        for panel in 0..(element_bytes * shape.head_dim).div_ceil(PANEL_ROW_BYTES) {
+            let byte = panel * PANEL_ROW_BYTES + thread % 4 * 32;
+            let prefetch = |row: u64, columns: u32| {
+                if exists & (byte < element_bytes * columns) {
                     // SAFETY: the row and the column exist.
-                    unsafe { global::prefetch(row + 2 * column as u64) };
+                    unsafe { global::prefetch(row + byte as u64) };
                 }
-            }
+            };
+            prefetch(k, p.head_dim);
+            prefetch(v, p.common.output.head_dim);
         }
         key += shape.bounds().threads / 4;
     }

@@ -55,9 +55,11 @@ impl Lists {
 impl Problem {
     fn scoring(&self) -> Scoring {
         // The kernels compare scores before they scale them, which needs a positive scale of ordinary size.
+        // ALiBi's slopes are divided by it, and a small one could make them overflow.
+        let has_alibi = self.extensions.is_some_and(|extensions| extensions.slopes != 0);
         let (transform, input_scale, scale) = match self.softcap.map(|cap| cap.min(1e38)) {
             Some(cap) => (Transform::Softcap, (self.scale / cap).clamp(f32::MIN, f32::MAX), cap),
-            None if (1e-30..1e30).contains(&self.scale) => (Transform::None, 1.0, self.scale),
+            None if (1e-30..1e30).contains(&self.scale) && !has_alibi => (Transform::None, 1.0, self.scale),
             None => (Transform::Scale, self.scale, 1.0),
         };
         let scale_log2 = scale * LOG2_E;
@@ -161,13 +163,16 @@ impl Problem {
     pub(super) fn mma_params(&self, pass: &Pass, common: Common, launcher: &Launcher<'_>) -> abi::MmaParams {
         let (q, [k, v]) =
             (self.q.to_abi(2), [self.k, self.v].map(|heads| heads.to_abi(if self.is_fp8() { 1 } else { 2 })));
-        let is_early = launcher.may_read_early(&self.index_memory(pass, &common));
+        let extensions = self.extensions.unwrap_or(Zeroable::zeroed());
+        let is_early =
+            extensions.span_count == 0 && launcher.may_read_early(&self.index_memory(pass, &common));
         let read_indices = if is_early { ReadIndices::BeforeWait } else { ReadIndices::AfterWait };
         abi::MmaParams {
             q,
             k,
             v,
             common,
+            extensions,
             cluster: Divisor::new(pass.cluster),
             read_indices: read_indices.into(),
             head_dim: self.head_dim,

@@ -7,7 +7,7 @@ use itertools::iproduct;
 use super::{BOTH_ALGORITHMS, DECODE_AND_PREFILL};
 
 pub fn register(suite: &mut Suite) {
-    register!(suite.each_path: chunks, offsets_with_lengths_and_pages, half_sinks);
+    register!(suite.each_path: chunks, offsets_with_lengths_and_pages, half_sinks, alibi, trees, spans);
 }
 
 /// Both algorithms on contiguous and on paged keys, for each batch. Every other case is causal.
@@ -60,4 +60,41 @@ fn half_sinks(target: &Target) -> Outcome {
             ..AttentionCase::new(&[(sq, 20)])
         });
     check_cases(target, cases)
+}
+
+fn alibi(target: &Target) -> Outcome {
+    let cases = layouts(&[&[(1, 300), (1, 40)], &[(70, 150)], &[(40, 20)]]).into_iter().enumerate();
+    let case = |(index, case)| AttentionCase {
+        alibi: true,
+        softcap: (index % 3 == 1).then_some(2.0),
+        scale: [None, Some(0.0), Some(-0.1), Some(1e-30), None][index % 5],
+        ..case
+    };
+    check_cases(target, cases.map(case))
+}
+
+fn trees(target: &Target) -> Outcome {
+    let cases = layouts(&[&[(5, 200), (5, 66)], &[(64, 150)], &[(33, 20), (1, 70), (17, 17)]]);
+    let groups = [1, 2, 5].into_iter().cycle();
+    check_cases(
+        target,
+        cases.into_iter().zip(groups).map(|(case, group)| AttentionCase {
+            tree: true,
+            heads: (group, 1),
+            ..case
+        }),
+    )
+}
+
+fn spans(target: &Target) -> Outcome {
+    let cases =
+        layouts(&[&[(3, 200), (3, 50)], &[(150, 260)], &[(60, 40), (20, 300)]]).into_iter().enumerate();
+    let case = |(index, case)| AttentionCase {
+        spans: 3,
+        causal: true,
+        window: ((index % 3 == 0).then_some(10), None),
+        chunk: (index % 3 == 1).then_some(32),
+        ..case
+    };
+    check_cases(target, cases.map(case))
 }

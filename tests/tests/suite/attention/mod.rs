@@ -3,6 +3,7 @@
 mod bad_indices;
 mod extremes;
 mod faults;
+mod fp8;
 mod heads;
 mod masks;
 mod merge;
@@ -16,6 +17,7 @@ use ferrofuse_tests::attention::Keys;
 
 pub fn register(suite: &mut Suite) {
     options::register(suite);
+    fp8::register(suite);
     heads::register(suite);
     masks::register(suite);
     faults::register(suite);

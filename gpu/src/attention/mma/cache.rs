@@ -1,0 +1,190 @@
+//! The two MMAs on a key tile, for each type that its stage can hold.
+//!
+//! An FP8 cache is widened to the type of Q, which is exact, in one of two places. With few rows each key serves one warp,
+//! so the stage holds codes, and that warp widens them in registers. With more rows, the CTA widens each key tile once, in
+//! shared memory.
+
+use core::array::from_fn;
+
+use crate::abi::attention::MmaTile;
+use crate::ptx::warp::lane_id;
+use crate::ptx::{math, shared, thread};
+use crate::tile::{
+    Accumulator, E4M3, Element, Float16, LeftFragment, Operand, RightFragment, SharedTile, Warp, e4m3,
+    lane_column, lane_row,
+};
+
+/// What K and V are in shared memory, where Q is `T`.
+pub trait Staged<T: Float16>: Element {
+    /// Sixteen rows of Q, as [`Self::add_scores`] takes them.
+    fn queries<const M: usize, const D: usize>(warp: Warp, q: SharedTile<T, M, D>, m: usize)
+    -> Operand<T, D>;
+
+    /// `scores += q kᵀ`.
+    fn add_scores<const M: usize, const N: usize, const D: usize>(
+        warp: Warp,
+        scores: &mut [Accumulator<N>; M],
+        q: impl Fn(usize, usize) -> LeftFragment<T>,
+        k: SharedTile<Self, N, D>,
+    );
+
+    /// `output += probabilities v`.
+    fn add_output<const M: usize, const N: usize, const D: usize>(
+        warp: Warp,
+        output: &mut [Accumulator<D>; M],
+        probabilities: &[Operand<T, N>; M],
+        v: SharedTile<Self, N, D>,
+    );
+}
+
+impl<T: Float16> Staged<T> for T {
+    #[inline(always)]
+    fn queries<const M: usize, const D: usize>(
+        warp: Warp,
+        q: SharedTile<T, M, D>,
+        m: usize,
+    ) -> Operand<T, D> {
+        q.operand(warp, m)
+    }
+
+    #[inline(always)]
+    fn add_scores<const M: usize, const N: usize, const D: usize>(
+        warp: Warp,
+        scores: &mut [Accumulator<N>; M],
+        q: impl Fn(usize, usize) -> LeftFragment<T>,
+        k: SharedTile<T, N, D>,
+    ) {
+        warp.mma_abt_add(scores, q, k);
+    }
+
+    #[inline(always)]
+    fn add_output<const M: usize, const N: usize, const D: usize>(
+        warp: Warp,
+        output: &mut [Accumulator<D>; M],
+        probabilities: &[Operand<T, N>; M],
+        v: SharedTile<T, N, D>,
+    ) {
+        warp.mma_ab_add(output, probabilities, v);
+    }
+}
+
+/// `ldmatrix` moves codes two at a time, which permutes the columns within each fragment. In K a lane gets four adjacent
+/// columns, so Q is read in the same way. In V it gets two, which go to different MMAs: the first group of each fragment
+/// of the output holds its even columns, and the second its odd ones.
+impl<T: Float16> Staged<T> for E4M3 {
+    #[inline(always)]
+    fn queries<const M: usize, const D: usize>(_: Warp, q: SharedTile<T, M, D>, m: usize) -> Operand<T, D> {
+        assert!(m < M);
+        let (row, column) = (16 * m as u32 + lane_row(), 2 * lane_column());
+        Operand(from_fn(|d| {
+            let (panel, chunk) = (d as u32 / 4, d as u32 % 4 * 2 + column / 8);
+            // SAFETY: the fragment is in bounds, and the tile's holder may read it.
+            let four =
+                |row: u32| unsafe { shared::ld_v2(q.chunk_address(panel, row, chunk) + column % 8 * 2) };
+            LeftFragment::from_rows(four(row), four(row + 8))
+        }))
+    }
+
+    #[inline(always)]
+    fn add_scores<const M: usize, const N: usize, const D: usize>(
+        warp: Warp,
+        scores: &mut [Accumulator<N>; M],
+        q: impl Fn(usize, usize) -> LeftFragment<T>,
+        k: SharedTile<E4M3, N, D>,
+    ) {
+        for d in 0..D / 2 {
+            for n in 0..N {
+                // SAFETY: the warp is converged, and the tile's holder may read it.
+                let codes = unsafe { shared::ldmatrix(two_fragments(k, n, d)) };
+                for half in 0..2 {
+                    let right =
+                        from_fn(|i| RightFragment::from_pairs(e4m3::widen(T::DTYPE, codes[2 * half + i])));
+                    for m in 0..M {
+                        warp.mma(&mut scores[m], n, q(m, 2 * d + half), right);
+                    }
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn add_output<const M: usize, const N: usize, const D: usize>(
+        warp: Warp,
+        output: &mut [Accumulator<D>; M],
+        probabilities: &[Operand<T, N>; M],
+        v: SharedTile<E4M3, N, D>,
+    ) {
+        for n in 0..N {
+            for d in 0..D / 2 {
+                // SAFETY: as in `add_scores`.
+                let codes = unsafe { shared::ldmatrix_trans(two_fragments(v, n, d)) };
+                for half in 0..2 {
+                    // A word holds two columns of two keys, and a pair must hold two keys of one column.
+                    let pairs: [_; 2] =
+                        from_fn(|i| e4m3::widen(T::DTYPE, math::prmt(codes[2 * half + i], 0, 0x3120)));
+                    let right =
+                        from_fn(|parity| RightFragment::from_pairs([pairs[0][parity], pairs[1][parity]]));
+                    for m in 0..M {
+                        warp.mma(&mut output[m], 2 * d + half, probabilities[m].0[n], right);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// The address that this lane gives `ldmatrix` for fragments `2 * d` and `2 * d + 1` of fragment row `n`.
+#[inline(always)]
+fn two_fragments<const N: usize, const D: usize>(codes: SharedTile<E4M3, N, D>, n: usize, d: usize) -> u32 {
+    assert!(n < N && 2 * d + 1 < D && D <= 8);
+    // The swizzle is an exclusive or, so it can be finished last.
+    let first = codes.chunk_address(0, lane_id() % 16, lane_id() / 16);
+    (first ^ (32 * d as u32)) + codes.row_address(0, 16 * n as u32) - codes.row_address(0, 0)
+}
+
+/// Sixteen codes on their way into a 16-bit stage, where they will take two chunks. The eight threads of a row divide it two
+/// panels at a time. Each copies its codes into one of its own two chunks, so it can widen them without a barrier.
+#[derive(Clone, Copy)]
+pub struct Codes {
+    pub panel: u32,
+    /// Where the codes land. Threads of the second panel use their second chunk, which spreads a row over all banks.
+    pub chunk: u32,
+}
+
+impl Codes {
+    /// The share of thread `lane` of a row, in panels `2 * step` and `2 * step + 1`.
+    #[inline(always)]
+    pub fn of(step: u32, lane: u32) -> Self {
+        Self { panel: 2 * step + lane / 4, chunk: lane % 4 * 2 + lane / 4 }
+    }
+}
+
+/// Widens the codes that this thread copied into a stage.
+///
+/// # Safety
+/// Those copies have completed, and no other thread reads the stage before the next barrier.
+#[inline(always)]
+pub unsafe fn widen_in_place<T: Float16, C: Element, const KEYS: usize, const W: usize>(
+    shape: MmaTile,
+    stage: SharedTile<C, KEYS, W>,
+) {
+    let (thread, panels) = (thread::thread_idx_here(), SharedTile::<C, KEYS, W>::PANELS);
+    for pass in 0..shape.keys / shape.rows_per_pass() {
+        for step in 0..panels.div_ceil(2) {
+            let Codes { panel, chunk } = Codes::of(step, thread % 8);
+            if (2 * step + 1 < panels) | (panel < panels) {
+                let address = stage.chunk_address(panel, shape.row_of(pass, thread), chunk);
+                // SAFETY: both chunks are this thread's, and the caller's promise.
+                unsafe {
+                    let [a, b, c, d] = shared::ld_v4(address);
+                    let halves = if chunk % 2 == 0 { [[a, b], [c, d]] } else { [[c, d], [a, b]] };
+                    for i in 0..2 {
+                        let ([a, b], [c, d]) =
+                            (e4m3::widen(T::DTYPE, halves[i][0]), e4m3::widen(T::DTYPE, halves[i][1]));
+                        shared::st_v4(address ^ (16 * i as u32), [a, b, c, d]);
+                    }
+                }
+            }
+        }
+    }
+}
