@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use ferrofuse::reference::{self, Pick, e4m3};
-use ferrofuse::{Buffer, Plan, Stream};
+use ferrofuse::{Buffer, KvScales, Plan, Stream};
 
 use super::data::{Action, Data, Inputs, Needs, Prepared, Probe, Timed, along, lay_out, shaped};
 use super::problem::Attention;
@@ -65,11 +65,17 @@ impl Timed for Attention {
         prepared: &Prepared,
         action: Action<'_>,
     ) -> Result<Plan> {
-        let (Inputs { values, .. }, [q, k, v]) = (&data.inputs, self.operands());
+        let (Inputs { values, fp8, fp8_scales, .. }, [q, k, v]) = (&data.inputs, self.operands());
         let [q_shape, k_shape, v_shape] = self.shapes();
         let (q, out) = (values.view(q.start, &q_shape)?, shaped(&mut data.output, &self.out_shape())?);
-        let v = values.view(v.start, &v_shape)?.slice(3, ..self.v_head_size)?;
-        let call = ferrofuse::Attention::new(q, values.view(k.start, &k_shape)?, v, out);
+        let call = if self.fp8 {
+            let scales = KvScales::new(fp8_scales.view(0, &[1])?, fp8_scales.view(1, &[1])?);
+            let v = fp8.view(v.start, &v_shape)?.slice(3, ..self.v_head_size)?;
+            ferrofuse::Attention::with_fp8_cache(q, fp8.view(k.start, &k_shape)?, v, scales, out)
+        } else {
+            let v = values.view(v.start, &v_shape)?.slice(3, ..self.v_head_size)?;
+            ferrofuse::Attention::new(q, values.view(k.start, &k_shape)?, v, out)
+        };
         let mut call = call.causal(self.causal).window(self.window, None);
         if let [lengths, table] = &prepared.indices[..] {
             call = call.kv_lens(lengths).page_table(table).max_kv_len(self.keys);
@@ -105,7 +111,8 @@ impl Timed for Attention {
             let codes = inputs.fp8.gather(visible.clone().map(start), width);
             codes.into_iter().map(|code| scale * e4m3::value(code)).collect()
         });
-        let problem = reference::Attention::new(&q, &k, &v, [1, 1, 1, size], [1, visible.len(), 1, size]);
+        let mut problem = reference::Attention::new(&q, &k, &v, [1, 1, 1, size], [1, visible.len(), 1, size]);
+        problem.v_head_dim = Some(v_size);
         Ok(Probe {
             places: (row * v_size..(row + 1) * v_size).collect(),
             expected: problem.evaluate(Pick::All, Pick::All)?.out,

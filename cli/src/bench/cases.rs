@@ -72,6 +72,8 @@ const SERVED: [[usize; 5]; 8] = [
     [1, 40, 8, 1500, 1500],
     [1, 32, 8, 2048, 2048],
 ];
+/// Batch and query heads.
+const MLA: [[usize; 2]; 3] = [[32, 16], [32, 128], [128, 128]];
 
 const LLAMA_1B: Llama = Llama {
     layers: 16,
@@ -169,6 +171,9 @@ fn attentions() -> Vec<Case> {
         let whole = prefill([batch, q_heads, kv_heads, keys, 128], queries > 1);
         attention("attention-server", Attention { queries, ..whole })
     }));
+    cases.extend([false, true].map(|causal| {
+        attention("attention-192", Attention { v_head_size: 128, ..prefill([1, 64, 64, 4096, 192], causal) })
+    }));
 
     // A window's cost should be that of as many keys without one.
     let windowed = |whole| attention("window", Attention { window: Some(1023), causal: true, ..whole });
@@ -192,6 +197,15 @@ fn caches() -> Vec<Case> {
     let even = decode([64, (65536 + 63 * 512) / 64]).in_pages();
     let shape = "B1x65536+63x512 H32/8 D128".to_owned();
     cases.push(Case { shape, ..attention("uneven-decode", uneven).against("even", even) });
+
+    cases.extend([CACHES[3], CACHES[4]].map(|sizes| {
+        let wide = decode(sizes).in_pages();
+        attention("fp8-cache", Attention { fp8: true, ..wide.clone() }).against("bf16", wide)
+    }));
+    cases.extend(MLA.map(|[batch, heads]| {
+        let latent = Attention::decode([batch, heads, 1, 4096, 576]).in_pages();
+        attention("mla-decode", Attention { page: 64, v_head_size: 512, v_in_k: true, ..latent })
+    }));
     cases
 }
 

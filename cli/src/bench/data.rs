@@ -281,8 +281,20 @@ mod tests {
         ];
         let prefill = Attention::prefill([2, 4, 2, 70, 64], true);
         let decode = Attention { paged: Some(vec![70, 19]), ..Attention::decode([2, 4, 2, 70, 64]) };
-        let attentions =
-            [Attention { window: Some(9), ..prefill.clone() }, Attention { queries: 5, ..prefill }, decode];
+        let attentions = [
+            Attention { window: Some(9), ..prefill.clone() },
+            Attention { queries: 5, v_head_size: 32, ..prefill },
+            Attention { fp8: true, ..decode.clone() },
+            Attention {
+                kv_heads: 1,
+                head_size: 576,
+                v_head_size: 512,
+                v_in_k: true,
+                page: 64,
+                ..decode.clone()
+            },
+            decode,
+        ];
         let experts = [Format::Bf16, Format::Fp8].map(|format| Experts {
             experts: 3,
             n: 32,
