@@ -11,6 +11,7 @@ mod files;
 mod generate;
 mod interrupt;
 mod job;
+mod perplexity;
 mod precompile;
 mod progress;
 mod ptx;
@@ -37,14 +38,16 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Run a Llama, Mistral or Qwen model on a prompt
+    /// Run a language model on a prompt
     Generate(generate::Arguments),
+    /// Measure how well a language model predicts a text
+    Perplexity(perplexity::Arguments),
     /// Compare every kernel family with its reference
     Check(check::Arguments),
     /// Run an operation on tensors from safetensors files
     #[command(subcommand)]
     Run(Box<run::Operation>),
-    /// Turn tensors into NVFP4, under ModelOpt's names
+    /// Turn a model into NVFP4 or FP8, or single tensors into NVFP4
     Quantize(quantize::Arguments),
     /// Time the kernels on the GPU
     Bench(bench::Arguments),
@@ -75,6 +78,7 @@ fn main() -> ExitCode {
 fn dispatch(command: Command) -> failure::Result<()> {
     match command {
         Command::Generate(arguments) => generate::run(&arguments),
+        Command::Perplexity(arguments) => perplexity::run(&arguments),
         Command::Check(arguments) => check::run(&arguments),
         Command::Run(operation) => run::run(*operation),
         Command::Quantize(arguments) => quantize::run(&arguments),

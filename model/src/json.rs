@@ -107,4 +107,19 @@ impl Object {
         };
         Ok(self.typed(key, "an object", Value::as_object)?.map(nested))
     }
+
+    /// All values, which must be objects.
+    pub fn objects(&self) -> Result<Vec<Self>> {
+        self.keys().map(|key| self.required(key, Self::object)).collect()
+    }
+
+    /// Adds the keys of `defaults` that are absent. `null` stays, unless it stands for an object.
+    pub fn or(mut self, defaults: &Value) -> Self {
+        for (key, value) in defaults.as_object().into_iter().flatten() {
+            if !self.has(key) || (value.is_object() && self.get(key).is_none()) {
+                self.entries.insert(key.clone(), value.clone());
+            }
+        }
+        self
+    }
 }

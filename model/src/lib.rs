@@ -1,4 +1,5 @@
-//! A small decoder for Llama, Mistral, Qwen2 and Qwen3 that runs on [`ferrofuse`]'s public operations alone.
+//! A small decoder for Llama, Mistral, Qwen, Gemma 3 and gpt-oss, quantised or not, that runs on [`ferrofuse`]'s public
+//! operations alone.
 //!
 //! ```no_run
 //! # #[cfg(feature = "text")] {
@@ -51,4 +52,6 @@ pub use error::{Error, Result};
 pub use source::Source;
 #[cfg(feature = "text")]
 pub use text::{TextStream, Tokenizer};
+#[doc(hidden)]
+pub use weights::Inventory;
 pub use weights::Model;

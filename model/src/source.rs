@@ -5,15 +5,16 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use crate::checkpoint::{Archive, same_file};
-use crate::config::Config;
+use crate::config::{Config, Quantization};
 use crate::error::{Error, Result, refuse};
 #[cfg(feature = "hub")]
 use crate::hub::Repository;
 use crate::json::Object;
-use crate::weights::Layout;
+use crate::weights;
 
 const CONFIG: &str = "config.json";
 const ADAPTER_CONFIG: &str = "adapter_config.json";
+const MODEL_OPT_CONFIG: &str = "hf_quant_config.json";
 const GENERATION_CONFIG: &str = "generation_config.json";
 const TOKENIZER_FILES: [&str; 4] =
     ["tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja"];
@@ -40,7 +41,12 @@ impl Source {
     pub fn open(model: impl AsRef<Path>) -> Result<Self> {
         let place = Place::find(model.as_ref())?;
         let json = Object::read(&place.require(CONFIG)?)?;
-        let config = Config::read(&json)?;
+        let mut config = Config::read(&json)?;
+        if config.quantization.is_none()
+            && let Some(path) = place.file(MODEL_OPT_CONFIG)?
+        {
+            config.quantization = Some(Quantization::model_opt(&Object::read(&path)?)?);
+        }
         if let Some(adapter) = place.file(ADAPTER_CONFIG)? {
             refuse!(
                 "{} describes an adapter, which would be ignored; merge it into the weights first",
@@ -48,8 +54,14 @@ impl Source {
             );
         }
         let generation = place.json(GENERATION_CONFIG)?;
-        let eos_tokens = eos_tokens(&generation)?.or(eos_tokens(&json)?).unwrap_or_default();
-        Ok(Self { place, config, eos_tokens })
+        let text = json.object("text_config").ok().flatten().unwrap_or_default();
+        let eos_tokens = eos_tokens(&generation)?.or(eos_tokens(&json)?).or(eos_tokens(&text)?);
+        Ok(Self { place, config, eos_tokens: eos_tokens.unwrap_or_default() })
+    }
+
+    /// Applies [`Config::with_fp8_cache`] to the model that is loaded from here.
+    pub fn with_fp8_cache(self) -> Result<Self> {
+        Ok(Self { config: self.config.with_fp8_cache()?, ..self })
     }
 
     /// The model's architecture.
@@ -72,11 +84,17 @@ impl Source {
     #[doc(hidden)]
     pub fn holds(&self, path: &Path) -> Result<bool> {
         let weights = self.archive(&mut |_, _| ())?;
-        let others = [CONFIG, GENERATION_CONFIG].iter().chain(&TOKENIZER_FILES);
+        let others = [CONFIG, GENERATION_CONFIG, MODEL_OPT_CONFIG].iter().chain(&TOKENIZER_FILES);
         Ok(weights
             .files()
             .chain(others.map(|name| weights.path().with_file_name(name)))
             .any(|it| same_file(&it, path)))
+    }
+
+    /// The local path of one of the model's files, if it has it. The CLI copies those that it does not change.
+    #[doc(hidden)]
+    pub fn file(&self, name: &str) -> Result<Option<PathBuf>> {
+        self.place.file(name)
     }
 
     pub(crate) fn archive(&self, progress: &mut dyn FnMut(u64, u64)) -> Result<Archive> {
@@ -87,7 +105,7 @@ impl Source {
             return Err(self.place.lacks(&format!("{SINGLE_FILE} or {INDEX}; other formats are not read")));
         };
         let index = Archive::open(&index)?;
-        Layout::new(&self.config).check_names(&index.names())?;
+        weights::check_names(&mut self.config.clone(), &index.names())?;
         let shards: Vec<&Path> = index.shards().into_iter().collect();
         match self.place.files(&shards, progress)?.iter().position(Option::is_none) {
             Some(shard) => {

@@ -2,7 +2,6 @@
 
 import json
 import tempfile
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -11,144 +10,72 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from expected import load, logits, write_expected
+from quantized import Keys, quantize
+from variants import SIZES, Variant
 
-Keys = dict[str, Any]
-
-# The vocabulary is odd, and no width is a multiple of a tile.
-SIZES: Keys = {
-    "num_hidden_layers": 2,
-    "hidden_size": 96,
-    "intermediate_size": 136,
-    "num_attention_heads": 6,
-    "num_key_value_heads": 2,
-    "vocab_size": 301,
-    "max_position_embeddings": 512,
-}
 NEW_TOKENS = 4
-
-
-@dataclass
-class Variant:
-    keys: Keys
-    # Whether config.json holds the keys as they are given here, and not as transformers 5 saves them.
-    older_form: bool = False
-    sharded: bool = False
-    dtype: torch.dtype = torch.bfloat16
-    # The last of these crosses into a new page as it is decoded.
-    prompt_lens: tuple[int, ...] = (41, 1, 15)
-    # Changes to the keys that the tests must be able to tell from the truth.
-    mistakes: list[Keys] = field(default_factory=list)
-    # A tied config whose checkpoint holds an output layer too: a "copy" of the embedding, or an "other".
-    stored_head: str | None = None
-
-
-LLAMA3: Keys = {
-    "rope_type": "llama3",
-    "factor": 8.0,
-    "low_freq_factor": 1.0,
-    "high_freq_factor": 4.0,
-    "original_max_position_embeddings": 32,
+VISION: Keys = {
+    "num_hidden_layers": 1,
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_attention_heads": 1,
+    "image_size": 8,
+    "patch_size": 2,
 }
-YARN: Keys = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 32}
-YARN_TUNED: Keys = YARN | {
-    "beta_fast": 4.0,
-    "beta_slow": 0.5,
-    "truncate": False,
-    "mscale": 2.0,
-    "mscale_all_dim": 0.5,
-}
-QWEN_WINDOW: Keys = {"use_sliding_window": True, "sliding_window": 5}
-
-VARIANTS = {
-    "llama": Variant({"model_type": "llama", "rope_theta": 500.0}, mistakes=[{"rope_theta": 10000.0}]),
-    "llama_older_sharded": Variant(
-        {"model_type": "llama", "rope_theta": 500.0, "num_key_value_heads": 6, "rms_norm_eps": 0.5},
-        older_form=True,
-        sharded=True,
-        mistakes=[{"rms_norm_eps": 1e-6}],
-    ),
-    "llama_llama3_tied": Variant(
-        {"model_type": "llama", "rope_scaling": LLAMA3, "head_dim": 64, "tie_word_embeddings": True},
-        mistakes=[{"rope_scaling": LLAMA3 | {"high_freq_factor": 2.0}}],
-    ),
-    "llama_llama3_older": Variant(
-        {"model_type": "llama", "rope_scaling": LLAMA3}, older_form=True, mistakes=[{"rope_scaling": None}]
-    ),
-    "llama_linear_f16": Variant(
-        {"model_type": "llama", "rope_scaling": {"type": "linear", "factor": 2.0}},
-        older_form=True,
-        dtype=torch.float16,
-        mistakes=[{"rope_scaling": None}],
-    ),
-    "llama_biases_gelu_f32": Variant(
-        {"model_type": "llama", "attention_bias": True, "mlp_bias": True, "hidden_act": "gelu_pytorch_tanh"},
-        dtype=torch.float32,
-        mistakes=[{"hidden_act": "silu"}, {"mlp_bias": False}, {"attention_bias": False}],
-    ),
-    "llama_tied_but_different": Variant(
-        {"model_type": "llama", "tie_word_embeddings": True}, stored_head="other"
-    ),
-    # One prompt takes two chunks, and the other passes the bound that its first graph was captured for.
-    "llama_two_chunks": Variant(
-        {"model_type": "llama", "max_position_embeddings": 4096, "num_attention_heads": 2},
-        prompt_lens=(2070, 254),
-    ),
-    "mistral_window": Variant(
-        {"model_type": "mistral", "sliding_window": 5, "head_dim": 32},
-        sharded=True,
-        mistakes=[{"sliding_window": 4}, {"sliding_window": 6}],
-    ),
-    "mistral_older_no_window": Variant({"model_type": "mistral", "sliding_window": None}, older_form=True),
-    "qwen2_window_unused": Variant(
-        {"model_type": "qwen2", "sliding_window": 5, "max_window_layers": 0, "tie_word_embeddings": True},
-        older_form=True,
-        mistakes=[QWEN_WINDOW],
-    ),
-    "qwen2_older_window_yarn": Variant(
-        {"model_type": "qwen2", "max_window_layers": 1, "rope_scaling": YARN, "max_position_embeddings": 32}
-        | QWEN_WINDOW,
-        older_form=True,
-        mistakes=[{"max_window_layers": 2}, {"rope_scaling": YARN | {"attention_factor": 1.0}}],
-    ),
-    "qwen2_layer_types": Variant(
-        {"model_type": "qwen2", "layer_types": ["sliding_attention", "full_attention"]} | QWEN_WINDOW,
-        sharded=True,
-        mistakes=[{"layer_types": ["full_attention", "sliding_attention"]}],
-    ),
-    "qwen3_tied": Variant(
-        {"model_type": "qwen3", "head_dim": 128, "num_attention_heads": 4, "tie_word_embeddings": True},
-        older_form=True,
-        stored_head="copy",
-    ),
-    "qwen3_biases_yarn": Variant(
-        {"model_type": "qwen3", "head_dim": 24, "attention_bias": True, "rope_scaling": YARN_TUNED},
-        sharded=True,
-        mistakes=[
-            {"rope_scaling": YARN_TUNED | {"truncate": True}},
-            {"rope_scaling": YARN_TUNED | {"mscale": 0}},
-        ],
-    ),
-}
+# The least gap between the logits of a token's last chosen expert and the next. Rounding moves them by hundredths.
+ROUTER_MARGIN = 0.15
 
 
-def randomise(model: torch.nn.Module) -> None:
+def randomise(model: Any) -> None:
     """Makes every tensor matter: transformers starts with norms of 1, no biases and flat attention."""
+    family = model.config.model_type
     for name, tensor in model.named_parameters():
         if "norm" in name:
-            tensor.uniform_(0.5, 1.5)
+            tensor.uniform_(0.5, 1.5).sub_(family.startswith("gemma") * 1.0)
         elif name.endswith("bias"):
             tensor.normal_(std=0.5)
+        elif name.endswith("sinks"):
+            tensor.normal_(mean=2.0)
+        elif family == "gpt_oss" and "experts" in name:
+            # Some values must pass the limit of 7.
+            tensor.normal_(std=(4 if "gate_up" in name else 0.05) * tensor.shape[1] ** -0.5)
+        elif "embed" in name and not family.startswith("gemma"):
+            tensor.normal_(std=0.5)
         else:
-            tensor.normal_(std=0.5 if "embed" in name else tensor.shape[1] ** -0.5)
+            tensor.normal_(std=tensor.shape[-1] ** -0.5)
 
 
 def write_checkpoint(folder: Path, variant: Variant) -> None:
     torch.manual_seed(0)
+    with tempfile.TemporaryDirectory() as twin:
+        plain = Path(twin) if variant.scheme else folder
+        keys = write_weights(plain, variant)
+        if variant.scheme:
+            scales = {
+                f"model.layers.{layer}.self_attn.{side}_proj.{side}_scale": torch.tensor(scale).squeeze()
+                for layer, both in enumerate(variant.cache_scales or [])
+                for side, scale in zip("kv", both, strict=True)
+            }
+            quantize(plain, folder, variant.scheme, scales)
+        model = load(plain, torch.float32)
+        drawn = [draw(model, length + NEW_TOKENS) for length in variant.prompt_lens]
+        sequences = [(ids[:-NEW_TOKENS], ids[-NEW_TOKENS:]) for ids in drawn]
+        write_expected(folder, plain, sequences, variant.cache_scales)
+    for mistake in variant.mistakes:
+        require_visible(folder, keys, mistake)
+
+
+def write_weights(folder: Path, variant: Variant) -> Keys:
+    """Writes an unquantised checkpoint, and returns the keys of its config in the older form."""
     keys = SIZES | variant.keys
+    if variant.multimodal:
+        keys = {"model_type": "gemma3", "text_config": keys, "vision_config": VISION, "mm_tokens_per_image": 4}
     # A config changes the dictionaries that it is given.
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(keys))))
     randomise(model)
-    model.to(variant.dtype).save_pretrained(folder, max_shard_size="100KB" if variant.sharded else "1GB")
+    model.to(variant.dtype).save_pretrained(
+        folder, max_shard_size="100KB" if variant.sharded else "1GB", save_original_format=not variant.stacked
+    )
     keys |= {
         "architectures": [type(model).__name__],
         "torch_dtype": str(variant.dtype).removeprefix("torch."),
@@ -161,14 +88,31 @@ def write_checkpoint(folder: Path, variant: Variant) -> None:
         head = embedding.clone() if variant.stored_head == "copy" else torch.randn_like(embedding)
         save_file(tensors | {"lm_head.weight": head}, folder / "other.safetensors", {"format": "pt"})
         (folder / "other.safetensors").replace(folder / "model.safetensors")
+    return keys
 
-    def draw(count: int) -> list[int]:
-        ids: list[int] = torch.randint(keys["vocab_size"], (count,)).tolist()
-        return ids
 
-    write_expected(folder, folder, [(draw(length), draw(NEW_TOKENS)) for length in variant.prompt_lens])
-    for mistake in variant.mistakes:
-        require_visible(folder, keys, mistake)
+def draw(model: Any, count: int) -> list[int]:
+    """Random tokens, for none of which a router's choice is so close that rounding could change it."""
+    config, gaps = model.config.get_text_config(), []
+
+    def note_gaps(_router: torch.nn.Module, _input: Any, output: tuple[torch.Tensor, ...]) -> None:
+        best = output[0].topk(config.num_experts_per_tok + 1).values
+        gaps.append(best[:, -2] - best[:, -1])
+
+    routers = [module for name, module in model.named_modules() if name.endswith(("mlp.gate", "mlp.router"))]
+    hooks = [router.register_forward_hook(note_gaps) for router in routers]
+    ids = torch.randint(config.vocab_size, (count,))
+    while hooks:
+        gaps.clear()
+        model(ids[None], use_cache=False)
+        close = torch.stack(gaps).min(0).values < ROUTER_MARGIN
+        if not close.any():
+            break
+        ids = torch.where(close, torch.randint_like(ids, config.vocab_size), ids)
+    for hook in hooks:
+        hook.remove()
+    tokens: list[int] = ids.tolist()
+    return tokens
 
 
 def require_visible(folder: Path, keys: Keys, mistake: Keys) -> None:

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use clap::ArgGroup;
 use ferrofuse_model::Sampling;
 
-use crate::backend::{ArchName, Backend};
+use super::Setup;
 
 #[derive(clap::Args)]
 #[command(group(ArgGroup::new("input").required(true).args(["prompt", "tokens"])))]
@@ -40,12 +40,8 @@ pub struct Arguments {
     /// The seed for sampling; the same seed gives the same text
     #[arg(long, value_name = "S", default_value_t = 0)]
     seed: u64,
-    /// Where to run
-    #[arg(long, default_value = "auto")]
-    pub(super) backend: Backend,
-    /// Use these kernels, rather than the best for the device
-    #[arg(long)]
-    pub(super) arch: Option<ArchName>,
+    #[command(flatten)]
+    pub(super) setup: Setup,
 }
 
 impl Arguments {

@@ -3,34 +3,29 @@
 mod arguments;
 mod logits;
 mod printer;
+mod setup;
 
 use std::time::Instant;
 
 pub use arguments::Arguments;
-use ferrofuse::{Device, SimulatorOptions};
-use ferrofuse_model::{Decoder, Model, Source, Tokenizer};
+use ferrofuse_model::{Decoder, Tokenizer};
 use logits::LogitsFile;
 use printer::Printer;
+pub use setup::{Setup, load};
 
-use crate::backend;
 use crate::failure::Result;
-use crate::progress::Progress;
 use crate::text::say;
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     // Whatever can be refused without the weights is refused before they are downloaded or read.
     let mut logits = arguments.logits.as_deref().map(LogitsFile::new).transpose()?;
-    let source = Source::open(&arguments.model)?;
+    let source = arguments.setup.source(&arguments.model)?;
     let config = source.config();
     let tokenizer = arguments.prompt.is_some().then(|| source.tokenizer()).transpose()?;
     let (prompt, mut printer) = read_prompt(arguments, tokenizer.as_ref())?;
     config.check_prompt(&prompt)?;
     let max_tokens = arguments.max_tokens.get().min(config.room_after(prompt.len()));
-    let device = backend::open_with(arguments.backend, arguments.arch, simulator)?;
-    config.check_memory(&device, &[prompt.len()], max_tokens)?;
-
-    let downloading = Progress::new("downloading");
-    source.download(|done, total| downloading.set(done, total))?;
+    let device = arguments.setup.prepare(&source, &[prompt.len()], max_tokens)?;
     logits.as_ref().map_or(Ok(()), |logits| logits.refuse_overwriting(&source))?;
     let model = load(&device, &source)?;
 
@@ -59,11 +54,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     logits.map_or(Ok(()), LogitsFile::write)
 }
 
-/// The simulator's race checks belong to the tests; without them it is faster. The host's memory is the limit.
-fn simulator() -> Device {
-    Device::simulator(SimulatorOptions::new().memory(1 << 40).checks(false))
-}
-
 /// The prompt's tokens, and a printer for what follows them.
 fn read_prompt<'a>(
     arguments: &Arguments,
@@ -84,14 +74,6 @@ fn read_prompt<'a>(
     let prompt = tokenizer.encode(text)?;
     let printer = Printer::Text(tokenizer.text_stream(&prompt));
     Ok((prompt, printer))
-}
-
-fn load(device: &Device, source: &Source) -> Result<Model> {
-    let (progress, started) = (Progress::new("loading"), Instant::now());
-    let model = Model::load(&device.stream()?, source, |done, total| progress.set(done, total))?;
-    let (mebibytes, seconds) = (model.config().weight_bytes() as f64 / f64::from(1 << 20), started.elapsed());
-    say!("loaded {mebibytes:.1} MiB of {} weights in {:.1} s", model.dtype(), seconds.as_secs_f64());
-    Ok(model)
 }
 
 /// The first token comes from the prefill, so the rate is that of the others.

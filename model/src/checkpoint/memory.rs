@@ -17,7 +17,8 @@ pub fn require(bytes: f64, what: &str) -> Result<()> {
     Ok(())
 }
 
-pub(crate) fn in_words(bytes: f64) -> String {
+/// A size in MiB or GiB.
+pub fn in_words(bytes: f64) -> String {
     let mebibytes = bytes / f64::from(1 << 20);
     if mebibytes < 1024.0 { format!("{mebibytes:.1} MiB") } else { format!("{:.1} GiB", mebibytes / 1024.0) }
 }

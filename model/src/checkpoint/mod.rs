@@ -7,6 +7,6 @@ mod weight;
 mod whole;
 
 pub use archive::Archive;
-pub use stored::Stored;
+pub use stored::{Stored, transpose};
 pub use weight::{FP8_BLOCK, Fp8Scaling, GlobalScale, Int4Packing, Weight, WeightFormat};
 pub use whole::{Checkpoint, folder, same_file};

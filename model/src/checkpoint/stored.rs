@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::fs::File;
+use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
@@ -70,6 +71,21 @@ impl Stored {
             .map_err(|why| Error::Io(format!("cannot read {self} from {}: {why}", self.path.display())))
     }
 
+    /// Some of the bytes.
+    pub fn read_bytes(&self, range: Range<usize>) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; range.len()];
+        self.read_into(range.start, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    /// Some of the [`floats`](Self::floats).
+    pub fn floats_in(&self, elements: Range<usize>) -> Result<Vec<f32>> {
+        let bytes = |count: usize| count * self.dtype.bitsize() / 8;
+        assert!(bytes(elements.end) <= self.bytes, "the range lies outside {self}");
+        let position = self.position + bytes(elements.start) as u64;
+        Self { position, bytes: bytes(elements.len()), ..self.clone() }.floats()
+    }
+
     /// The elements, each converted as it is read, so that the stored ones are never all in memory.
     fn converted<S: Pod, T>(&self, convert: impl Fn(S) -> Result<T>) -> Result<Vec<T>> {
         const CHUNK: usize = 1 << 20;
@@ -115,6 +131,22 @@ impl Stored {
             _ => refuse!("{self} must be I32 or I64"),
         }
     }
+}
+
+/// The transpose of a row-major matrix of this shape. Each of its elements may be several `T`s.
+pub fn transpose<T: Pod>(matrix: &[T], [rows, columns]: [usize; 2]) -> Vec<T> {
+    /// This many rows are read together, so that what is written fills whole cache lines.
+    const BAND: usize = 64;
+    let (width, mut result) = (matrix.len() / (rows * columns).max(1), vec![T::zeroed(); matrix.len()]);
+    for band in (0..rows).step_by(BAND) {
+        for column in 0..columns {
+            for row in band..rows.min(band + BAND) {
+                let element = &matrix[(row * columns + column) * width..][..width];
+                result[(column * rows + row) * width..][..width].copy_from_slice(element);
+            }
+        }
+    }
+    result
 }
 
 impl fmt::Display for Stored {

@@ -269,8 +269,7 @@ impl Search<'_> {
     fn group(&mut self, scales: &Stored, k: usize, groups: usize, index: &str) -> Result<usize> {
         let values = self.values;
         self.expect_type(scales, FLOATS)?;
-        // The last group may be short.
-        let fitting = [128, 64, 32].into_iter().find(|&size| k.div_ceil(size) == groups);
+        let fitting = [128, 64, 32].into_iter().find(|&size| size * groups == k);
         let Some(group) = (groups == 1).then_some(k).or(fitting) else {
             refuse!(
                 "{values} has K = {k} and {groups} scales for each row; only groups of 32, 64, 128 or K are supported"

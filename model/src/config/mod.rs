@@ -1,11 +1,15 @@
 //! `config.json`, in the older form and in that of transformers 5. Absent keys take transformers' defaults.
 
+mod experts;
 mod family;
+mod quantization;
 mod rope;
 mod unsupported;
 
-use family::Family;
+pub(crate) use experts::Mixture;
+pub(crate) use family::Family;
 use ferrofuse::Activation;
+pub(crate) use quantization::{Format, Quantization};
 pub(crate) use rope::Rope;
 
 use crate::error::{Result, refuse};
@@ -34,6 +38,9 @@ pub(crate) const MOST_POSITIONS: usize = i32::MAX as usize;
 /// ```
 #[derive(Clone, Debug)]
 pub struct Config {
+    pub(crate) family: Family,
+    /// Whether the checkpoint also holds a vision model, which is not loaded.
+    pub(crate) multimodal: bool,
     pub(crate) vocab_size: usize,
     pub(crate) hidden_size: usize,
     pub(crate) intermediate_size: usize,
@@ -41,16 +48,37 @@ pub struct Config {
     pub(crate) kv_heads: usize,
     pub(crate) head_dim: usize,
     pub(crate) context_len: usize,
-    /// For each layer, how many keys a query sees, its own included, if not all.
-    pub(crate) windows: Vec<Option<usize>>,
+    pub(crate) layers: Vec<LayerConfig>,
     pub(crate) rms_norm_eps: f32,
-    pub(crate) rope: Rope,
+    pub(crate) ropes: Vec<Rope>,
+    /// Multiplies attention's scores, in place of `1 / sqrt(head_dim)`.
+    pub(crate) attention_scale: Option<f32>,
     pub(crate) activation: Activation,
     pub(crate) qkv_bias: bool,
     pub(crate) o_bias: bool,
     pub(crate) mlp_bias: bool,
     pub(crate) qk_norm: bool,
     pub(crate) tie_word_embeddings: bool,
+    pub(crate) mixture: Option<Mixture>,
+    pub(crate) quantization: Option<Quantization>,
+    pub(crate) fp8_cache: bool,
+}
+
+/// What may differ from layer to layer, besides having experts.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct LayerConfig {
+    /// How many keys a query sees, its own included, if not all.
+    pub window: Option<usize>,
+    /// An index into [`Config::ropes`].
+    pub rope: usize,
+}
+
+/// A required size that is the K or the N of a GEMM.
+fn width(json: &Object, key: &str) -> Result<usize> {
+    match json.required(key, |json, key| json.size(key, WIDEST))? {
+        width if width.is_multiple_of(8) => Ok(width),
+        _ => Err(json.fault(key, "the kernels need a multiple of 8")),
+    }
 }
 
 impl Config {
@@ -63,59 +91,85 @@ impl Config {
         Self::read(&Object::parse("config.json", text)?)
     }
 
-    pub(crate) fn read(json: &Object) -> Result<Self> {
-        let family = Family::read(json)?;
-        unsupported::refuse_any(json)?;
+    pub(crate) fn read(whole: &Object) -> Result<Self> {
+        let family = Family::read(whole)?;
+        unsupported::refuse_any(whole, family.own_keys())?;
+        let multimodal = whole.text("model_type")? == Some(family::MULTIMODAL);
+        let json = if multimodal { whole.required("text_config", Object::object)? } else { whole.clone() };
+        unsupported::refuse_any(&json, family.own_keys())?;
+        let json = &json.or(&family.defaults());
 
         let size = |key, limit| json.required(key, |json, key| json.size(key, limit));
-        let width = |key| match size(key, WIDEST)? {
-            width if width.is_multiple_of(8) => Ok(width),
-            _ => Err(json.fault(key, "the kernels need a multiple of 8")),
-        };
-        let hidden_size = width("hidden_size")?;
+        let hidden_size = width(json, "hidden_size")?;
         let heads = size("num_attention_heads", MOST_HEADS)?;
-        let kv_heads = match json.size("num_key_value_heads", MOST_HEADS)? {
-            None if !json.has("num_key_value_heads") => family.default_kv_heads().unwrap_or(heads),
-            given => given.unwrap_or(heads),
-        };
+        let kv_heads = json.size("num_key_value_heads", MOST_HEADS)?.unwrap_or(heads);
         if !heads.is_multiple_of(kv_heads) {
             return Err(json.fault("num_key_value_heads", format!("it must divide the {heads} query heads")));
         }
-        let head_dim =
-            json.size("head_dim", WIDEST)?.or(family.default_head_dim()).unwrap_or(hidden_size / heads);
+        let head_dim = json.size("head_dim", WIDEST)?.unwrap_or(hidden_size / heads);
         if !(8..=256).contains(&head_dim) || !head_dim.is_multiple_of(8) {
             let rule =
                 format!("heads have {head_dim} values, and the kernels need a multiple of 8 up to 256");
             return Err(json.fault("head_dim", rule));
         }
 
-        let positions =
-            json.size("max_position_embeddings", MOST_POSITIONS)?.unwrap_or(family.default_positions());
-        let rope = Rope::read(json, head_dim, positions)?;
-        let context_len = positions.max(rope.extended_context).min(MOST_POSITIONS);
+        let positions = size("max_position_embeddings", MOST_POSITIONS)?;
+        let ropes = Rope::read_all(json, family, head_dim, positions)?;
+        let context_len = positions.max(ropes[0].extended_context).min(MOST_POSITIONS);
+        // A window that spans the whole context is no window, but its layer keeps the sliding layers' RoPE.
+        let layer = |window: Option<usize>| LayerConfig {
+            window: window.filter(|&window| window < context_len),
+            rope: if window.is_some() { ropes.len() - 1 } else { 0 },
+        };
+        let windows = family.windows(json, size("num_hidden_layers", MOST_LAYERS)?, context_len)?;
         let (qkv_bias, o_bias) = family.attention_biases(json)?;
+        let activation_key = if family == Family::Gemma3 { "hidden_activation" } else { "hidden_act" };
+        let scalar = || json.required("query_pre_attn_scalar", Object::positive);
+        let scalar = (family == Family::Gemma3).then(scalar).transpose()?;
         Ok(Self {
+            family,
+            multimodal,
             vocab_size: size("vocab_size", WIDEST)?,
             hidden_size,
-            intermediate_size: width("intermediate_size")?,
+            intermediate_size: width(json, "intermediate_size")?,
             heads,
             kv_heads,
             head_dim,
             context_len,
-            windows: family.windows(json, size("num_hidden_layers", MOST_LAYERS)?, context_len)?,
+            layers: windows.into_iter().map(layer).collect(),
             rms_norm_eps: json.positive("rms_norm_eps")?.unwrap_or(1e-6) as f32,
-            rope,
-            activation: match json.text("hidden_act")?.unwrap_or("silu") {
+            ropes,
+            attention_scale: scalar.map(|scalar| scalar.sqrt().recip() as f32),
+            activation: match json.text(activation_key)?.unwrap_or("silu") {
+                // Its config says silu.
+                _ if family == Family::GptOss => Activation::GptOss,
                 "silu" | "swish" => Activation::Silu,
                 "gelu_pytorch_tanh" | "gelu_new" => Activation::GeluTanh,
-                _ => return Err(json.fault("hidden_act", "only silu and gelu_pytorch_tanh are supported")),
+                _ => return Err(json.fault(activation_key, "only silu and gelu_pytorch_tanh are supported")),
             },
             qkv_bias,
             o_bias,
             mlp_bias: family.mlp_bias(json)?,
-            qk_norm: family == Family::Qwen3,
-            tie_word_embeddings: json.flag("tie_word_embeddings")?.unwrap_or(false),
+            qk_norm: matches!(family, Family::Qwen3 | Family::Qwen3Moe | Family::Gemma3),
+            tie_word_embeddings: whole.flag("tie_word_embeddings")?.or(json.flag("tie_word_embeddings")?)
+                == Some(true),
+            mixture: Mixture::read(json, family)?,
+            quantization: Quantization::read(whole)?.or(Quantization::read(json)?),
+            fp8_cache: false,
         })
+    }
+
+    /// Keeps the keys and values in FP8 (e4m3), which halves the cache. Their scales are the checkpoint's `k_scale`
+    /// and `v_scale`, or 1 if it has none.
+    ///
+    /// # Errors
+    ///
+    /// If the size of a head is no multiple of 16.
+    pub fn with_fp8_cache(self) -> Result<Self> {
+        if !self.head_dim.is_multiple_of(16) {
+            refuse!("an FP8 cache needs a `head_dim` that is a multiple of 16, and it is {}", self.head_dim);
+        }
+        Ok(Self { fp8_cache: true, ..self })
     }
 
     /// The number of token ids, which is also the length of a row of logits.

@@ -2,6 +2,9 @@
 
 use std::f64::consts::TAU;
 
+use serde_json::Value;
+
+use super::Family;
 use crate::error::Result;
 use crate::json::Object;
 
@@ -35,9 +38,39 @@ pub(crate) struct Rope {
 }
 
 impl Rope {
-    pub(super) fn read(config: &Object, head_dim: usize, positions: usize) -> Result<Self> {
+    /// The embedding of all layers, or in Gemma that of full attention and then that of sliding attention.
+    pub(super) fn read_all(
+        config: &Object,
+        family: Family,
+        head_dim: usize,
+        positions: usize,
+    ) -> Result<Vec<Self>> {
         let older = config.object("rope_scaling")?.filter(|scaling| scaling.keys().next().is_some());
-        let json = older.or(config.object("rope_parameters")?).unwrap_or_default();
+        let newer = config.object("rope_parameters")?.unwrap_or_default();
+        let read = |json: Object, theta| Self::read(config, &json, theta, head_dim, positions);
+        if family != Family::Gemma3 {
+            return Ok(vec![read(older.unwrap_or(newer), "rope_theta")?]);
+        }
+        let [full, sliding] = ["full_attention", "sliding_attention"];
+        if let Some(key) = newer.keys().find(|key| ![full, sliding].contains(key)) {
+            return Err(newer.fault(key, format!("Gemma 3 has only `{full}` and `{sliding}` here")));
+        }
+        let full = match older {
+            Some(older) => older.or(newer.get(full).unwrap_or(&Value::Null)),
+            None => newer.object(full)?.unwrap_or_default(),
+        };
+        let sliding = newer.object(sliding)?.unwrap_or_default();
+        Ok(vec![read(full, "rope_theta")?, read(sliding, "rope_local_base_freq")?])
+    }
+
+    /// `json` holds the scaling. If it has no base, that is the value of `theta_key` in `config`.
+    fn read(
+        config: &Object,
+        json: &Object,
+        theta_key: &str,
+        head_dim: usize,
+        positions: usize,
+    ) -> Result<Self> {
         let type_key = if json.get("rope_type").is_some() { "rope_type" } else { "type" };
         let kind = json.text(type_key)?.unwrap_or("default");
         if !["default", "linear", "llama3", "yarn"].contains(&kind) {
@@ -56,7 +89,7 @@ impl Rope {
             return Err(json.fault("partial_rotary_factor", "partial rotary embeddings are not supported"));
         }
 
-        let theta = json.positive("rope_theta")?.or(config.positive("rope_theta")?).unwrap_or(10_000.0);
+        let theta = json.positive("rope_theta")?.or(config.positive(theta_key)?).unwrap_or(10_000.0);
         let frequencies = (0..head_dim / 2).map(|pair| theta.powf(-2.0 * pair as f64 / head_dim as f64));
         let mut rope =
             Self { frequencies: frequencies.collect(), attention_factor: 1.0, extended_context: 0 };
@@ -64,10 +97,10 @@ impl Rope {
         let original = config.positive(key)?.or(json.positive(key)?).unwrap_or(positions as f64);
         match kind {
             "linear" => rope.interpolate(json.required("factor", Object::positive)?, |_, _| 1.0),
-            "llama3" => rope.llama3(&json, original)?,
+            "llama3" => rope.llama3(json, original)?,
             "yarn" => {
                 let factor = json.positive("factor")?.unwrap_or(positions as f64 / original);
-                rope.yarn(&json, factor, theta, original)?;
+                rope.yarn(json, factor, theta, original)?;
             }
             _ => {}
         }

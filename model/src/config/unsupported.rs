@@ -17,8 +17,8 @@ use Neutral::{Off, One};
 
 /// Forks of these families keep their `model_type` and add such keys, which transformers ignores in silence.
 const FEATURES: &[(&str, Neutral, &[&str])] = &[
-    ("quantised checkpoints", Off, &["quantization_config", "compression_config", "quantization"]),
-    ("mixtures of experts", Off, &["num_experts", "num_local_experts", "n_routed_experts"]),
+    ("MLX's quantised checkpoints", Off, &["quantization"]),
+    ("experts in this family", Off, &["num_experts", "num_local_experts", "n_routed_experts"]),
     ("capped logits", Off, &["attn_logit_softcapping", "final_logit_softcapping", "clip_qkv"]),
     ("other attention scales", Off, &["query_pre_attn_scalar", "attention_multiplier"]),
     ("scaled embeddings", One, &["embedding_multiplier", "scale_emb"]),
@@ -38,9 +38,11 @@ const FEATURES: &[(&str, Neutral, &[&str])] = &[
     ("layers that differ in size", Off, &["per_layer_config", "pruned_heads"]),
 ];
 
-pub(super) fn refuse_any(json: &Object) -> Result<()> {
+/// Refuses all such keys but those that the model's family reads.
+pub(super) fn refuse_any(json: &Object, own_keys: &[&str]) -> Result<()> {
     for &(feature, neutral, keys) in FEATURES {
-        if let Some(key) = keys.iter().find(|key| json.get(key).is_some_and(|value| !neutral.is(value))) {
+        let is_set = |key: &&&str| json.get(key).is_some_and(|value| !neutral.is(value));
+        if let Some(key) = keys.iter().filter(|key| !own_keys.contains(key)).find(is_set) {
             return Err(json.fault(key, format!("{feature} are not supported")));
         }
     }
@@ -51,6 +53,10 @@ pub(super) fn refuse_any(json: &Object) -> Result<()> {
         }
     }
     Ok(())
+}
+
+pub(super) fn is_off(value: &Value) -> bool {
+    Off.is(value)
 }
 
 impl Neutral {

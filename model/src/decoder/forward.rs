@@ -1,12 +1,15 @@
 //! The forward pass. It only queues operations, so a graph can capture it.
 
 use ferrofuse::{
-    DualGemm, Embedding, Float16, Linear, QkvProjection, Result, RopeTable, Stream, View, ViewMut,
+    DualGemm, Embedding, Experts, Float, Float16, Linear, NormWeights, Result, RmsNorm, Rope, RopeTable,
+    Routing, Stream, View, ViewMut,
 };
 
 use super::attention::{WorkLists, attention};
+use super::cache::LayerCache;
 use super::memory::{Activations, Indices, Memory};
-use crate::weights::{Layer, Model, Projection};
+use crate::config::{Family, Mixture};
+use crate::weights::{GateUp, Layer, Model, Projection, Qkv, Tensor};
 
 /// Which rows a forward pass computes: one sequence's chunk of a prompt, or one token of every sequence.
 #[derive(Clone, Copy, Debug)]
@@ -28,103 +31,223 @@ pub(super) fn forward<T: Float16>(
     pass: Pass,
     stream: &Stream,
 ) -> Result<()> {
-    work_lists.update::<T>(&model.config, memory, pass, stream)?;
-    let (indices, mut activations, mut cache, logits) = memory.views::<T>(&model.config, pass)?;
-    let mut forward = Forward { model, indices: &indices, work_lists, pass, stream };
+    let config = &model.config;
+    work_lists.update::<T>(model, memory, pass, stream)?;
+    let (indices, mut activations, mut cache, logits) = memory.views::<T>(config, pass)?;
+    let forward = Forward { model, indices: &indices, stream };
 
     let embed_tokens = model.view::<T>(&model.layout.embed_tokens)?;
-    Embedding::new(embed_tokens, indices.tokens, activations.x.reborrow())
+    Embedding::new(embed_tokens, indices.tokens, activations.residual.x.reborrow())
+        .scale(if config.family == Family::Gemma3 { (config.hidden_size as f32).sqrt() } else { 1.0 })
         .status(indices.status)
         .run(stream)?;
     for (number, layer) in model.layout.layers.iter().enumerate() {
-        let (k, v) = cache.reborrow().index(0, number)?.split_at(0, 1)?;
-        let window = model.config.windows[number];
-        forward.self_attn(layer, window, [k.index(0, 0)?, v.index(0, 0)?], &mut activations)?;
-        forward.mlp(layer, &mut activations)?;
+        let mut cache = LayerCache::new(model, &mut cache, number)?;
+        let rope = indices.ropes.index(0, config.layers[number].rope)?;
+        let rope = RopeTable::new(rope.index(0, 0)?, rope.index(0, 1)?);
+        match &layer.qkv_proj {
+            Qkv::Stacked(qkv) => forward.qkv(layer, qkv, rope, &mut cache, &mut activations)?,
+            Qkv::Apart(qkv) => forward.qkv_apart(layer, qkv, rope, &mut cache, &mut activations)?,
+        }
+        let call = attention(model, number, &mut activations, &cache, &indices, pass)?;
+        work_lists.lend(config.layers[number].window, call).run(stream)?;
+        let attended = flat(activations.attended.reborrow())?;
+        forward.add(&mut activations.residual, &layer.o_proj, attended.as_view(), &layer.output_norms[0])?;
+        match layer.router.as_ref().zip(config.mixture.as_ref()) {
+            Some((router, mixture)) => forward.experts(layer, router, mixture, &mut activations)?,
+            None => forward.mlp(layer, &mut activations)?,
+        }
     }
     if pass.logits {
-        let x = activations.x.as_view().reshape(&[pass.sequences, pass.q_len, model.config.hidden_size])?;
-        Linear::new(x.index(1, pass.q_len - 1)?, model.view::<T>(&model.layout.lm_head)?, logits)
-            .rms_norm(model.norm::<T>(&model.layout.norm)?)
-            .run(stream)?;
+        let (x, norm) = forward.input(&mut activations.residual, &model.layout.norm)?;
+        let last = x.reshape(&[pass.sequences, pass.q_len, config.hidden_size])?.index(1, pass.q_len - 1)?;
+        let lm_head = Linear::new(last, model.operand::<T>(&model.layout.lm_head)?, logits);
+        with(lm_head, norm, Linear::rms_norm).run(stream)?;
     }
     Ok(())
+}
+
+/// The residual stream, `[rows, hidden_size]`. Models that need neither of the other two have no memory for them.
+pub(super) struct Residual<'a, T> {
+    pub x: ViewMut<'a, T>,
+    /// `x` after a norm that no GEMM applies by itself.
+    pub normed: ViewMut<'a, T>,
+    /// What the next norm first adds to `x`, if `is_pending`. Gemma normalises it, so no GEMM can add it.
+    pub pending: ViewMut<'a, T>,
+    pub is_pending: bool,
 }
 
 struct Forward<'a> {
     model: &'a Model,
     indices: &'a Indices<'a>,
-    work_lists: &'a mut WorkLists,
-    pass: Pass,
     stream: &'a Stream,
 }
 
-impl Forward<'_> {
-    /// `x += o_proj(attention(rope(qkv_proj(input_layernorm(x)))))`, which also appends K and V to the cache.
-    fn self_attn<T: Float16>(
-        &mut self,
+impl<'a> Forward<'a> {
+    /// `q, k, v = rope(qk_norm(qkv_proj(norm(x))))`, of which K and V go to the cache.
+    fn qkv<T: Float16>(
+        &self,
         layer: &Layer,
-        window: Option<usize>,
-        [mut k, mut v]: [ViewMut<'_, T>; 2],
-        activations: &mut Activations<'_, T>,
+        qkv: &Projection,
+        rope: RopeTable<'_>,
+        cache: &mut LayerCache<'_>,
+        Activations { residual, q, .. }: &mut Activations<'_, T>,
     ) -> Result<()> {
-        let Self { model, indices, work_lists, pass, stream } = self;
-        let Activations { x, q, .. } = activations;
-
-        let weight = model.view::<T>(&layer.qkv_proj.weight)?;
-        let mut qkv =
-            QkvProjection::new(x.as_view(), weight, q.reborrow(), k.reborrow(), v.reborrow(), indices.slots)
-                .rms_norm(model.norm::<T>(&layer.input_layernorm)?)
-                .rope(RopeTable::new(indices.cos, indices.sin), indices.positions)
-                .status(indices.status);
-        if let Some(bias) = &layer.qkv_proj.bias {
-            qkv = qkv.bias(model.view::<T>(bias)?);
-        }
-        if let Some([q_norm, k_norm]) = &layer.qk_norm {
-            qkv = qkv.qk_norm(model.norm::<T>(q_norm)?, model.norm::<T>(k_norm)?);
-        }
-        qkv.run(stream)?;
-
-        let call = attention(activations, [k.as_view(), v.as_view()], indices, *pass, window)?;
-        work_lists.lend(window, call).run(stream)?;
-
-        let Activations { x, attended, .. } = activations;
-        let attended =
-            attended.as_view().reshape(&[x.shape()[0], model.config.heads * model.config.head_dim])?;
-        self.add_projection(x, &layer.o_proj, attended)
+        let (x, norm) = self.input(residual, &layer.attention_norm)?;
+        let call = cache
+            .projection(x, self.model.operand::<T>(&qkv.weight)?, q.reborrow(), self.indices.slots)?
+            .rope(rope, self.indices.positions)
+            .status(self.indices.status);
+        let call = with(call, norm, |call, norm| call.rms_norm(norm));
+        let call = with(call, self.bias::<T>(qkv)?, |call, bias| call.bias(bias));
+        with(call, self.qk_norm::<T>(layer)?, |call, [q, k]| call.qk_norm(q, k)).run(self.stream)
     }
 
-    /// `x += down_proj(activation(gate_proj(h)) * up_proj(h))`, where `h = post_attention_layernorm(x)`.
+    /// The same, step by step, for projections that cannot be one operand.
+    fn qkv_apart<T: Float16>(
+        &self,
+        layer: &Layer,
+        [q_proj, k_proj, v_proj]: &[Projection; 3],
+        rope: RopeTable<'_>,
+        cache: &mut LayerCache<'_>,
+        Activations { residual, q, k, v, attended, .. }: &mut Activations<'_, T>,
+    ) -> Result<()> {
+        let (Self { indices, stream, .. }, x) = (self, self.normed(residual, &layer.attention_norm)?);
+        let norms = self.qk_norm::<T>(layer)?.map_or([None; 2], |norms| norms.map(Some));
+        for ((projection, mut heads), norm) in
+            [(q_proj, q.reborrow()), (k_proj, k.reborrow())].into_iter().zip(norms)
+        {
+            if let Some(norm) = norm {
+                let mut projected = attended.reborrow().slice(1, ..heads.shape()[1])?;
+                self.linear(x, projection, flat(projected.reborrow())?)?.run(stream)?;
+                RmsNorm::new(projected.as_view(), norm, heads.reborrow()).run(stream)?;
+            } else {
+                self.linear(x, projection, flat(heads.reborrow())?)?.run(stream)?;
+            }
+            Rope::new(heads, rope, indices.positions).status(indices.status).run(stream)?;
+        }
+        self.linear(x, v_proj, flat(v.reborrow())?)?.run(stream)?;
+        cache.append([k.as_view(), v.as_view()], indices.slots)?.status(indices.status).run(stream)
+    }
+
+    /// `x += down_proj(activation(gate_proj(h)) * up_proj(h))`, where `h = norm(x)`.
     fn mlp<T: Float16>(
         &self,
         layer: &Layer,
-        Activations { x, gated, .. }: &mut Activations<'_, T>,
+        Activations { residual, gated, .. }: &mut Activations<'_, T>,
     ) -> Result<()> {
-        let (model, gate, up) = (self.model, &layer.gate_proj, &layer.up_proj);
-        let (gate_weight, up_weight) = (model.view::<T>(&gate.weight)?, model.view::<T>(&up.weight)?);
-        let mut gate_up = DualGemm::new(x.as_view(), gate_weight, up_weight, gated.reborrow())
-            .rms_norm(model.norm::<T>(&layer.post_attention_layernorm)?)
-            .activation(model.config.activation);
-        if let (Some(gate), Some(up)) = (&gate.bias, &up.bias) {
-            gate_up = gate_up.gate_bias(model.view::<T>(gate)?).up_bias(model.view::<T>(up)?);
-        }
-        gate_up.run(self.stream)?;
-
-        self.add_projection(x, &layer.down_proj, gated.as_view())
+        let GateUp::Apart(gate, up) = &layer.gate_up else { unreachable!("only experts are fused") };
+        let (x, norm) = self.input(residual, &layer.mlp_norm)?;
+        let (gate_weight, up_weight) =
+            (self.model.operand::<T>(&gate.weight)?, self.model.operand::<T>(&up.weight)?);
+        let call = DualGemm::new(x, gate_weight, up_weight, gated.reborrow())
+            .activation(self.model.config.activation);
+        let call = with(call, self.bias::<T>(gate)?, DualGemm::gate_bias);
+        let call = with(call, self.bias::<T>(up)?, DualGemm::up_bias);
+        with(call, norm, DualGemm::rms_norm).run(self.stream)?;
+        self.add(residual, &layer.down_proj, gated.as_view(), &layer.output_norms[1])
     }
 
-    /// `x += projection(input)`.
-    fn add_projection<T: Float16>(
+    /// Adds to each row of `x` the weighted MLPs of the experts that the router chooses for it.
+    fn experts<T: Float16>(
         &self,
-        x: &mut ViewMut<'_, T>,
+        layer: &Layer,
+        router: &Projection,
+        mixture: &Mixture,
+        Activations { residual, router_logits, .. }: &mut Activations<'_, T>,
+    ) -> Result<()> {
+        self.normed(residual, &layer.mlp_norm)?;
+        let (h, x) = (residual.normed.as_view(), residual.x.reborrow());
+        self.linear(h, router, router_logits.reborrow())?.run(self.stream)?;
+        let routing = Routing::top_k(router_logits.as_view(), mixture.top_k, mixture.scores);
+        let weights = |projection: &Projection| self.model.operand::<T>(&projection.weight);
+        let down = weights(&layer.down_proj)?;
+        let call = match &layer.gate_up {
+            GateUp::Apart(gate, up) => Experts::new(h, routing, weights(gate)?, weights(up)?, down, x),
+            GateUp::Fused(both, layout) => {
+                let call = Experts::from_gate_up(h, routing, weights(both)?, *layout, down, x);
+                with(call, self.bias::<T>(both)?, Experts::gate_up_bias)
+            }
+        };
+        let call = call.activation(self.model.config.activation).accumulate(true).status(self.indices.status);
+        let call = with(call, mixture.limit, Experts::limit);
+        with(call, self.bias::<T>(&layer.down_proj)?, Experts::down_bias).run(self.stream)
+    }
+
+    /// `x += projection(input)`, or with a norm `x += norm(projection(input))`.
+    fn add<T: Float16>(
+        &self,
+        residual: &mut Residual<'_, T>,
         projection: &Projection,
         input: View<'_, T>,
+        norm: &Option<Tensor>,
     ) -> Result<()> {
-        let mut linear =
-            Linear::new(input, self.model.view::<T>(&projection.weight)?, x.reborrow()).accumulate(true);
-        if let Some(bias) = &projection.bias {
-            linear = linear.bias(self.model.view::<T>(bias)?);
-        }
-        linear.run(self.stream)
+        let Some(norm) = norm else {
+            return self.linear(input, projection, residual.x.reborrow())?.accumulate(true).run(self.stream);
+        };
+        let Residual { normed: projected, pending, is_pending, .. } = residual;
+        self.linear(input, projection, projected.reborrow())?.run(self.stream)?;
+        *is_pending = true;
+        RmsNorm::new(projected.as_view(), self.model.norm::<T>(norm)?, pending.reborrow()).run(self.stream)
     }
+
+    /// `norm(x)` for a GEMM: its A, and the norm if the GEMM is to apply that.
+    fn input<'r, T: Float16>(
+        &self,
+        residual: &'r mut Residual<'_, T>,
+        norm: &Tensor,
+    ) -> Result<(View<'r, T>, Option<NormWeights<'a>>)> {
+        match residual.is_pending {
+            true => Ok((self.normed(residual, norm)?, None)),
+            false => Ok((residual.x.as_view(), Some(self.model.norm::<T>(norm)?))),
+        }
+    }
+
+    /// `norm(x)`, in a launch of its own.
+    fn normed<'r, T: Float16>(
+        &self,
+        residual: &'r mut Residual<'_, T>,
+        norm: &Tensor,
+    ) -> Result<View<'r, T>> {
+        let (Residual { x, normed, pending, is_pending }, norm) = (residual, self.model.norm::<T>(norm)?);
+        let mut call = match std::mem::take(is_pending) {
+            true => RmsNorm::new(pending.as_view(), norm, normed.reborrow()).residual(x.reborrow()),
+            false => RmsNorm::new(x.as_view(), norm, normed.reborrow()),
+        };
+        call.run(self.stream)?;
+        Ok(normed.as_view())
+    }
+
+    fn linear<'c, T: Float16>(
+        &'c self,
+        input: View<'c, T>,
+        projection: &Projection,
+        out: ViewMut<'c, impl Float>,
+    ) -> Result<Linear<'c>> {
+        let call = Linear::new(input, self.model.operand::<T>(&projection.weight)?, out);
+        Ok(with(call, self.bias::<T>(projection)?, Linear::bias))
+    }
+
+    fn bias<T: Float16>(&self, projection: &Projection) -> Result<Option<View<'a, T>>> {
+        projection.bias.as_ref().map(|bias| self.model.view(bias)).transpose()
+    }
+
+    fn qk_norm<T: Float16>(&self, layer: &Layer) -> Result<Option<[NormWeights<'a>; 2]>> {
+        let Some([q, k]) = &layer.qk_norm else { return Ok(None) };
+        Ok(Some([self.model.norm::<T>(q)?, self.model.norm::<T>(k)?]))
+    }
+}
+
+/// Sets an option of a call, if the model has it.
+fn with<Call, Value>(call: Call, value: Option<Value>, set: impl FnOnce(Call, Value) -> Call) -> Call {
+    match value {
+        Some(value) => set(call, value),
+        None => call,
+    }
+}
+
+/// `[rows, heads, head_dim]` as a matrix.
+fn flat<T: Float16>(heads: ViewMut<'_, T>) -> Result<ViewMut<'_, T>> {
+    let shape = [heads.shape()[0], heads.shape()[1] * heads.shape()[2]];
+    heads.reshape(&shape)
 }

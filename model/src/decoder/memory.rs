@@ -1,9 +1,9 @@
 //! A decoder's device memory: the paged cache, the activations, and the indices that say where a pass is.
 
-use ferrofuse::{Advance, Buffer, Device, Float16, Status, Stream, View, ViewMut};
+use ferrofuse::{Advance, Buffer, Device, Element, Float16, Status, Stream, View, ViewMut};
 
-use super::forward::Pass;
-use crate::config::{Config, MOST_POSITIONS};
+use super::forward::{Pass, Residual};
+use crate::config::{Config, Family, MOST_POSITIONS};
 use crate::error::{Result, refuse};
 use crate::weights::require_memory;
 
@@ -11,6 +11,34 @@ use crate::weights::require_memory;
 pub(super) const PAGE: usize = 16;
 /// The most tokens of a prompt in one forward pass.
 pub(super) const CHUNK: usize = 2048;
+/// Each activation starts on a multiple of this many bytes.
+const ALIGNMENT: usize = 256;
+
+/// The sizes of those [`Activations`] that not every model needs. They are 0 for a model that does not.
+struct Widths {
+    normed: usize,
+    pending: usize,
+    kv_heads: usize,
+    gated: usize,
+    router_logits: usize,
+}
+
+impl Widths {
+    fn new(config: &Config) -> Self {
+        let (is_gemma, mixture) = (config.family == Family::Gemma3, config.mixture.as_ref());
+        // Only the checkpoint shows whether its Q, K and V projections are one operand.
+        let may_be_apart = config.quantization.is_some();
+        let has_mlp = (0..config.layers.len()).any(|layer| mixture.is_none_or(|it| !it.is_in(layer)));
+        let only_if = |needed: bool, width: usize| if needed { width } else { 0 };
+        Self {
+            normed: only_if(is_gemma || mixture.is_some() || may_be_apart, config.hidden_size),
+            pending: only_if(is_gemma, config.hidden_size),
+            kv_heads: only_if(may_be_apart, config.kv_heads),
+            gated: only_if(has_mlp, config.intermediate_size),
+            router_logits: mixture.map_or(0, |it| it.experts),
+        }
+    }
+}
 
 /// The sizes that a batch needs.
 #[derive(Debug)]
@@ -41,20 +69,21 @@ impl Sizes {
         PAGE * self.pages.iter().max().unwrap_or(&0)
     }
 
-    /// `[layers, 2, pages, PAGE, kv_heads, head_dim]`
+    /// `[layers, 2, pages, PAGE, kv_heads, bytes of a head]`
     fn cache_shape(&self, config: &Config) -> [usize; 6] {
-        [config.windows.len(), 2, self.pages.iter().sum(), PAGE, config.kv_heads, config.head_dim]
+        let head = if config.fp8_cache { config.head_dim } else { 2 * config.head_dim };
+        [config.layers.len(), 2, self.pages.iter().sum(), PAGE, config.kv_heads, head]
     }
 
     fn cache_bytes(&self, config: &Config) -> usize {
-        self.cache_shape(config).into_iter().fold(2, usize::saturating_mul)
+        self.cache_shape(config).into_iter().fold(1, usize::saturating_mul)
     }
 
-    /// The bytes of `x`, `q`, `attended` and `gated`, each rounded up so that the next is aligned.
-    fn activation_bytes(&self, config: &Config) -> [usize; 4] {
-        let q = config.heads * config.head_dim;
-        [config.hidden_size, q, q, config.intermediate_size]
-            .map(|width| (2 * self.rows * width).next_multiple_of(256))
+    fn activation_bytes(&self, config: &Config) -> usize {
+        let Widths { normed, pending, kv_heads, gated, router_logits } = Widths::new(config);
+        let (q, kv) = (config.heads * config.head_dim, kv_heads * config.head_dim);
+        let halves = [config.hidden_size, normed, pending, q, q, kv, kv, gated, 2 * router_logits];
+        halves.iter().map(|width| (2 * self.rows * width).next_multiple_of(ALIGNMENT)).sum()
     }
 
     /// Rows of logits are padded, so that each is aligned whatever the vocabulary.
@@ -63,9 +92,10 @@ impl Sizes {
     }
 
     pub fn bytes(&self, config: &Config) -> usize {
-        let activations: usize = self.activation_bytes(config).iter().sum();
+        let activations = self.activation_bytes(config);
         let logits: usize = self.logits_shape(config).iter().product();
-        let (rope, table) = (self.longest() * config.head_dim, self.pages.len() * self.longest() / PAGE);
+        let (rope, table) =
+            (config.ropes.len() * self.longest() * config.head_dim, self.pages.len() * self.longest() / PAGE);
         self.cache_bytes(config).saturating_add(activations + 4 * (logits + rope + table))
     }
 }
@@ -87,8 +117,8 @@ pub(super) struct Memory {
     pub sizes: Sizes,
     /// The activations, and then the cache.
     arena: Buffer<u8>,
-    /// The cosines, and then the sines.
-    rope: Buffer<f32>,
+    /// For each kind of layer, the cosines and then the sines.
+    ropes: Buffer<f32>,
     page_table: Buffer<i32>,
     /// The first page of each sequence. Its others follow.
     first_pages: Vec<usize>,
@@ -109,23 +139,27 @@ pub(super) struct Indices<'a> {
     pub slots: View<'a, i32>,
     pub kv_lens: View<'a, i32>,
     pub page_table: View<'a, i32>,
-    pub cos: View<'a, f32>,
-    pub sin: View<'a, f32>,
+    /// `[kinds of layers, 2, positions, head_dim / 2]`
+    pub ropes: View<'a, f32>,
     pub status: &'a Status,
 }
 
 pub(super) struct Activations<'a, T> {
-    /// The residual stream, `[rows, hidden_size]`.
-    pub x: ViewMut<'a, T>,
+    pub residual: Residual<'a, T>,
     /// `[rows, heads, head_dim]`, as is `attended`.
     pub q: ViewMut<'a, T>,
     pub attended: ViewMut<'a, T>,
+    /// `[rows, kv_heads, head_dim]`, as is `v`, for projections that do not write to the cache themselves.
+    pub k: ViewMut<'a, T>,
+    pub v: ViewMut<'a, T>,
     /// `[rows, intermediate_size]`
     pub gated: ViewMut<'a, T>,
+    /// `[rows, experts]`
+    pub router_logits: ViewMut<'a, f32>,
 }
 
-/// The indices, the activations, the whole cache, and the logits of a pass.
-type Views<'a, T> = (Indices<'a>, Activations<'a, T>, ViewMut<'a, T>, ViewMut<'a, f32>);
+/// The indices, the activations, the bytes of the whole cache, and the logits of a pass.
+type Views<'a, T> = (Indices<'a>, Activations<'a, T>, ViewMut<'a, u8>, ViewMut<'a, f32>);
 
 impl Memory {
     pub fn new(stream: &Stream, config: &Config, sizes: Sizes) -> Result<Self> {
@@ -137,11 +171,12 @@ impl Memory {
             table.extend((0..table_width).map(|page| if page < pages { (next + page) as i32 } else { -1 }));
             next += pages;
         }
-        let arena_bytes = sizes.activation_bytes(config).iter().sum::<usize>() + sizes.cache_bytes(config);
-        let rope_shape = [2, sizes.longest(), config.head_dim / 2];
+        let arena_bytes = sizes.activation_bytes(config) + sizes.cache_bytes(config);
+        let ropes = Vec::from_iter(config.ropes.iter().flat_map(|rope| rope.table(sizes.longest())));
+        let ropes_shape = [config.ropes.len(), 2, sizes.longest(), config.head_dim / 2];
         Ok(Self {
             arena: Buffer::uninit(device, &[arena_bytes])?,
-            rope: Buffer::from_slice(stream, &config.rope.table(sizes.longest()), &rope_shape)?,
+            ropes: Buffer::from_slice(stream, &ropes, &ropes_shape)?,
             page_table: Buffer::from_slice(stream, &table, &[batch, table_width])?,
             first_pages,
             tokens: Buffer::zeros(stream, &[sizes.rows])?,
@@ -182,7 +217,7 @@ impl Memory {
     }
 
     pub fn cache<T: Float16>(&mut self, config: &Config) -> ferrofuse::Result<ViewMut<'_, T>> {
-        self.arena.view_mut().slice(0, self.sizes.activation_bytes(config).iter().sum::<usize>()..)?.cast()
+        self.arena.view_mut().slice(0, self.sizes.activation_bytes(config)..)?.cast()
     }
 
     pub fn views<T: Float16>(&mut self, config: &Config, pass: Pass) -> ferrofuse::Result<Views<'_, T>> {
@@ -194,27 +229,44 @@ impl Memory {
             slots: self.slots.view().slice(0, ..rows)?,
             kv_lens: self.kv_lens.view().slice(0, sequences.clone())?,
             page_table: self.page_table.view().slice(0, sequences.clone())?,
-            cos: self.rope.view().index(0, 0)?,
-            sin: self.rope.view().index(0, 1)?,
+            ropes: self.ropes.view(),
             status: &self.status,
         };
-        let bytes = self.sizes.activation_bytes(config);
-        let (x, rest) = self.arena.view_mut().split_at(0, bytes[0])?;
-        let (q, rest) = rest.split_at(0, bytes[1])?;
-        let (attended, rest) = rest.split_at(0, bytes[2])?;
-        let (gated, cache) = rest.split_at(0, bytes[3])?;
+        let widths = Widths::new(config);
+        let (arena, cache) = self.arena.view_mut().split_at(0, self.sizes.activation_bytes(config))?;
+        let mut arena = Arena { rest: Some(arena), rows, most_rows: self.sizes.rows };
         let activations = Activations {
-            x: tensor(x, &[rows, config.hidden_size])?,
-            q: tensor(q, &[rows, config.heads, config.head_dim])?,
-            attended: tensor(attended, &[rows, config.heads, config.head_dim])?,
-            gated: tensor(gated, &[rows, config.intermediate_size])?,
+            residual: Residual {
+                x: arena.take(&[config.hidden_size])?,
+                normed: arena.take(&[widths.normed])?,
+                pending: arena.take(&[widths.pending])?,
+                is_pending: false,
+            },
+            q: arena.take(&[config.heads, config.head_dim])?,
+            attended: arena.take(&[config.heads, config.head_dim])?,
+            k: arena.take(&[widths.kv_heads, config.head_dim])?,
+            v: arena.take(&[widths.kv_heads, config.head_dim])?,
+            gated: arena.take(&[widths.gated])?,
+            router_logits: arena.take(&[widths.router_logits])?,
         };
         let logits = self.logits.view_mut().slice(0, sequences)?.slice(1, ..config.vocab_size)?;
-        Ok((indices, activations, tensor(cache, &self.sizes.cache_shape(config))?, logits))
+        Ok((indices, activations, cache.reshape(&self.sizes.cache_shape(config))?, logits))
     }
 }
 
-/// A tensor at the start of some bytes.
-fn tensor<'a, T: Float16>(bytes: ViewMut<'a, u8>, shape: &[usize]) -> ferrofuse::Result<ViewMut<'a, T>> {
-    bytes.cast()?.slice(0, ..shape.iter().product::<usize>())?.reshape(shape)
+/// Hands out the activations. Each has room for `most_rows`, so that it lies in the same place in every pass.
+struct Arena<'a> {
+    rest: Option<ViewMut<'a, u8>>,
+    rows: usize,
+    most_rows: usize,
+}
+
+impl<'a> Arena<'a> {
+    fn take<T: Element>(&mut self, row: &[usize]) -> ferrofuse::Result<ViewMut<'a, T>> {
+        let width: usize = row.iter().product();
+        let bytes = (self.most_rows * width * size_of::<T>()).next_multiple_of(ALIGNMENT);
+        let (taken, rest) = self.rest.take().expect("it is put back").split_at(0, bytes)?;
+        self.rest = Some(rest);
+        taken.cast()?.slice(0, ..self.rows * width)?.reshape(&[&[self.rows], row].concat())
+    }
 }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod bench;
+mod cache;
 mod forward;
 mod memory;
 mod sampling;
@@ -189,7 +190,7 @@ impl<'m> Decoder<'m> {
         let new =
             if self.model.dtype() == DType::F16 { WorkLists::new::<f16> } else { WorkLists::new::<bf16> };
         // The graph keeps the lists' memory alive.
-        let mut work_lists = new(&self.model.config, &mut self.memory, pass, &stream)?;
+        let mut work_lists = new(self.model, &mut self.memory, pass, &stream)?;
         let work = || {
             first(&mut self.memory, &self.stream)?;
             self.forward(pass, &mut work_lists)?;

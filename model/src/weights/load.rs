@@ -1,131 +1,104 @@
-//! Checking a checkpoint's tensors against its config, and copying them to the device.
+//! Making a model: from a checkpoint, or from a function that fills its tensors.
 
-use std::collections::BTreeMap;
+use ferrofuse::{Buffer, DType, Stream, ViewMut, bf16};
 
-use ferrofuse::{Buffer, DType, PinnedBuffer, Stream, ViewMut, bf16, f16};
-use safetensors::Dtype;
-
-use super::layout::{EMBEDDING, LM_HEAD};
-use super::{Layout, Model};
-use crate::checkpoint::Stored;
-use crate::error::{Result, refuse};
+use super::catalogue::Catalogue;
+use super::quantized::Quantized;
+use super::upload::Uploader;
+use super::{Layout, Model, Tensor, require_memory};
+use crate::config::Config;
+use crate::error::Result;
 use crate::source::Source;
-
-/// The elements of one transfer.
-const PIECE: usize = 4 << 20;
 
 impl Model {
     /// Loads a model's weights, and reports the bytes done and in all.
     ///
-    /// A checkpoint whose matrices are all F16 runs in f16. Any other runs in bf16, to which it is rounded.
+    /// A checkpoint whose unquantised matrices are all F16 runs in f16, unless it holds MXFP4. Any other runs in
+    /// bf16, to which it is rounded. Quantised weights stay quantised.
     ///
     /// # Errors
     ///
-    /// Before any weight is read: a tensor that is missing, would be ignored, or has the wrong shape or type, and
-    /// weights that the device's memory cannot hold.
+    /// Before any weight is read: a tensor that is missing, would be ignored, or has the wrong shape, type or format,
+    /// and weights that the device's memory cannot hold.
     pub fn load(stream: &Stream, source: &Source, mut progress: impl FnMut(u64, u64)) -> Result<Self> {
-        let mut config = source.config().clone();
-        super::require_memory(stream.device(), config.weight_bytes(), 0)?;
-        let mut tensors = source.archive(&mut |_, _| ())?.tensors()?;
-        Layout::new(&config).check_names(&tensors.keys().cloned().collect::<Vec<_>>())?;
-        if config.tie_word_embeddings {
-            config.tie_word_embeddings = tie(&mut tensors)?;
-        }
-        let layout = Layout::new(&config);
-        for (name, tensor) in &layout.named {
-            let stored = &tensors[name];
-            if stored.shape != tensor.shape {
-                refuse!("the tensor {stored} has the wrong shape; the config calls for {:?}", tensor.shape);
-            }
-            if !matches!(stored.dtype, Dtype::F16 | Dtype::BF16 | Dtype::F32) {
-                refuse!(
-                    "the tensor {stored} must be BF16, F16 or F32; quantised checkpoints are not supported"
-                );
-            }
-        }
-        let mut matrices = tensors.values().filter(|stored| stored.shape.len() == 2);
-        let dtype = if matrices.all(|stored| stored.dtype == Dtype::F16) { DType::F16 } else { DType::Bf16 };
+        let device = stream.device();
+        require_memory(device, source.config().weight_bytes(), 0)?;
+        let (catalogue, layout) =
+            Catalogue::new(source.config(), &source.archive(&mut |_, _| ())?.tensors()?)?;
+        require_memory(device, layout.bytes(|stack| catalogue.format(stack.names().next()?)), 0)?;
+        let cache_scales = cache_scales(stream, &catalogue.config, &catalogue.cache_scales()?)?;
 
-        let mut memory = Buffer::<u8>::uninit(stream.device(), &[layout.bytes])?;
-        let mut uploader = Uploader::new(stream, dtype, layout.bytes)?;
+        let tensors = layout.members().flat_map(|(name, _)| catalogue.entry(name).weight.operands());
+        let sizes = Vec::from_iter(tensors.map(|stored| stored.bytes));
+        let (total, largest) = (sizes.iter().sum::<usize>() as u64, sizes.into_iter().fold(0, usize::max));
+        let (dtype, mut report) = (catalogue.dtype(), |done| progress(done, total));
+        let mut uploader = Uploader::new(stream, dtype, largest, &mut report)?;
+        let mut dense = Buffer::<u8>::uninit(device, &[layout.dense_bytes])?;
         for (name, tensor) in &layout.named {
-            for first in (0..tensor.bytes.len() / 2).step_by(PIECE) {
-                let start = tensor.bytes.start + 2 * first;
-                progress(start as u64, layout.bytes as u64);
-                let piece = memory.view_mut().slice(0, start..tensor.bytes.end.min(start + 2 * PIECE))?;
-                uploader.copy(&tensors[name], first, piece)?;
-            }
+            let (entry, to) = (catalogue.entry(name), dense.view_mut().slice(0, tensor.bytes.clone())?);
+            uploader.copy(&entry.weight.values, entry.transposed, to)?;
+        }
+        let mut quantized = Vec::new();
+        for stack in &layout.quantized {
+            let members = Vec::from_iter(stack.names().map(|name| catalogue.entry(name)));
+            quantized.push(Quantized::load(&mut uploader, &members, &stack.shape)?);
         }
         stream.synchronize()?;
-        progress(layout.bytes as u64, layout.bytes as u64);
-        Ok(Self { device: stream.device().clone(), config, layout, dtype, memory })
+        report(total);
+        Ok(Self {
+            device: device.clone(),
+            config: catalogue.config,
+            layout,
+            dtype,
+            dense,
+            quantized,
+            cache_scales,
+        })
     }
-}
 
-/// Ties the embeddings, unless the checkpoint holds two that differ: then both are used, as in transformers.
-fn tie(tensors: &mut BTreeMap<String, Stored>) -> Result<bool> {
-    match (tensors.get(EMBEDDING), tensors.get(LM_HEAD)) {
-        (Some(embedding), Some(head)) => are_equal(embedding, head),
-        (None, Some(head)) => {
-            tensors.insert(EMBEDDING.to_owned(), head.clone());
-            Ok(true)
+    /// Makes a bf16 model with no checkpoint. `fill` sets each tensor, which it gets with its checkpoint name.
+    /// Matrices are `[.., N, K]`.
+    ///
+    /// If the config's `quantization_config` names FP8 or NVFP4, all projections but the routers and `lm_head` are
+    /// then quantised. Its other formats are refused.
+    pub fn from_fn(
+        stream: &Stream,
+        config: Config,
+        mut fill: impl FnMut(&str, ViewMut<'_, bf16>) -> ferrofuse::Result<()>,
+    ) -> Result<Self> {
+        let (device, layout) = (stream.device(), Layout::new(&config, None));
+        require_memory(device, config.weight_bytes(), 0)?;
+        let mut dense = Buffer::<u8>::uninit(device, &[layout.dense_bytes])?;
+        for (name, Tensor { bytes, shape }) in &layout.named {
+            fill(name, dense.view_mut().slice(0, bytes.clone())?.cast()?.reshape(shape)?)?;
         }
-        (_, None) => Ok(true),
-    }
-}
-
-fn are_equal(one: &Stored, other: &Stored) -> Result<bool> {
-    if (one.dtype, &one.shape) != (other.dtype, &other.shape) {
-        return Ok(false);
-    }
-    for first in (0..one.bytes).step_by(PIECE) {
-        let len = PIECE.min(one.bytes - first);
-        if piece::<u8>(one, first, len)? != piece::<u8>(other, first, len)? {
-            return Ok(false);
+        let mut quantized = Vec::new();
+        for (stack, format) in layout.quantized.iter().zip(config.main_format().into_iter().cycle()) {
+            let mut weights = Buffer::uninit(device, &stack.shape)?;
+            let (len, mut start) = (weights.len(), 0);
+            for (name, shape) in &stack.members {
+                let end = start + shape.iter().product::<usize>();
+                fill(name, weights.view_mut().reshape(&[len])?.slice(0, start..end)?.reshape(shape)?)?;
+                start = end;
+            }
+            quantized.push(Quantized::of(stream, &weights, format)?);
         }
-    }
-    Ok(true)
-}
-
-fn piece<T: bytemuck::Pod>(stored: &Stored, first: usize, len: usize) -> Result<Vec<T>> {
-    let mut elements = vec![T::zeroed(); len];
-    stored.read_into(first, &mut elements)?;
-    Ok(elements)
-}
-
-/// Reads into one pinned buffer while the other is being copied to the device.
-struct Uploader<'a> {
-    stream: &'a Stream,
-    dtype: DType,
-    staging: [PinnedBuffer<u8>; 2],
-}
-
-impl<'a> Uploader<'a> {
-    fn new(stream: &'a Stream, dtype: DType, total_bytes: usize) -> Result<Self> {
-        let staging = || PinnedBuffer::zeros(stream.device(), total_bytes.min(2 * PIECE));
-        Ok(Self { stream, dtype, staging: [staging()?, staging()?] })
-    }
-
-    /// Fills `to` from the element `first` of `stored` on.
-    fn copy(&mut self, stored: &Stored, first: usize, mut to: ViewMut<'_, u8>) -> Result<()> {
-        self.staging.swap(0, 1);
-        let (bytes, len) = (&mut self.staging[0].as_mut_slice()?[..to.len()], to.len() / 2);
-        match (stored.dtype, self.dtype) {
-            (Dtype::BF16, DType::Bf16) | (Dtype::F16, DType::F16) => stored.read_into(2 * first, bytes)?,
-            (Dtype::BF16, _) => round(piece::<bf16>(stored, first, len)?, self.dtype, bytes),
-            (Dtype::F16, _) => round(piece::<f16>(stored, first, len)?, self.dtype, bytes),
-            _ => round(piece::<f32>(stored, first, len)?, self.dtype, bytes),
-        }
-        Ok(to.copy_from_pinned(self.stream, &self.staging[0], 0)?)
+        let cache_scales =
+            cache_scales(stream, &config, &vec![1.0; config.layers.len() * 2 * config.kv_heads])?;
+        stream.synchronize()?;
+        Ok(Self {
+            device: device.clone(),
+            config,
+            layout,
+            dtype: DType::Bf16,
+            dense,
+            quantized,
+            cache_scales,
+        })
     }
 }
 
-fn round(values: Vec<impl Into<f32>>, dtype: DType, to: &mut [u8]) {
-    for (value, to) in values.into_iter().map(Into::into).zip(to.as_chunks_mut().0) {
-        *to = if dtype == DType::F16 {
-            f16::from_f32(value).to_le_bytes()
-        } else {
-            bf16::from_f32(value).to_le_bytes()
-        };
-    }
+fn cache_scales(stream: &Stream, config: &Config, scales: &[f32]) -> Result<Option<Buffer<f32>>> {
+    let upload = || Buffer::from_slice(stream, scales, &[config.layers.len(), 2, config.kv_heads]);
+    Ok(config.fp8_cache.then(upload).transpose()?)
 }

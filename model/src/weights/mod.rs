@@ -1,67 +1,98 @@
 //! A model's weights on a device.
 
+mod catalogue;
+mod inventory;
 mod layout;
 mod load;
+mod names;
+mod quantized;
+mod upload;
 
-use ferrofuse::{Buffer, DType, Device, Float16, NormWeights, Stream, View, ViewMut, bf16};
-pub(crate) use layout::{Layer, Layout, Projection, Tensor};
+use ferrofuse::{Buffer, DType, Device, Float16, KvScales, NormWeights, Operand, View};
+pub use inventory::Inventory;
+pub(crate) use layout::{GateUp, Layer, Layout, Matrix, Projection, Qkv, Tensor};
+pub(crate) use names::check_names;
+use quantized::Quantized;
 
 use crate::checkpoint::memory::{self, in_words};
-use crate::config::Config;
+use crate::config::{Config, Family, Format};
 use crate::error::{Error, Result};
 
 /// A model's weights on a device, for any number of [`Decoder`](crate::Decoder)s to read.
-///
-/// They share one allocation, because the driver rounds each large one up to 2 MiB.
 #[derive(Debug)]
 pub struct Model {
     pub(crate) device: Device,
     pub(crate) config: Config,
     pub(crate) layout: Layout,
     dtype: DType,
-    memory: Buffer<u8>,
+    /// The 16-bit tensors share one allocation, because the driver rounds each large one up to 2 MiB.
+    dense: Buffer<u8>,
+    quantized: Vec<Quantized>,
+    /// `[layers, 2, kv_heads]`, if the cache is FP8.
+    cache_scales: Option<Buffer<f32>>,
 }
 
 impl Model {
-    /// Makes a bf16 model with no checkpoint. `fill` sets each tensor, which it gets with its checkpoint name.
-    pub fn from_fn(
-        stream: &Stream,
-        config: Config,
-        mut fill: impl FnMut(&str, ViewMut<'_, bf16>) -> ferrofuse::Result<()>,
-    ) -> Result<Self> {
-        let layout = Layout::new(&config);
-        require_memory(stream.device(), layout.bytes, 0)?;
-        let mut memory = Buffer::<u8>::uninit(stream.device(), &[layout.bytes])?;
-        for (name, Tensor { bytes, shape }) in &layout.named {
-            fill(name, memory.view_mut().slice(0, bytes.clone())?.cast()?.reshape(shape)?)?;
-        }
-        stream.synchronize()?;
-        Ok(Self { device: stream.device().clone(), config, layout, dtype: DType::Bf16, memory })
-    }
-
     /// The model's architecture.
     pub fn config(&self) -> &Config {
         &self.config
     }
 
-    /// The type of the weights, the activations and the cache: f16 or bf16.
+    /// The type of the activations, and of the weights and the cache unless they are quantised: f16 or bf16.
     pub fn dtype(&self) -> DType {
         self.dtype
     }
 
+    /// The types in which the weights are held: any quantised ones, and then [`dtype`](Self::dtype).
+    pub fn weight_dtypes(&self) -> Vec<DType> {
+        let mut all = Vec::new();
+        for dtype in self.quantized.iter().map(Quantized::dtype).chain([self.dtype]) {
+            if !all.contains(&dtype) {
+                all.push(dtype);
+            }
+        }
+        all
+    }
+
+    /// The bytes of device memory that the weights take.
+    pub fn weight_bytes(&self) -> usize {
+        self.dense.len() + self.quantized.iter().map(Quantized::bytes).sum::<usize>()
+    }
+
     pub(crate) fn view<T: Float16>(&self, tensor: &Tensor) -> ferrofuse::Result<View<'_, T>> {
-        self.memory.view().slice(0, tensor.bytes.clone())?.cast()?.reshape(&tensor.shape)
+        self.dense.view().slice(0, tensor.bytes.clone())?.cast()?.reshape(&tensor.shape)
+    }
+
+    pub(crate) fn operand<T: Float16>(&self, matrix: &Matrix) -> ferrofuse::Result<Operand<'_>> {
+        match matrix {
+            Matrix::Dense(tensor) => self.view::<T>(tensor).map(Operand::from),
+            Matrix::Quantized(index) => self.quantized[*index].operand(),
+        }
     }
 
     pub(crate) fn norm<T: Float16>(&self, weight: &Tensor) -> ferrofuse::Result<NormWeights<'_>> {
-        Ok(NormWeights::new(self.view::<T>(weight)?, self.config.rms_norm_eps))
+        let offset = if self.config.family == Family::Gemma3 { 1.0 } else { 0.0 };
+        Ok(NormWeights::new(self.view::<T>(weight)?, self.config.rms_norm_eps).offset(offset))
+    }
+
+    /// The scales of a layer's cache, if it is FP8.
+    pub(crate) fn cache_scales(&self, layer: usize) -> ferrofuse::Result<Option<KvScales<'_>>> {
+        let Some(all) = &self.cache_scales else { return Ok(None) };
+        let layer = all.view().index(0, layer)?;
+        Ok(Some(KvScales::new(layer.index(0, 0)?, layer.index(0, 1)?)))
     }
 }
 
 impl Config {
-    /// The bytes of device memory that a [`Model`] takes.
+    /// The bytes of device memory that a [`Model`] takes. For a quantised model it is an estimate, in which every
+    /// projection is quantised and nothing is padded; [`Model::weight_bytes`] is exact.
     pub fn weight_bytes(&self) -> usize {
-        Layout::new(self).bytes
+        Layout::new(self, None).bytes(|_| self.main_format())
+    }
+
+    /// The most compact of the formats that the config names.
+    fn main_format(&self) -> Option<Format> {
+        self.quantization.as_ref()?.formats.iter().copied().min_by_key(|format| format.bytes(1, 128))
     }
 }
 

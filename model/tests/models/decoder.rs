@@ -1,7 +1,7 @@
 //! The decoder on made-up weights, which needs no fixtures.
 
 use anyhow::{Result, ensure};
-use ferrofuse::bf16;
+use ferrofuse::{DType, bf16};
 use ferrofuse_model::{Config, Decoder, Model, Sampling};
 use ferrofuse_tests::{Outcome, Suite, Target};
 
@@ -15,12 +15,21 @@ pub fn register(suite: &mut Suite) {
     suite.each_path("model::decoder::benchmark_graphs_match_generation", benchmark_graphs);
     suite.each_path("model::decoder::refusals", refusals);
     suite.each_path("model::decoder::an_overflow_at_one_step_is_an_error", overflow);
+    suite.each_path("model::decoder::made_up_weights_can_be_quantised", quantised);
     suite.alone("model::decoder::memory_is_weights_cache_and_activations", memory);
 }
 
 fn small_model(target: &Target) -> Result<Model> {
-    let (stream, mut random) = (target.stream()?, fastrand::Rng::with_seed(1));
-    Ok(Model::from_fn(&stream, Config::from_json(SMALL)?, |name, mut tensor| {
+    made_up(target, SMALL)
+}
+
+/// A tensor's values depend only on its name.
+fn made_up(target: &Target, config: &str) -> Result<Model> {
+    let stream = target.stream()?;
+    Ok(Model::from_fn(&stream, Config::from_json(config)?, |name, mut tensor| {
+        let mut random = fastrand::Rng::with_seed(
+            name.bytes().fold(0, |hash, byte| hash % 1_000_003 * 131 + u64::from(byte)),
+        );
         let centre = if name.ends_with("norm.weight") { 1.0 } else { 0.0 };
         let values = std::iter::repeat_with(|| bf16::from_f32(centre + (random.f32() - 0.5) / 2.0));
         tensor.copy_from_slice(&stream, &values.take(tensor.len()).collect::<Vec<_>>())
@@ -87,6 +96,37 @@ fn benchmark_graphs(target: &Target) -> Outcome {
         ensure!(timed.logits()? == decoder.logits()?, "the benchmark's graph gives other logits");
     }
     Ok(timed.check()?)
+}
+
+/// The bounds are a few times the formats' own errors, which are 3% and 10%. Unrelated logits are 140% apart.
+fn quantised(target: &Target) -> Outcome {
+    let logits = |model: &Model| -> Result<Vec<f32>> {
+        let mut decoder = Decoder::new(model, &[9], 1, Sampling::default())?;
+        generate(&mut decoder, &[9])?;
+        Ok(decoder.logits()?)
+    };
+    let with = |settings: &str| {
+        made_up(target, &SMALL.replace('}', &format!(r#", "quantization_config": {settings}}}"#)))
+    };
+    let expected = logits(&small_model(target)?)?;
+    let formats = [
+        (r#"{"quant_method": "fp8", "weight_block_size": [128, 128]}"#, DType::Fp8, 0.12),
+        (r#"{"quant_method": "fp8"}"#, DType::Fp8, 0.12),
+        (r#"{"quant_method": "modelopt", "quant_algo": "NVFP4"}"#, DType::Nvfp4, 0.4),
+    ];
+    for (settings, dtype, bound) in formats {
+        let model = with(settings)?;
+        ensure!(model.weight_dtypes() == [dtype, DType::Bf16], "the weights are {:?}", model.weight_dtypes());
+        let squares: f32 =
+            logits(&model)?.iter().zip(&expected).map(|(found, it)| (found - it).powi(2)).sum();
+        let error = (squares / expected.iter().map(|it| it * it).sum::<f32>()).sqrt();
+        ensure!(error < bound, "with {settings}, the logits are off by {error}");
+    }
+    ensure!(
+        with(r#"{"quant_method": "awq"}"#)
+            .is_err_and(|why| why.to_string().contains("only from checkpoints"))
+    );
+    Ok(())
 }
 
 /// Only token 7 reaches the MLP's huge weights. The cache stays finite, so the step after it has good logits again.

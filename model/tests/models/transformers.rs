@@ -6,8 +6,8 @@ use ferrofuse_tests::{Outcome, Suite, Target};
 
 use crate::fixtures::{self, Sequence};
 
-/// The checkpoints of `scripts/models/checkpoints.py`.
-const VARIANTS: [&str; 15] = [
+/// The checkpoints of `scripts/models/variants.py`.
+const VARIANTS: &[&str] = &[
     "llama",
     "llama_older_sharded",
     "llama_llama3_tied",
@@ -23,10 +23,36 @@ const VARIANTS: [&str; 15] = [
     "qwen2_layer_types",
     "qwen3_tied",
     "qwen3_biases_yarn",
+    "gemma3",
+    "gemma3_older",
+    "gemma3_multimodal",
+    "qwen3_moe",
+    "qwen3_moe_older_dense_layers",
+    "qwen3_moe_stacked_window",
+    "gpt_oss",
+    "gpt_oss_mxfp4",
+    "gpt_oss_nvfp4",
+    "llama_fp8_blocks",
+    "qwen3_moe_fp8_blocks",
+    "qwen3_moe_stacked_fp8_blocks",
+    "qwen3_moe_fp8_modelopt",
+    "qwen2_fp8_rows",
+    "llama_nvfp4",
+    "gemma3_nvfp4_own_scales",
+    "qwen3_moe_nvfp4_compressed",
+    "llama_mxfp4_compressed",
+    "qwen2_awq_f16",
+    "qwen3_moe_awq",
+    "qwen3_moe_gptq_f16",
+    "gemma3_multimodal_int4",
+    "qwen3_moe_int4_zero_points",
+    "gemma3_fp8_cache",
+    "llama_scaled_fp8_cache",
+    "qwen3_apart_fp8_cache",
 ];
 
 pub fn register(suite: &mut Suite) {
-    for name in VARIANTS {
+    for &name in VARIANTS {
         suite.each_path(&format!("model::transformers::{name}"), move |target| variant(target, name));
     }
     suite.once("model::transformers::every_fixture_is_tested", || {
@@ -43,7 +69,9 @@ pub fn register(suite: &mut Suite) {
 fn variant(target: &Target, name: &str) -> Outcome {
     let folder = fixtures::root()?.join(name);
     let sequences = fixtures::sequences(&folder)?;
-    let model = Model::load(&target.stream()?, &Source::open(&folder)?, |_, _| ())?;
+    let source = Source::open(&folder)?;
+    let source = if name.ends_with("fp8_cache") { source.with_fp8_cache()? } else { source };
+    let model = Model::load(&target.stream()?, &source, |_, _| ())?;
     for (sequence, batched) in sequences.iter().zip(logits(&model, &sequences)?) {
         sequence.check(&batched).context("in a batch")?;
         // A prompt of several chunks takes the simulator long enough once.

@@ -1,7 +1,9 @@
 //! `generate`, on a model that counts. The tests of `ferrofuse-model` compare real ones with transformers.
 
+mod formats;
 mod hub;
 mod mock;
+mod quantize;
 mod refusals;
 
 use std::fs;
@@ -166,4 +168,20 @@ fn sampling_follows_the_seed() {
     assert_eq!(run("--temperature 100 --top-k 1"), greedy);
     assert_eq!(run("--temperature 100 --top-p 0.01"), greedy);
     assert_eq!(run("--top-k 16 --seed 3"), run("--temperature 1 --seed 3"));
+}
+
+/// The next id has a logit of 4, and the 15 others have 0.
+#[test]
+fn perplexity_is_the_mean_over_each_windows_tokens() {
+    let (folder, sum) = (Counter::new().save(1), 4f64.exp() + 15.0);
+    let run = |text: &str, window: usize| {
+        fs::write(folder.path("text"), text).unwrap();
+        folder.run(&format!("perplexity model --text text --window {window} --backend {}", backend()))
+    };
+    let expected = |right: f64, count: f64| {
+        format!("perplexity {:.4} over {count} tokens\n", sum / (4.0 * right / count).exp())
+    };
+    assert_eq!(run("xyzab", 512).ends(0, &[]).stdout, expected(3.0, 4.0));
+    assert_eq!(run("xyzba", 3).ends(0, &[]).stdout, expected(2.0, 3.0));
+    run("x", 512).ends(2, &["too short"]);
 }

@@ -9,7 +9,7 @@ use super::{Counter, generate};
 use crate::support::{Folder, Tensor};
 
 #[track_caller]
-fn refuses(folder: &Folder, line: &str, status: i32, words: &[&str]) {
+pub fn refuses(folder: &Folder, line: &str, status: i32, words: &[&str]) {
     let outcome = generate(folder, line).ends(status, words);
     assert!(outcome.stdout.is_empty() && !outcome.stderr.contains("loaded"), "{outcome:?}");
 }
@@ -33,7 +33,7 @@ fn a_config_is_refused_by_the_key_at_fault() {
         ),
         (json!({"model_type": null}), "`model_type`"),
         (json!({"architectures": ["LlamaForSequenceClassification"]}), "LlamaForSequenceClassification"),
-        (json!({"quantization_config": {"quant_method": "awq"}}), "`quantization_config`"),
+        (json!({"quantization_config": {"quant_method": "hqq"}}), "`quantization_config.quant_method`"),
         (json!({"hidden_act": "relu2"}), "`hidden_act` is \"relu2\""),
         (json!({"rope_scaling": {"type": "dynamic", "factor": 2.0}}), "`rope_scaling.type` is \"dynamic\""),
         (

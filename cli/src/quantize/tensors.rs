@@ -1,15 +1,14 @@
-//! `ferrofuse quantize`. It runs on the CPU, whose quantiser gives the same bits as the GPU's.
+//! Quantising single tensors to NVFP4.
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::ffi::OsString;
-use std::path::PathBuf;
+use std::collections::BTreeSet;
 
 use clap::ValueEnum;
-use ferrofuse::reference::nvfp4::{Quantized, quantize};
+use ferrofuse::reference::nvfp4::Quantized;
 use safetensors::Dtype;
 
+use super::{Arguments, nvfp4};
 use crate::failure::{Result, refuse};
-use crate::files::{Entry, Found, Ignored, Output, Role, Stored, locate};
+use crate::files::{Entry, Found, Output, Role, Stored, locate};
 use crate::memory;
 use crate::progress::Progress;
 use crate::text::say;
@@ -17,41 +16,17 @@ use crate::text::say;
 /// Added to a tensor's name for its codes, its block scales and its global scale.
 const SUFFIXES: [&str; 3] = ["", "_scale", "_scale_2"];
 
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// FILE:NAME, whose last size is a multiple of 16; it becomes NAME, NAME_scale and NAME_scale_2
-    #[arg(required = true, value_name = "TENSOR")]
-    tensors: Vec<OsString>,
-    /// The safetensors file to write
-    #[arg(long, value_name = "FILE")]
-    out: PathBuf,
-    /// Give one global scale to tensors that servers multiply as one, as ModelOpt does
-    #[arg(long, value_name = "WHICH", num_args = 0..=1, require_equals = true, default_missing_value = "fused")]
-    share_scale: Option<Sharing>,
-    #[command(flatten)]
-    ignored: Ignored,
-}
-
 #[derive(Clone, Copy, ValueEnum)]
-enum Sharing {
+pub enum Sharing {
     /// Each layer's gate and up, and its Q, K and V, as their names show
     Fused,
     /// All the tensors
     All,
 }
 
-/// What checkpoints call the projections that vLLM fuses, keeping one global scale for each set.
-const FUSED: [&[&str]; 5] =
-    [&["gate", "up"], &["w1", "w3"], &["b1", "b2"], &["q", "k", "v"], &["wq", "wk", "wv"]];
-
-/// The sets of tensors whose names differ only in which of a fused layer's projections they are.
+/// The sets that hold several of a fused layer's projections.
 fn fused_sets(tensors: &[&Stored]) -> Vec<Vec<usize>> {
-    let mut sets: BTreeMap<Vec<&str>, Vec<usize>> = BTreeMap::new();
-    for (index, stored) in tensors.iter().enumerate() {
-        let first_of_set = |word| FUSED.iter().find(|set| set.contains(&word)).map_or(word, |set| set[0]);
-        sets.entry(stored.name.split(['.', '_']).map(first_of_set).collect()).or_default().push(index);
-    }
-    sets.into_values().filter(|set| set.len() > 1).collect()
+    nvfp4::fused_sets(tensors).into_iter().filter(|set| set.len() > 1).collect()
 }
 
 /// Each tensor's global scale, where it is shared. The others' follow from their own elements.
@@ -66,20 +41,14 @@ fn shared_scales(tensors: &[&Stored], sharing: Option<Sharing>) -> Result<Vec<Op
     }
     let mut scales = vec![None; tensors.len()];
     for set in sets {
-        // The scale follows from the largest magnitude alone, so one scale group that holds it stands for the set.
-        let mut largest = [0.0f32; 16];
-        for &index in &set {
-            let finite = tensors[index].floats()?.into_iter().filter(|value| value.is_finite());
-            largest[0] = finite.map(f32::abs).fold(largest[0], f32::max);
-        }
-        let scale = quantize(&largest[..], None)?.global_scale;
+        let scale = nvfp4::global_scale(set.iter().map(|&index| tensors[index]))?;
         set.into_iter().for_each(|index| scales[index] = Some(scale));
     }
     Ok(scales)
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
-    let found = arguments.tensors.iter().map(|argument| locate(argument)).collect::<Result<Vec<Found>>>()?;
+    let found = arguments.inputs.iter().map(|argument| locate(argument)).collect::<Result<Vec<Found>>>()?;
     let tensors = Vec::from_iter(found.iter().map(|found| &found.stored));
     let mut names = BTreeSet::new();
     for stored in &tensors {
@@ -112,7 +81,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         if !floats.iter().all(|value| value.is_finite()) {
             say!("note: {stored} holds NaN or infinity; each group of 16 that does becomes NaN");
         }
-        results.push(quantize(&floats, scale)?);
+        results.push(nvfp4::quantize(&floats, scale, arguments.search)?);
         done += stored.bytes as u64;
     }
     let differs =
