@@ -1,6 +1,6 @@
-"""Times ferrofuse against PyTorch and other libraries, or against another build of itself, on one GPU in one run.
+"""Times ferrofuse against other libraries, or against another build of itself, on one GPU in one run.
 
-Arguments other than those below go to `ferrofuse bench`: FILTER, --sweep SEED, --steady, --arch ARCH (repeatable).
+Other arguments go to `ferrofuse bench`: FILTER, --sweep SEED, --steady, --arch ARCH (repeatable).
 """
 
 from __future__ import annotations
@@ -61,7 +61,7 @@ def _compile_jobs(cases: list[Case], without: list[str]) -> list[tuple[dict[str,
 
 
 def _compile_elsewhere(cases: list[Case], without: list[str]) -> list[subprocess.Popen[bytes]]:
-    """Starts processes that share out the peers' compilation, and leave the results in their caches on disk."""
+    """Starts processes that share out the peers' compilation, and leave it in their caches on disk."""
     jobs = _compile_jobs(cases, without)
     count = min(len(jobs), max((os.cpu_count() or 1) * 3 // 4, 1))
     compilers = []
@@ -87,8 +87,8 @@ def _against_peers(server: Server, without: list[str], command: str) -> Setup:
 
     timer = Timer(server.method)
     _note("PyTorch is up")
-    # This loads the peers and Inductor, and has cuDNN make its plans, while the other processes work. Whatever fails
-    # here fails again in its case, and is reported there.
+    # This loads the peers and Inductor, and has cuDNN make its plans, while the other processes work.
+    # Whatever fails here fails again in its case, and is reported there.
     for case in server.cases:
         if make := theirs.makers(case.problem, without).get("cudnn"):
             with contextlib.suppress(Exception):
@@ -141,7 +141,8 @@ def _measure(server: Server, setup: Setup, rounds: int, path: Path | None) -> Re
         rows = contest(server, index, rivals(index), rounds)
         results.rows += rows
         ratios = " ".join(
-            f"{ratio:.3f}x {row.fastest}" if (ratio := row.ratio()) else f"failed: {row.errors}" for row in rows
+            f"{ratio:.3f}x {row.fastest}" if (ratio := row.ratio()) else f"failed: {row.errors}"
+            for row in rows
         )
         _note(f"{server.cases[index].name}: {ratios}")
         if path:

@@ -21,7 +21,7 @@ Run = Callable[[], torch.Tensor]
 
 
 class Tensors:
-    """A problem's Q, K and V. K and V are `[B, S, H, D]`, or shuffled pages. All sequences are equally long."""
+    """A problem's Q, K and V. K and V are `[B, S, H, D]`, or shuffled pages. Sequences are equally long."""
 
     def __init__(self, problem: dict[str, Any]) -> None:
         batch, keys, heads, size = (problem[it] for it in ("batch", "keys", "kv_heads", "head_size"))
@@ -40,9 +40,11 @@ class Tensors:
         self.v = self.k[..., :v_size] if problem["v_in_k"] else random(outer, inner, heads, v_size).to(dtype)
 
     def peer(self, run: Run) -> Peer:
-        """`run` gives `[B, S, H, D]`. It is checked on the last query, which sees every key, causal or not."""
+        """`run` gives `[B, S, H, D]`. The check is of the last query, which sees every key, causal or not."""
         k, v = (
-            it[-1, :, -1].float() if self.table is None else it[:, :, -1].float()[self.table[-1]].flatten(0, 1)
+            it[-1, :, -1].float()
+            if self.table is None
+            else it[:, :, -1].float()[self.table[-1]].flatten(0, 1)
             for it in (self.k, self.v)
         )
         scores = (k * self.q[-1, -1, -1].float()).sum(dim=1) * self.scale
@@ -55,7 +57,11 @@ def _sdpa(backend: SDPBackend, tensors: Tensors) -> Run:
     q, k, v = (it.transpose(1, 2) for it in (tensors.q, tensors.k, tensors.v))
     queries, keys, causal = (tensors.problem[it] for it in ("queries", "keys", "causal"))
     # `is_causal` aligns the first query with the first key, and a cache needs the last with the last.
-    mask = {"attn_mask": causal_lower_right(queries, keys)} if causal and queries < keys else {"is_causal": causal}
+    mask = (
+        {"attn_mask": causal_lower_right(queries, keys)}
+        if causal and queries < keys
+        else {"is_causal": causal}
+    )
 
     def run() -> torch.Tensor:
         with sdpa_kernel(backend):
@@ -68,7 +74,9 @@ def _sdpa(backend: SDPBackend, tensors: Tensors) -> Run:
 def _flash3(tensors: Tensors) -> Run:
     problem, forward = tensors.problem, optional.load("flash3").fwd.default
     arguments: dict[str, Any] = {argument.name: None for argument in forward._schema.arguments}
-    arguments.update(q=tensors.q, k=tensors.k, v=tensors.v, page_table=tensors.table, seqused_k=tensors.lengths)
+    arguments.update(
+        q=tensors.q, k=tensors.k, v=tensors.v, page_table=tensors.table, seqused_k=tensors.lengths
+    )
     arguments.update(softmax_scale=tensors.scale, is_causal=problem["causal"], softcap=0.0)
     arguments.update(window_size_left=-1, window_size_right=-1, is_rotary_interleaved=True)
     # With 0 splits it chooses their number itself.
@@ -90,7 +98,9 @@ def _flash4(tensors: Tensors) -> Run:
 
 def _flashmla(tensors: Tensors) -> Run:
     v_size, decode = tensors.problem["v_head_size"], optional.load("flashmla").dense_decode_fwd
-    forward = partial(decode, tensors.q, tensors.k, v_size, tensors.lengths, tensors.table, tensors.scale, False)
+    forward = partial(
+        decode, tensors.q, tensors.k, v_size, tensors.lengths, tensors.table, tensors.scale, False
+    )
     # A server plans once for all its layers, so the plan is not timed.
     _, _, schedule, splits = forward(None, None, None)
     return lambda: forward(schedule, splits, None)[0]

@@ -1,4 +1,4 @@
-"""The peer for a mixture of experts: PyTorch's grouped GEMMs on bf16 weights, with all around them compiled."""
+"""The peer for a mixture of experts: PyTorch's grouped GEMMs in bf16, with all around them compiled."""
 
 from __future__ import annotations
 
@@ -34,7 +34,9 @@ def block(problem: dict[str, Any]) -> Peer:
     choices = torch.tensor(problem["choices"], device="cuda")
     tokens, top = choices.shape
     places = torch.arange(top, device="cuda") / -4
-    logits = torch.full((tokens, experts), -16.0, device="cuda").scatter(1, choices, places.expand(tokens, top))
+    logits = torch.full((tokens, experts), -16.0, device="cuda").scatter(
+        1, choices, places.expand(tokens, top)
+    )
     x, gate_up, down = 0.02 * random(tokens, k), random(experts, 2 * n, k), random(experts, k, n)
 
     def run() -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""The peers for GEMMs: cuBLAS, its block-scaled FP8 and Marlin, each followed by a compiled gate; and quack."""
+"""The peers for GEMMs: cuBLAS, its block-scaled FP8 and Marlin, each with a compiled gate; and quack."""
 
 from __future__ import annotations
 
@@ -44,7 +44,9 @@ def _block_scaled(m: int, n: int, k: int) -> Product:
     scales = torch.rand(n // FP8_BLOCK, k // FP8_BLOCK, device="cuda") + 0.5
     products = (weights.float() * a[0].float()).view(n, -1, FP8_BLOCK).sum(dim=2)
     first_row = (products * a_scales[0] * scales.repeat_interleave(FP8_BLOCK, dim=0)).sum(dim=1)
-    return partial(torch._scaled_mm, a, weights.t(), a_scales, scales.t(), out_dtype=torch.bfloat16), first_row
+    return partial(
+        torch._scaled_mm, a, weights.t(), a_scales, scales.t(), out_dtype=torch.bfloat16
+    ), first_row
 
 
 def _marlin(format_name: str, m: int, n: int, k: int) -> Product:

@@ -1,4 +1,4 @@
-"""The tiles in which quack is timed. Each takes seconds to compile, so they are only some of its autotuner's."""
+"""The tiles in which quack is timed. Each takes seconds to compile, so these are only some of its own."""
 
 from __future__ import annotations
 

@@ -35,7 +35,7 @@ def case_cells(results: Results, row: Row) -> list[str]:
 
 
 def summary_table(results: Results) -> Table:
-    """Each set's geometric mean and lowest ratio: against each case's fastest peer, then against each peer."""
+    """Each set's geometric mean and lowest ratio: against each case's fastest peer, then against each."""
     names = sorted({peer for row in results.rows for peer in row.peers})
     table = [["set", "cases", "geometric mean", "lowest", "strongest peer", "mean (lowest) against each"]]
     for best, *each in zip(results.summaries(), *map(results.summaries, names), strict=True):

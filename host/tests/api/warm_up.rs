@@ -3,9 +3,10 @@
 use std::collections::HashSet;
 
 use ferrofuse::{
-    Advance, Arch, Attention, CacheAppend, DType, Dequantize, Device, DualGemm, Element, Embedding, Float16,
-    Fp8, Int4, Linear, Merge, Mxfp4, NormWeights, Nvfp4, Operand, Operation, QkvProjection, Quantize, Result,
-    RmsNorm, Rope, RopeTable, Sample, SimulatedCard, SimulatorOptions, View, bf16, f16, testing,
+    Advance, Arch, Attention, CacheAppend, DType, Dequantize, Device, DualGemm, Element, Embedding, Experts,
+    Float16, Fp8, Int4, Linear, Merge, Mxfp4, NormWeights, Nvfp4, Operand, Operation, QkvProjection,
+    Quantize, Result, RmsNorm, Rope, RopeTable, Route, RouterScores, Routing, Sample, SimulatedCard,
+    SimulatorOptions, View, bf16, f16, testing,
 };
 
 use crate::draw::{Draw, input, output, packed, scale_shape};
@@ -280,4 +281,32 @@ fn the_rest_of_a_layer() {
         Ok(call.temperature(draw.below(2) as f32).top_k(draw.up_to(8)).top_p([1.0, 0.9][draw.below(2)]))
     });
     loads_all(2, Advance::warm_up, |draw| Ok(Advance::new(output::<i32>(&[draw.up_to(12)])?)));
+}
+
+#[test]
+fn a_mixture_of_experts_loads_all_of_its_kernels() {
+    for weights in [DType::Bf16, DType::Mxfp4] {
+        let warm_up = |device: &Device| Experts::warm_up(device, DType::Bf16, weights);
+        loads_all(10, warm_up, |draw| {
+            let (tokens, experts, [n, k]) =
+                (draw.up_to(12), draw.up_to(7), [(); 2].map(|()| 32 * draw.up_to(7)));
+            let routing =
+                Routing::top_k(input::<f32>(&[tokens, experts])?, draw.up_to(3), RouterScores::Softmax);
+            let (gate, down) =
+                (draw.operand(weights, &[experts, n, k])?, draw.operand(weights, &[experts, k, n])?);
+            Ok(Experts::new(
+                draw.loose::<bf16>(&[tokens, k])?,
+                routing,
+                gate,
+                gate,
+                down,
+                output::<f32>(&[tokens, k])?,
+            ))
+        });
+    }
+    loads_all(2, Route::warm_up, |draw| {
+        let chosen @ [tokens, _] = [draw.up_to(12), draw.up_to(3)];
+        let logits = input::<f32>(&[tokens, draw.up_to(8)])?;
+        Ok(Route::new(logits, RouterScores::Softmax, output(&chosen)?, output(&chosen)?))
+    });
 }
