@@ -1,9 +1,10 @@
 //! Attention.
 
 use ferrofuse::reference::Pick;
-use ferrofuse::{Attention as Call, Plan, bf16, f16, reference};
+use ferrofuse::{Attention as Call, KvScales, Plan, Scalar, View, bf16, f16, reference};
 use safetensors::Dtype;
 
+use super::input::Readable;
 use super::{Elements, Half, HalfName, Input, Job, Product, Reference, Target};
 use super::{padded, parse_number, steps, with};
 use crate::failure::{Result, refuse};
@@ -22,9 +23,18 @@ pub struct Attention {
     /// Keys: [B, Sk, Hkv, D], [total, Hkv, D] with --kv-offsets, or [pages, page, Hkv, D] with --page-table
     #[arg(long, value_name = "TENSOR")]
     pub k: Input,
-    /// Values, shaped as the keys
+    /// Values, shaped as the keys but for a head size that may be smaller
+    #[arg(long, value_name = "TENSOR", required_unless_present = "v_dim")]
+    pub v: Option<Input>,
+    /// In place of --v: the values are the first N columns of the keys, as in MLA
+    #[arg(long, value_name = "N", conflicts_with = "v")]
+    pub v_dim: Option<usize>,
+    /// The scale of FP8 keys: one number, or [Hkv] [default: 1]
     #[arg(long, value_name = "TENSOR")]
-    pub v: Input,
+    pub k_scale: Option<Input>,
+    /// The scale of FP8 values [default: 1, or with --v-dim that of the keys]
+    #[arg(long, value_name = "TENSOR")]
+    pub v_scale: Option<Input>,
     /// Q, K, V and the output have their heads before their tokens, as in PyTorch: [B, H, S, D]
     #[arg(long)]
     pub heads_first: bool,
@@ -37,6 +47,18 @@ pub struct Attention {
     /// Show only LEFT keys before a query's place and RIGHT after it; -1 is unbounded
     #[arg(long, value_name = "LEFT,RIGHT", allow_hyphen_values = true, value_parser = parse_window)]
     pub window: Option<[Option<usize>; 2]>,
+    /// Show a query only the keys of its own chunk of N
+    #[arg(long, value_name = "N")]
+    pub chunk: Option<usize>,
+    /// Which of the last Sq keys each query sees: BOOL or U8 [B, Sq, Sq]
+    #[arg(long, value_name = "TENSOR")]
+    pub tree_mask: Option<Input>,
+    /// Ranges of tokens that see each other whatever --causal, --window and --chunk say: [B, n, 2] starts and ends
+    #[arg(long, value_name = "TENSOR")]
+    pub two_way_spans: Option<Input>,
+    /// Subtract slope * distance from each score, with a slope for each query head
+    #[arg(long, value_name = "TENSOR")]
+    pub alibi: Option<Input>,
     /// Turn each score into X * tanh(score / X); 0 is off
     #[arg(long, value_name = "X", allow_hyphen_values = true, value_parser = parse_number)]
     pub softcap: Option<f32>,
@@ -55,7 +77,7 @@ pub struct Attention {
     /// Where each sequence's queries start: [B + 1]
     #[arg(long, value_name = "TENSOR")]
     pub q_offsets: Option<Input>,
-    /// Where each sequence's keys start: [B + 1]
+    /// Where each sequence's keys start, or with --page-table their cumulative lengths: [B + 1]
     #[arg(long, value_name = "TENSOR")]
     pub kv_offsets: Option<Input>,
     /// Make each sequence's bits independent of the others in the batch
@@ -75,20 +97,63 @@ fn parse_window(text: &str) -> std::result::Result<[Option<usize>; 2], String> {
 }
 
 impl Attention {
+    /// Bytes hold FP8 codes only if a scale says so.
+    fn is_fp8(&self) -> bool {
+        self.k.dtype == Dtype::F8_E4M3 || (self.k.dtype == Dtype::U8 && self.k_scale.is_some())
+    }
+
+    /// The tensors that hold K's scale and V's.
+    fn scales(&self) -> [Option<&Input>; 2] {
+        let k_scale = self.k_scale.as_ref();
+        [k_scale, self.v_scale.as_ref().or(k_scale.filter(|_| self.v.is_none()))]
+    }
+
+    fn v_head_dim(&self) -> usize {
+        self.v_dim.unwrap_or(self.v.as_ref().unwrap_or(&self.k).back(0))
+    }
+
+    fn out_shape(&self) -> Vec<usize> {
+        let mut shape = self.q.shape.clone();
+        shape.last_mut().into_iter().for_each(|size| *size = self.v_head_dim());
+        shape
+    }
+
+    fn keys_and_values<'t, T: Readable>(&self, target: &'t Target<'_>) -> Result<[View<'t, T>; 2]> {
+        let k = target.view(&self.k)?;
+        let first_columns = || k.slice(k.shape().len().saturating_sub(1), ..self.v_head_dim());
+        Ok([k, target.optional(&self.v)?.map_or_else(first_columns, Ok)?])
+    }
+
     fn call_as<T: Half>(&self, target: &Target<'_>) -> Result<(Plan, Vec<Elements>)>
     where
         Vec<T>: Into<Elements>,
     {
-        let (q, k, v) = (target.view::<T>(&self.q)?, target.view(&self.k)?, target.view(&self.v)?);
-        let (mut out, mut lse) = (target.zeros::<T>(&self.q.shape)?, target.zeros::<f32>(&self.lse_shape())?);
+        let q = target.view::<T>(&self.q)?;
+        let (mut out, mut lse) =
+            (target.zeros::<T>(&self.out_shape())?, target.zeros::<f32>(&self.lse_shape())?);
         let [left, right] = self.window.unwrap_or_default();
-        let mut call = Call::new::<T>(q, k, v, out.reborrow())
+        let call = if self.is_fp8() {
+            let [k, v] = self.keys_and_values(target)?;
+            let scale = |input: Option<&Input>| {
+                input.map_or(Ok(Scalar::from(1.0)), |it| target.view::<f32>(it).map(Scalar::from))
+            };
+            let [k_scale, v_scale] = self.scales().map(scale);
+            Call::with_fp8_cache::<T>(q, k, v, KvScales::new(k_scale?, v_scale?), out.reborrow())
+        } else {
+            let [k, v] = self.keys_and_values(target)?;
+            Call::new::<T>(q, k, v, out.reborrow())
+        };
+        let mut call = call
             .lse(lse.reborrow())
             .causal(self.causal)
             .window(left, right)
             .batch_invariant(self.batch_invariant);
         call = with(call, self.scale, Call::scale);
         call = with(call, self.softcap, Call::softcap);
+        call = with(call, self.chunk, Call::chunk);
+        call = with(call, target.optional::<u8>(&self.tree_mask)?, Call::tree_mask);
+        call = with(call, target.optional::<i32>(&self.two_way_spans)?, Call::two_way_spans);
+        call = with(call, target.optional::<f32>(&self.alibi)?, Call::alibi);
         call = with(call, self.splits, Call::splits);
         call = with(call, target.optional::<f32>(&self.sinks)?, Call::sinks);
         call = with(call, target.optional::<i32>(&self.kv_lens)?, Call::kv_lens);
@@ -141,7 +206,8 @@ impl Attention {
 
     /// The most keys that the queries of one sequence see between them.
     fn most_keys_seen(&self) -> usize {
-        let left = self.window.unwrap_or_default()[0].unwrap_or(usize::MAX);
+        let left = self.window.unwrap_or_default()[0].into_iter().chain(self.chunk).min();
+        let left = left.filter(|_| self.two_way_spans.is_none()).unwrap_or(usize::MAX);
         let lengths = self.lengths().into_iter().filter(|&(queries, _)| queries > 0 && self.q.leading(0) > 0);
         lengths
             .map(|(queries, keys)| keys.min(self.room()).min(left.saturating_add(queries)))
@@ -156,8 +222,20 @@ fn longest(lengths: Vec<usize>) -> usize {
 
 impl Job for Attention {
     fn settle(&mut self, dtype: Option<HalfName>) -> Result<()> {
-        self.half = HalfName::choose(dtype, &[&self.q, &self.k, &self.v])?;
-        for input in [&mut self.q, &mut self.k, &mut self.v] {
+        self.half = HalfName::choose(dtype, &[&self.q, &self.k, self.v.as_ref().unwrap_or(&self.k)])?;
+        if let Some(scale) = self.k_scale.as_ref().or(self.v_scale.as_ref()).filter(|_| !self.is_fp8()) {
+            refuse!("{} is the scale of an FP8 cache, but {} is not F8_E4M3", scale.label, self.k);
+        }
+        if self.v_head_dim() > self.k.back(0) && self.v.is_none() {
+            refuse!("--v-dim is {}, which is more than the head size of {}", self.v_head_dim(), self.k);
+        }
+        if let Some(mask) = &mut self.tree_mask {
+            if !matches!(mask.dtype, Dtype::BOOL | Dtype::U8) {
+                refuse!("{mask} must be BOOL or U8");
+            }
+            mask.dtype = Dtype::U8;
+        }
+        for input in [&mut self.q, &mut self.k].into_iter().chain(&mut self.v) {
             input.role = Some(Role::Activations);
             if self.heads_first {
                 input.take_heads_first();
@@ -167,7 +245,7 @@ impl Job for Attention {
     }
 
     fn products(&self) -> Vec<Product> {
-        let out = Product::new("out", self.half.stored(), self.q.shape.clone());
+        let out = Product::new("out", self.half.stored(), self.out_shape());
         vec![
             Product { heads_first: self.heads_first, ..out },
             Product::new("lse", Dtype::F32, self.lse_shape()),
@@ -188,10 +266,12 @@ impl Job for Attention {
         let (queries, keys) =
             (count(self.q_lengths(), self.q.back(2)), count(self.kv_lengths(), self.room()));
         let (batch, q_heads, kv_heads, size) = (self.batch(), self.q.back(1), self.k.back(1), self.q.back(0));
+        let v_size =
+            if self.v_head_dim() == size { String::new() } else { format!(", {} for V", self.v_head_dim()) };
         let layout = if self.heads_first { "heads first" } else { "tokens before heads; see --heads-first" };
         say!(
             "sizes: batch {batch}, {queries} queries, {keys} keys, {q_heads} query heads, {kv_heads} KV heads, \
-             head size {size} ({layout})"
+             head size {size}{v_size} ({layout})"
         );
     }
 
@@ -215,6 +295,7 @@ impl Job for Attention {
         let (ratio, [left, right]) =
             (self.q.back(1) / self.k.back(1).max(1), self.window.unwrap_or_default());
         let right = if self.causal { Some(0) } else { right };
+        let [left, right] = [left, right].map(|side| side.into_iter().chain(self.chunk).min());
         let pairs = |&(queries, keys): &(usize, usize)| {
             // The query in the middle sees about the mean.
             let (before, after) = (keys.saturating_sub(queries / 2), keys.min(queries / 2));
@@ -223,7 +304,7 @@ impl Job for Attention {
         };
         let lengths = self.lengths();
         let mean = lengths.iter().map(pairs).sum::<f64>() / lengths.len().max(1) as f64;
-        4.0 * mean * self.batch() as f64 * (self.k.back(1) * self.k.back(0)) as f64
+        2.0 * mean * self.batch() as f64 * (self.k.back(1) * (self.k.back(0) + self.v_head_dim())) as f64
     }
 
     fn reference_bytes(&self) -> f64 {
@@ -235,9 +316,21 @@ impl Job for Attention {
     }
 
     fn reference(&self) -> Result<Reference<'_>> {
-        let [q, k, v] = [&self.q, &self.k, &self.v].map(|input| self.half.values(input));
+        let (q, caches) = (self.half.values(&self.q), [&self.k, self.v.as_ref().unwrap_or(&self.k)]);
         let [q_shape, kv_shape] = [&self.q, &self.k].map(|input| [3, 2, 1, 0].map(|index| input.back(index)));
-        let mut problem = reference::Attention::new(q, k, v, q_shape, kv_shape);
+        let mut problem = if self.is_fp8() {
+            let [k, v] = [0, 1]
+                .map(|it| (caches[it].elements(), self.scales()[it].map_or(&[1.0][..], Input::elements)));
+            reference::Attention::with_fp8_cache(q, k, v, q_shape, kv_shape)
+        } else {
+            let [k, v] = caches.map(|input| self.half.values(input));
+            reference::Attention::new(q, k, v, q_shape, kv_shape)
+        };
+        (problem.v_head_dim, problem.v_in_k) = (Some(self.v_head_dim()), self.v.is_none());
+        problem.chunk = self.chunk;
+        problem.tree_mask = self.tree_mask.as_ref().map(Input::elements);
+        problem.two_way_spans = self.two_way_spans.as_ref().map(Input::elements);
+        problem.alibi = self.alibi.as_ref().map(Input::elements);
         problem.causal = self.causal;
         problem.scale = self.scale;
         problem.softcap = self.softcap;

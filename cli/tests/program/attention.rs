@@ -1,7 +1,7 @@
 //! `run attention`. A query of zeros weighs its keys alike, and key `j` has the value `j`, so a row's result
 //! is the mean of the numbers of the keys that it sees.
 
-use safetensors::Dtype::{BF16, F16, F32};
+use safetensors::Dtype::{BF16, BOOL, F8_E4M3, F16, F32};
 
 use crate::support::{Folder, Tensor};
 
@@ -119,4 +119,46 @@ fn pages_behind_the_window_may_have_been_freed() {
 fn a_softcap_of_zero_is_off() {
     let folder = Folder::with(&["q", "k", "v"].map(|name| (name, Tensor::random(BF16, &[1, 5, 1, D], 1))));
     assert_eq!(folder.results(&format!("{ATTENTION} --softcap 0")), folder.results(ATTENTION));
+}
+
+#[test]
+fn chunks_trees_and_spans_show_the_right_keys() {
+    let more = [
+        ("tree", Tensor::new(BOOL, &[1, 2, 2], |index| [1.0, 0.0, 0.0, 1.0][index])),
+        ("spans", Tensor::indices(&[1, 2, 2], &[-1, -1, 1, 5])),
+        ("cumulative", Tensor::indices(&[2], &[7, 12])),
+        ("table", Tensor::indices(&[1, 1], &[0])),
+    ];
+    let tensors = inputs(&[1, 2], &[1, 6], &more);
+    let sees = |flags, rows: [&[usize]; 2]| assert_sees(&tensors, flags, &[1, 1, 2], &rows);
+    sees("--chunk 5", [&[0, 1, 2, 3, 4], &[5]]);
+    sees("--tree-mask in:tree --window 2,-1", [&[2, 3, 4], &[3, 5]]);
+    sees("--two-way-spans in:spans --window 0,0", [&[1, 2, 3, 4], &[5]]);
+    sees("--kv-offsets in:cumulative --page-table in:table --window 1,0", [&[2, 3], &[3, 4]]);
+}
+
+#[test]
+fn an_fp8_cache_is_scaled_and_may_hold_its_own_values() {
+    // The codes of 1 and of 2.
+    let k = Tensor::new(F8_E4M3, &[1, 2, 1, 32], |index| [0x38, 0x40][index / 32].into());
+    let one = |value| Tensor::full(F32, &[1], value);
+    let q = Tensor::full(F16, &[1, 1, 1, 32], 0.0);
+    let folder = Folder::with(&[("q", q), ("k", k), ("three", one(3.0)), ("slope", one(2f64.ln()))]);
+    // ALiBi halves the weight of the first key, so the mean is 5/3 of the scale.
+    for result in folder.results("attention --q in:q --k in:k --v-dim 16 --k-scale in:three --alibi in:slope")
+    {
+        assert_eq!(result["out"].shape, [1, 1, 1, 16]);
+        result["out"].assert_near(&[5.0; 16], 4e-3);
+    }
+    for (flags, part) in [
+        ("--k in:q --v in:q --k-scale in:three", "is not F8_E4M3"),
+        ("--k in:k --v in:q", "must be F8_E4M3"),
+        ("--k in:k --v-dim 48", "more than the head size"),
+        ("--k in:k --v-dim 8", "multiple of 16"),
+        ("--k in:k --v in:k --v-dim 16", "cannot be used with"),
+        ("--k in:k --v in:k --tree-mask in:three", "BOOL or U8"),
+        ("--k in:k --v in:k --chunk 0", "at least 1"),
+    ] {
+        folder.refuses(&format!("attention --q in:q {flags}"), 2, &[part]);
+    }
 }

@@ -172,6 +172,45 @@ fn attention_options() {
 }
 
 #[test]
+fn attention_head_sizes_masks_and_fp8() {
+    let (d, q, kv) = (&device(), &[2, 4, 6, 64], &[2, 9, 3, 64]);
+    let with_v = |v, out| Attention::new(half(q), half(kv), half(v), output(out)).plan(d);
+    refused(with_v(&[2, 9, 3, 72], &[2, 4, 6, 72]), "v", Shape, "at most 64");
+    refused(with_v(&[2, 9, 3, 32], q), "out", Shape, "[2, 4, 6, 32]");
+    let (latent, out) = (half(&[1, 2, 1, 576]), || output(&[1, 2, 1, 512]));
+    refused(
+        Attention::new(latent, latent, half(&[1, 2, 1, 512]), out()).plan(d),
+        "q",
+        Shape,
+        "first columns",
+    );
+    refused(
+        Attention::new(latent, latent, latent.slice(3, ..520).unwrap(), output(&[1, 2, 1, 520])).plan(d),
+        "v",
+        Shape,
+        "512",
+    );
+
+    refused(attention(q, kv).chunk(0).plan(d), "chunk", Value, "at least 1");
+    refused(attention(q, kv).alibi(view(&[3])).plan(d), "alibi", Shape, "[6]");
+    refused(attention(q, kv).tree_mask(view(&[2, 5, 5])).plan(d), "tree_mask", Shape, "[2, 4, 4]");
+    refused(
+        attention(&[2, 65, 6, 64], kv).tree_mask(view(&[2, 65, 65])).plan(d),
+        "tree_mask",
+        Shape,
+        "at most 64",
+    );
+    refused(attention(q, kv).two_way_spans(view(&[2, 3])).plan(d), "two_way_spans", Shape, "[2, n, 2]");
+
+    let fp8 =
+        |q, kv, scales| Attention::with_fp8_cache(half(q), view(kv), view(kv), scales, output(q)).plan(d);
+    refused(fp8(q, kv, ferrofuse::KvScales::new(view(&[2]), 1.0)), "k_scale", Shape, "3 KV heads");
+    refused(fp8(q, kv, ferrofuse::KvScales::new(1.0, 0.0)), "v_scale", Value, "positive");
+    let narrow = fp8(&[2, 4, 6, 72], &[2, 9, 3, 72], ferrofuse::KvScales::new(1.0, 1.0));
+    assert!(matches!(narrow, Err(ferrofuse::Error::Unsupported { .. })), "{narrow:?}");
+}
+
+#[test]
 fn merge_shapes() {
     let (d, part) = (&device(), (half(&[5, 2, 64]), view::<f32>(&[2, 5])));
     let with_second = |second| Merge::new(part, second, output(&[5, 2, 64])).plan(d);

@@ -4,7 +4,7 @@
 //! outside them.
 
 use ferrofuse::Fault;
-use ferrofuse_tests::attention::{AttentionCase, Inputs, Keys};
+use ferrofuse_tests::attention::{AttentionCase, Inputs, Keys, Scales};
 use ferrofuse_tests::{Case, Outcome, Suite, Target, check_all, register};
 use itertools::iproduct;
 
@@ -13,6 +13,7 @@ use crate::bad_index::is_reported;
 
 pub fn register(suite: &mut Suite) {
     register!(suite.each_path: lengths, page_ids, query_offsets, key_offsets, lengths_above_their_bounds);
+    register!(suite.each_path: offsets_with_lengths_or_pages, with_extensions);
 }
 
 /// Spoils one entry of an index tensor at a time, in calls with two sequences of 16 keys.
@@ -87,5 +88,45 @@ fn lengths_above_their_bounds(target: &Target) -> Outcome {
             ..AttentionCase::new(&[(1, 5), (150, 300)]).with_keys(keys)
         };
         is_reported(target, &case, &case.inputs(), fault)
+    })
+}
+
+fn offsets_with_lengths_or_pages(target: &Target) -> Outcome {
+    // The first sequence's length outgrows its room, its offsets fall, and cumulative lengths outgrow the table.
+    let cases = [
+        (Keys::Ragged, true, 15, Fault::KvLength),
+        (Keys::Ragged, true, -1, Fault::KvOffsets),
+        (Keys::Paged(16), true, 15, Fault::KvLength),
+        (Keys::Paged(16), false, 17, Fault::KvOffsets),
+        (Keys::Paged(4), false, i32::MAX, Fault::KvOffsets),
+    ];
+    check_all(iproduct!(cases, DECODE_AND_PREFILL), |((keys, lens, offset, fault), sq)| {
+        let case =
+            AttentionCase { lens, more_indices: true, ..AttentionCase::new(&[(sq, 16); 2]).with_keys(keys) };
+        let mut inputs = case.inputs();
+        inputs.kv_offsets.iter_mut().for_each(|offsets| offsets[1] = offset);
+        is_reported(target, &case, &inputs, fault)
+    })
+}
+
+/// Spans may hold anything, and a sequence with more queries than the tree has rows is bad.
+fn with_extensions(target: &Target) -> Outcome {
+    check_all([None, Some(Scales::PerHead)], |fp8| {
+        let case = AttentionCase::new(&[(3, 40), (5, 20)]).with_keys(Keys::Paged(16));
+        let case = AttentionCase { fp8, tree: true, spans: 1, causal: true, ..case };
+        let inputs = Inputs { spans: Some(vec![i32::MIN, i32::MAX, i32::MAX, i32::MIN]), ..case.inputs() };
+        is_reported(
+            target,
+            &case,
+            &Inputs { q_offsets: Some(vec![0, 6, 8]), ..inputs.clone() },
+            Fault::QOffsets,
+        )?;
+        is_reported(
+            target,
+            &case,
+            &Inputs { kv_lens: Some(vec![40, 49]), ..inputs.clone() },
+            Fault::KvLength,
+        )?;
+        is_reported(target, &case, &Inputs { page_table: Some(vec![7; 6]), ..inputs }, Fault::PageId)
     })
 }

@@ -1,5 +1,6 @@
 //! The small operations of a decoder layer.
 
+mod caches;
 mod heads;
 mod lookup;
 mod norm;
@@ -18,6 +19,7 @@ pub fn register(suite: &mut Suite) {
     refusals::register(suite);
     norm::register(suite);
     heads::register(suite);
+    caches::register(suite);
     qkv::register(suite);
     lookup::register(suite);
     sample::register(suite);
