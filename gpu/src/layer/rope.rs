@@ -114,10 +114,13 @@ unsafe fn store_codes(
             // SAFETY: the head exists.
             let scale = unsafe { e4m3::head_scale(&section.scales, first_head + i as u32) };
             // Whatever saturates is clamped first, since the division makes NaN of an infinite quotient.
-            let (values, limit) = (widen(p.dtype.get(), heads[i]), 2.0 * e4m3::MAX * scale.abs());
+            let (mut values, limit) = (widen(p.dtype.get(), heads[i]), 2.0 * e4m3::MAX * scale.abs());
             let divisor = Reciprocal::of(scale);
-            let quotient = |j: usize| divisor.divide(math::max_nan(math::min_nan(values[j], limit), -limit));
-            let codes = from_fn(|half| e4m3::narrow(from_fn(|j| quotient(4 * half + j))));
+            for j in 0..values.len() {
+                values[j] = divisor.divide(math::max_nan(math::min_nan(values[j], limit), -limit));
+            }
+            let [a, b, c, d, e, f, g, h] = values;
+            let codes = [e4m3::narrow([a, b, c, d]), e4m3::narrow([e, f, g, h])];
             // SAFETY: the caller's promise.
             unsafe { global::st_v2(address + i as u64 * section.destination.row_stride, codes) };
         }

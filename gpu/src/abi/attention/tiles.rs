@@ -168,6 +168,11 @@ impl MmaTile {
         self.bounds().threads / 8
     }
 
+    /// The passes that a key tile takes.
+    pub const fn passes(self) -> u32 {
+        self.keys / self.rows_per_pass()
+    }
+
     /// The row of a tile that a thread copies in a pass.
     pub const fn row_of(self, pass: u32, thread: u32) -> u32 {
         pass * self.rows_per_pass() + thread / 8

@@ -169,7 +169,7 @@ pub unsafe fn widen_in_place<T: Float16, C: Element, const KEYS: usize, const W:
     stage: SharedTile<C, KEYS, W>,
 ) {
     let (thread, panels) = (thread::thread_idx_here(), SharedTile::<C, KEYS, W>::PANELS);
-    for pass in 0..shape.keys / shape.rows_per_pass() {
+    for pass in 0..shape.passes() {
         for step in 0..panels.div_ceil(2) {
             let Codes { panel, chunk } = Codes::of(step, thread % 8);
             if (2 * step + 1 < panels) | (panel < panels) {

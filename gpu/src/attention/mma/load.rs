@@ -148,9 +148,9 @@ pub unsafe fn queries<T: Float16, const ROWS: usize, const D: usize>(
     }
 }
 
-/// One thread's part in loading a task's keys, tile by tile. Its methods take the task that it was made for.
+/// One thread's part in loading a task's keys, tile by tile. Its methods take the tile and the task that it was made for.
+/// If it held the tile, LLVM could not unroll the loops over `pages`, and would put all of it in local memory.
 pub struct KeyLoader<'a> {
-    shape: MmaTile,
     p: &'a MmaParams,
     /// The first key of the next tile.
     next_key: u32,
@@ -166,27 +166,22 @@ impl<'a> KeyLoader<'a> {
     #[inline(always)]
     pub unsafe fn new(shape: MmaTile, p: &'a MmaParams, task: &Task) -> Self {
         let mut loader =
-            Self { shape, p, next_key: task.keys.start, pages: [0; MOST_PASSES], unseen: HiddenKeys::NONE };
+            Self { p, next_key: task.keys.start, pages: [0; MOST_PASSES], unseen: HiddenKeys::NONE };
         if p.common.pages.are_used() && shape.looks_ahead() {
-            loader.look_up_pages(task, thread::thread_idx_x());
+            loader.look_up_pages(shape, task, thread::thread_idx_x());
         }
         loader
     }
 
     #[inline(always)]
-    fn passes(&self) -> u32 {
-        self.shape.keys / self.shape.rows_per_pass()
+    fn key(&self, shape: MmaTile, pass: u32, thread: u32) -> u32 {
+        self.next_key + shape.row_of(pass, thread)
     }
 
     #[inline(always)]
-    fn key(&self, pass: u32, thread: u32) -> u32 {
-        self.next_key + self.shape.row_of(pass, thread)
-    }
-
-    #[inline(always)]
-    fn look_up_pages(&mut self, task: &Task, thread: u32) {
-        for pass in 0..self.passes() {
-            let key = self.key(pass, thread);
+    fn look_up_pages(&mut self, shape: MmaTile, task: &Task, thread: u32) {
+        for pass in 0..shape.passes() {
+            let key = self.key(shape, pass, thread);
             // SAFETY: the contract of `new`; this is called only if there are pages.
             self.pages[pass as usize] =
                 unsafe { sequence::page_of(&self.p.common.pages, task.item.batch, key, key < task.keys.end) };
@@ -200,13 +195,14 @@ impl<'a> KeyLoader<'a> {
     #[inline(always)]
     pub unsafe fn load_next<C: Element, const KEYS: usize, const W: usize>(
         &mut self,
+        shape: MmaTile,
         task: &Task,
         stage: SharedTile<C, KEYS, W>,
     ) {
         if self.next_key >= task.keys.end {
             return;
         }
-        let (shape, p, thread) = (self.shape, self.p, thread::thread_idx_here());
+        let (p, thread) = (self.p, thread::thread_idx_here());
         let (item, pages) = (&task.item, &p.common.pages);
         let (keys, values) = (own_chunks(&p.k, task.head, thread), own_chunks(&p.v, task.head, thread));
         let unseen = self.unseen;
@@ -217,10 +213,10 @@ impl<'a> KeyLoader<'a> {
             unsafe { share.copy_key((shape, p), rows, stage) };
         };
         if !pages.are_used() {
-            let (token, rows) = (item.k_start + self.key(0, thread), shape.rows_per_pass() as u64);
+            let (token, rows) = (item.k_start + self.key(shape, 0, thread), shape.rows_per_pass() as u64);
             let (mut k, mut v) = (keys.at(item.batch, token, 0), values.at(item.batch, token, 0));
-            for pass in 0..self.passes() {
-                let key = self.key(pass, thread);
+            for pass in 0..shape.passes() {
+                let key = self.key(shape, pass, thread);
                 copy(pass, key, key < task.keys.end, (k, v));
                 (k, v) =
                     (global::base(k + rows * p.k.token_stride), global::base(v + rows * p.v.token_stride));
@@ -229,11 +225,11 @@ impl<'a> KeyLoader<'a> {
             return;
         }
         if !shape.looks_ahead() {
-            self.look_up_pages(task, thread);
+            self.look_up_pages(shape, task, thread);
         }
         let mut any_is_bad = false;
-        for pass in 0..self.passes() {
-            let (key, page) = (self.key(pass, thread), self.pages[pass as usize]);
+        for pass in 0..shape.passes() {
+            let (key, page) = (self.key(shape, pass, thread), self.pages[pass as usize]);
             let slot = pages.size.split(key).1;
             copy(pass, key, page < pages.count, (keys.at(page, slot, 0), values.at(page, slot, 0)));
             any_is_bad |= (key < task.keys.end) & (page >= pages.count);
@@ -242,7 +238,7 @@ impl<'a> KeyLoader<'a> {
         unsafe { Faults::when(any_is_bad, status::PAGE_ID).report(&p.common.lengths) };
         self.next_key += shape.keys;
         if shape.looks_ahead() {
-            self.look_up_pages(task, thread);
+            self.look_up_pages(shape, task, thread);
         }
     }
 }
