@@ -9,11 +9,13 @@
 
 #![deny(unsafe_op_in_unsafe_fn)]
 
+mod carry;
 pub mod combine;
 mod epilogue;
 mod extensions;
 mod mask;
 pub mod merge;
+pub mod mla;
 pub mod mma;
 mod partial;
 mod prefetch;
@@ -21,4 +23,5 @@ pub mod prepare;
 mod sequence;
 mod softmax;
 mod task;
+mod tma;
 pub mod wgmma;

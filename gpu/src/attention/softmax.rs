@@ -13,6 +13,7 @@ use core::marker::PhantomData;
 use crate::abi::Dtype;
 use crate::abi::attention::{Scoring, probability_gain_log2};
 use crate::ptx::math::{ex2, fma, lg2, max, rcp};
+use crate::ptx::thread::HOPPER;
 use crate::tile::{Accumulator, Float16, Warp};
 
 /// An exponent is usually computed as `score * scale_log2 + offset`, in one FMA. Beyond this size the offset's rounding
@@ -30,6 +31,21 @@ pub fn rescale_factor(from: f32, to: f32, scale_log2: f32) -> f32 {
 #[inline(always)]
 fn power_of_half(exponent: u32) -> f32 {
     f32::from_bits(1f32.to_bits() - (exponent << (f32::MANTISSA_DIGITS - 1)))
+}
+
+/// For each of a lane's rows, its largest score or else zero. Hopper takes the maximum of three integers in one
+/// instruction, and floats that are not negative are ordered as their bits are.
+#[inline(always)]
+fn upper_bounds<const N: usize>(scores: &Accumulator<N>) -> [f32; 2] {
+    let mut bounds = [i32::MIN; 2];
+    for group in 0..Accumulator::<N>::GROUPS {
+        for row in 0..2 {
+            let [first, second] = scores.pair_bits(row, group);
+            bounds[row] = i32::max(i32::max(bounds[row], first as i32), second as i32);
+        }
+    }
+    let bound = |row: usize| max(f32::from_bits(bounds[row] as u32), 0.0);
+    [bound(0), bound(1)]
 }
 
 /// The statistics of one row, over the keys so far.
@@ -88,6 +104,18 @@ pub struct Rescale {
 impl Rescale {
     pub const NONE: Self = Self { is_needed: false, factors: [1.0; 2] };
 
+    /// For each of this lane's rows' factors.
+    #[inline(always)]
+    pub fn by(warp: Warp, factors: [f32; 2]) -> Self {
+        Self { is_needed: warp.any((factors[0] != 1.0) | (factors[1] != 1.0)), factors }
+    }
+
+    /// Each row's factor, unless all of the warp's are 1.
+    #[inline(always)]
+    pub fn factors(self) -> Option<[f32; 2]> {
+        self.is_needed.then_some(self.factors)
+    }
+
     #[inline(always)]
     pub fn apply<const D: usize>(self, output: &mut Accumulator<D>) {
         if self.is_needed {
@@ -140,11 +168,14 @@ impl<T: Float16> Softmax<T> {
         let offset =
             |max: f32| if Self::GAIN_LOG2 == 0.0 { -max * scale } else { fma(-max, scale, Self::GAIN_LOG2) };
 
-        let lane_max = scores.reduce_rows(max);
+        // In a wide tile, a bound that takes half the instructions usually shows that no maximum has to change.
+        let uses_bounds = HOPPER && N > 4;
+        let bounds = if uses_bounds { upper_bounds(scores) } else { scores.reduce_rows(max) };
         let (mut offsets, mut factors) = ([offset(rows[0].max), offset(rows[1].max)], [1.0; 2]);
-        let stays = |r: usize| !outgrows(lane_max[r], rows[r]) & (offsets[r].abs() <= LARGEST_OFFSET);
-        let is_needed = warp.any(!(stays(0) & stays(1)));
+        let stays = |r: usize| !outgrows(bounds[r], rows[r]) & (offsets[r].abs() <= LARGEST_OFFSET);
+        let mut is_needed = warp.any(!(stays(0) & stays(1)));
         if is_needed {
+            let lane_max = if uses_bounds { scores.reduce_rows(max) } else { bounds };
             let mut subtracted = [0.0; 2];
             for r in 0..2 {
                 let tile_max = warp.max::<4>(lane_max[r]);
@@ -157,6 +188,9 @@ impl<T: Float16> Softmax<T> {
             }
             if warp.any((subtracted[0] != 0.0) | (subtracted[1] != 0.0)) {
                 scores.for_each(|r, _, score| *score -= subtracted[r]);
+            }
+            if uses_bounds {
+                is_needed = Rescale::by(warp, factors).is_needed;
             }
         }
         (Rescale { is_needed, factors }, Offsets(offsets))

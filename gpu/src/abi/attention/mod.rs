@@ -2,6 +2,7 @@
 
 pub mod kernels;
 mod list;
+mod mla;
 mod order;
 mod params;
 mod split;
@@ -9,6 +10,7 @@ mod tiles;
 mod window;
 
 pub use list::{Item, Split, Tickets, WorkList};
+pub use mla::MlaTile;
 pub use order::{Order, Run};
 pub use params::*;
 pub use split::Splitting;
@@ -27,6 +29,9 @@ pub const PREPARE_SHARED_BYTES: u32 = 80;
 
 /// A row's running maximum is updated only when a probability would otherwise exceed 2 to this power.
 pub const RESCALE_SLACK_LOG2: u32 = 8;
+
+/// The most keys that tensor cores add to one accumulator, give or take a tile. They then lose at most 2^-12 of it.
+pub const SEGMENT_KEYS: u32 = 8192;
 
 /// Probabilities are multiplied by 2 to this power before they are rounded to `dtype`.
 ///

@@ -18,7 +18,7 @@ coded! {
         Off,
         /// They take neighbouring query heads of one key head.
         Heads,
-        /// They take neighbouring query tiles that see the same keys.
+        /// They take neighbouring query tiles, and both go through all the keys that either sees.
         Tiles,
     }
 
@@ -155,13 +155,16 @@ params! {
         pub k: TensorMap,
         pub v: TensorMap,
         pub common: Common,
-        /// Query heads for each key head.
+        /// Q again, for tiles into whose rows query heads are packed. TMA cannot load those.
+        pub q_rows: Heads,
+        /// Query heads for each key head, divided by the packing.
         pub group: Divisor,
         /// Keys in the box of one TMA copy. It divides a key tile, and the page size.
         pub box_keys: Divisor,
         /// A task's keys start at a multiple of this, so that no box crosses the end of a page.
         pub key_alignment: Divisor,
-        pub padding: u32,
+        /// The head size of Q and K.
+        pub q_columns: u32,
         pub multicast: Code<Multicast>,
         /// Non-zero if a box of V can hold slots that no query sees. Those may be NaN.
         pub has_unused_slots: u32,

@@ -9,8 +9,9 @@ pub const TASK_BYTES: u32 = 48;
 /// What a CTA of the Hopper kernel works on at a time: `rows` queries against `keys` keys.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct WgmmaTile {
-    /// The largest head size; smaller ones are padded with zeros.
+    /// The largest head sizes of K and of V; smaller ones are padded with zeros.
     pub head_dim: u32,
+    pub value_dim: u32,
     pub rows: u32,
     pub keys: u32,
     /// Whether Q is kept in registers, which saves a third of the reads of shared memory in `Q Kᵀ`.
@@ -59,21 +60,21 @@ impl WgmmaTile {
         tile_bytes(self.rows, self.head_dim)
     }
 
-    /// The size of a tile of K, or of V.
-    const fn key_tile_bytes(self) -> u32 {
-        tile_bytes(self.keys, self.head_dim)
+    /// The size of a tile of K and a tile of V.
+    const fn stage_bytes(self) -> u32 {
+        tile_bytes(self.keys, self.head_dim) + tile_bytes(self.keys, self.value_dim)
     }
 
     /// A second stage lets the next task's Q load early. If Q moves on to registers, one stage does that.
     pub const fn q_stages(self) -> u32 {
-        let two_fit = 2 * self.q_bytes() + 4 * self.key_tile_bytes() <= self.room();
+        let two_fit = 2 * self.q_bytes() + 2 * self.stage_bytes() <= self.room();
         if two_fit && !self.q_in_registers { 2 } else { 1 }
     }
 
     /// Stages of K, and as many of V.
     pub const fn stages(self) -> u32 {
-        let fit = (self.room() - self.q_stages() * self.q_bytes()) / self.key_tile_bytes();
-        if fit < 8 { fit / 2 } else { 4 }
+        let fit = (self.room() - self.q_stages() * self.q_bytes()) / self.stage_bytes();
+        if fit < 4 { fit } else { 4 }
     }
 
     /// The kernel table evaluates this for each tile, so a tile that the kernel cannot run fails the build.
@@ -83,7 +84,7 @@ impl WgmmaTile {
         assert!(self.stages() >= 2, "one K and one V are read while the next ones load");
         let barriers = ring_bytes(1 + Self::TASK_STAGES + self.q_stages() + 2 * self.stages());
         assert!(Self::TASK_STAGES * TASK_BYTES + barriers <= Self::CONTROL_BYTES);
-        self.q_stages() * self.q_bytes() + 2 * self.stages() * self.key_tile_bytes() + Self::CONTROL_BYTES
+        self.q_stages() * self.q_bytes() + self.stages() * self.stage_bytes() + Self::CONTROL_BYTES
     }
 }
 

@@ -10,6 +10,7 @@
 use super::schedule::last_key_tile;
 use super::{FIRST_TILES_THREADS, Pipeline};
 use crate::abi::attention::{Common, Phase, WgmmaTile};
+use crate::attention::carry::{Carry, Shelf, segment_ends};
 use crate::attention::epilogue;
 use crate::attention::mask::{Mask, TileMask};
 use crate::attention::softmax::{Rescale, Softmax};
@@ -25,11 +26,11 @@ use crate::tile::{
 /// # Safety
 /// Launched as planned. Every consumer warp calls it once the rings are published, numbered among the consumers.
 #[inline(always)]
-pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
-    pipeline: Pipeline<T, D, R, N>,
+pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, const N: usize>(
+    pipeline: Pipeline<T, D, V, R, N>,
     warp: Warp,
 ) where
-    [[f32; 8]; D]: Width,
+    [[f32; 8]; V]: Width,
     [[f32; 8]; N]: Width,
 {
     let (shape, p) = (pipeline.tile, &pipeline.p.common);
@@ -84,7 +85,7 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
     keys.release(k);
     queries.release_if_done(&tile);
     mask.apply(&p.scoring, &mut scores);
-    let (mut softmax, mut output) = (Softmax::EMPTY, Accumulator::<D>::ZERO);
+    let (mut softmax, mut output, mut carry) = (Softmax::EMPTY, Accumulator::<V>::ZERO, Carry::NONE);
     update_softmax(&mut softmax, &mut scores);
 
     while tile.exists {
@@ -134,10 +135,21 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
 
         // O is now complete if its task has ended. Otherwise it follows this tile's new running maximum.
         let previous_task_has_ended = tile.opens_task;
+        let segment_has_ended = segment_ends(previous.first_key - previous.task_start, shape.keys);
+        // The usual key tile gets past all that follows with one branch.
+        if !(previous_task_has_ended | segment_has_ended | rescale.factors().is_some()) {
+            continue;
+        }
+        if previous_task_has_ended | segment_has_ended {
+            carry.take_back(warp, tasks.shelf(&previous), &mut output);
+        }
         if previous_task_has_ended {
             tasks.close(&previous, &previous_softmax, &mut output);
         } else {
-            rescale.apply(&mut output);
+            if segment_has_ended {
+                carry.set_aside(tasks.shelf(&previous), &mut output);
+            }
+            carry.rescale(rescale, &mut output);
         }
     }
     mma_ping_pong.finish(0);
@@ -204,6 +216,12 @@ impl Tasks<'_> {
     #[inline(always)]
     fn mask<const N: usize>(&self, tile: &KeyTile) -> TileMask<N> {
         tile.mask.of_tile(self.p, tile.first_key, || self.read(tile.task))
+    }
+
+    #[inline(always)]
+    fn shelf(&self, tile: &KeyTile) -> Shelf<'_, impl Fn() -> (Task, u32)> {
+        // SAFETY: launched as planned, each warp has its own 16 rows of the task, and takes back before it closes.
+        unsafe { Shelf::new(self.p, || self.read(tile.task), 0) }
     }
 
     /// Stores the output of the task that `last` closed, and gives the task's stage back.

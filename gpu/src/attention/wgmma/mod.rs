@@ -8,6 +8,7 @@ mod consumer;
 mod producer;
 mod schedule;
 
+use self::producer::Tensor;
 use super::prefetch;
 use super::task::SharedTask;
 use crate::abi::attention::{WgmmaParams, WgmmaTile};
@@ -21,21 +22,23 @@ const PRODUCER_WARPS: u32 = 4;
 /// waits there, so that the first V does not compete for memory with the first Q and K, which are needed sooner.
 const FIRST_TILES_THREADS: u32 = 128 + 32;
 
-/// What all warps of a CTA know. `D`, `R` and `N` are the head size, the rows of a query tile and the keys of a key
-/// tile, in fragments of 16.
+/// What all warps of a CTA know. `D`, `V`, `R` and `N` are the head sizes of K and of V, the rows of a query tile and the
+/// keys of a key tile, in fragments of 16.
 #[derive(Clone, Copy)]
-struct Pipeline<'a, T, const D: usize, const R: usize, const N: usize> {
+struct Pipeline<'a, T, const D: usize, const V: usize, const R: usize, const N: usize> {
     tile: WgmmaTile,
     p: &'a WgmmaParams,
     queries: Ring<SharedTile<T, R, D>>,
     keys: Ring<SharedTile<T, N, D>>,
-    values: Ring<SharedTile<T, N, D>>,
+    values: Ring<SharedTile<T, N, V>>,
     tasks: Ring<SharedTask>,
     /// The warp that loads V waits here for a tile whose unused rows it must zero before the consumers see it.
     value_fixup: Ring<BarriersOnly>,
 }
 
-impl<'a, T: Float16, const D: usize, const R: usize, const N: usize> Pipeline<'a, T, D, R, N> {
+impl<'a, T: Float16, const D: usize, const V: usize, const R: usize, const N: usize>
+    Pipeline<'a, T, D, V, R, N>
+{
     /// Lays out shared memory.
     #[inline(always)]
     fn new(tile: WgmmaTile, p: &'a WgmmaParams) -> Self {
@@ -85,15 +88,15 @@ impl<'a, T: Float16, const D: usize, const R: usize, const N: usize> Pipeline<'a
 /// # Safety
 /// Launched as planned, and `maps` is the address of `p`.
 #[inline(always)]
-pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
+pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, const N: usize>(
     tile: WgmmaTile,
     p: &WgmmaParams,
     maps: ParamAddress,
 ) where
-    [[f32; 8]; D]: Width,
+    [[f32; 8]; V]: Width,
     [[f32; 8]; N]: Width,
 {
-    let pipeline = Pipeline::<T, D, R, N>::new(tile, p);
+    let pipeline = Pipeline::<T, D, V, R, N>::new(tile, p);
     // SAFETY: every branch in this kernel is taken by whole warps, or holds no collective call. The CTA has one
     // barrier, which comes before its warps part ways.
     let (warp, cta) = unsafe { (Warp::current(), Cta::current()) };
@@ -140,9 +143,10 @@ pub unsafe fn run<T: Float16, const D: usize, const R: usize, const N: usize>(
             }
             if warp.index() == 0 {
                 producer::post_tasks(pipeline, maps, warp);
-            } else if warp.index() < 3 {
-                let tensor = if warp.index() == 2 { producer::Tensor::V } else { producer::Tensor::K };
-                producer::load_key_tiles(pipeline, maps, warp, tensor);
+            } else if warp.index() == 1 {
+                producer::load_key_tiles(pipeline, pipeline.keys, maps, warp, Tensor::K);
+            } else if warp.index() == 2 {
+                producer::load_key_tiles(pipeline, pipeline.values, maps, warp, Tensor::V);
             }
         }
     }

@@ -5,13 +5,14 @@ use core::mem::offset_of;
 use super::schedule::{find_task, last_key_tile};
 use super::{FIRST_TILES_THREADS, Pipeline};
 use crate::abi::attention::WgmmaParams;
-use crate::abi::status;
-use crate::attention::sequence::{self, Faults};
-use crate::attention::task::Task;
+use crate::abi::swizzle::PANEL_COLUMNS;
+use crate::attention::task::SharedTask;
+use crate::attention::tma::{Source, UsedRows};
 use crate::ptx::param::ParamAddress;
-use crate::ptx::warp::lane_id;
-use crate::ptx::{mbarrier, thread, tma};
-use crate::tile::{Barrier, Float16, InShared, SharedTile, Team, Warp};
+use crate::ptx::warp::lane_id_here;
+use crate::ptx::{cp_async, tma};
+use crate::tile::compiler::rolled;
+use crate::tile::{Barrier, Float16, InShared, Ring, SharedTile, StageRef, Team, Warp};
 
 const Q_MAP: usize = offset_of!(WgmmaParams, q);
 const K_MAP: usize = offset_of!(WgmmaParams, k);
@@ -42,8 +43,8 @@ pub unsafe fn prefetch_maps(maps: ParamAddress) {
 /// Launched as planned, and `maps` is the address of the parameters. The warp that wrote the first task calls it, once
 /// the rings are published.
 #[inline(always)]
-pub unsafe fn post_tasks<T: Float16, const D: usize, const R: usize, const N: usize>(
-    pipeline: Pipeline<T, D, R, N>,
+pub unsafe fn post_tasks<T: Float16, const D: usize, const V: usize, const R: usize, const N: usize>(
+    pipeline: Pipeline<T, D, V, R, N>,
     maps: ParamAddress,
     warp: Warp,
 ) {
@@ -58,7 +59,10 @@ pub unsafe fn post_tasks<T: Float16, const D: usize, const R: usize, const N: us
             break;
         }
         let q = queries.acquire();
-        if warp.elect() {
+        if p.common.schedule.packing.get() > 1 {
+            // SAFETY: the stage is acquired.
+            unsafe { gather_queries(p, warp, posted, q) };
+        } else if warp.elect() {
             let corner = [0, task.item.q_start + task.item.tile * tile.rows, task.head, task.item.batch];
             // SAFETY: the stage is acquired. TMA keeps within the map, and always delivers whole boxes.
             unsafe {
@@ -85,21 +89,64 @@ pub unsafe fn post_tasks<T: Float16, const D: usize, const R: usize, const N: us
     }
 }
 
-/// Loads every task's tiles of K, or of V.
+/// Fills a stage with a tile of Q whose rows go through a key head's query heads, and then through the tokens. For most
+/// numbers of heads that is no box for TMA, so it is copied four rows at a time. What does not exist is zero.
+///
+/// # Safety
+/// Launched as planned, and the stage is acquired.
+#[inline(always)]
+unsafe fn gather_queries<T: Float16, const R: usize, const D: usize>(
+    p: &WgmmaParams,
+    warp: Warp,
+    task: StageRef<SharedTask>,
+    q: StageRef<SharedTile<T, R, D>>,
+) {
+    let (task, rows, chunk) = (task.read(), SharedTile::<T, R, D>::ROWS, lane_id_here() % 8);
+    for four in rolled(0..rows / 4) {
+        let row = 4 * four + lane_id_here() / 8;
+        let (token, head) = task.token_and_head(&p.common, task.item.tile * rows + row);
+        let from = p.q_rows.at(task.item.batch, task.item.q_start + token, head) + 16 * chunk as u64;
+        for panel in 0..SharedTile::<T, R, D>::PANELS {
+            let column = panel * PANEL_COLUMNS;
+            let exists = (token < task.item.q_len) & (column + 8 * chunk < p.q_columns);
+            // SAFETY: the chunk is this lane's, and is read only if it is in Q.
+            unsafe {
+                cp_async::copy_or_zero(q.chunk_address(panel, row, chunk), from + 2 * column as u64, exists)
+            };
+        }
+    }
+    cp_async::commit_group();
+    cp_async::wait_group::<0>();
+    tma::fence_proxy_async();
+    warp.sync();
+    if warp.elect() {
+        // SAFETY: this takes the place of the stage's `expect`, after all writes to it.
+        unsafe { q.mark_full() };
+    }
+}
+
+/// Loads every task's tiles of K, or of V, into that tensor's `ring`.
 ///
 /// # Safety
 /// Launched as planned, and `maps` is the address of the parameters. One warp calls it for each tensor, once the rings
 /// are published. If there is a task, the first consumer arrives at [`Barrier::FirstTiles`] once.
 #[inline(always)]
-pub unsafe fn load_key_tiles<T: Float16, const D: usize, const R: usize, const N: usize>(
-    pipeline: Pipeline<T, D, R, N>,
+pub unsafe fn load_key_tiles<
+    T: Float16,
+    const D: usize,
+    const V: usize,
+    const R: usize,
+    const N: usize,
+    const W: usize,
+>(
+    pipeline: Pipeline<T, D, V, R, N>,
+    ring: Ring<SharedTile<T, N, W>>,
     maps: ParamAddress,
     warp: Warp,
     tensor: Tensor,
 ) {
     let (tile, p, is_v) = (pipeline.tile, pipeline.p, tensor == Tensor::V);
-    let (ring, map) =
-        if is_v { (pipeline.values, maps.generic(V_MAP)) } else { (pipeline.keys, maps.generic(K_MAP)) };
+    let map = maps.generic(if is_v { V_MAP } else { K_MAP });
     // SAFETY: this warp alone fills its ring, and releases each task after the task's last tile. Only the warp for V
     // uses `value_fixup`, where it waits for its own copy before it starts another, so no release is needed.
     let (mut ring, mut tasks, mut untidy) =
@@ -118,28 +165,22 @@ pub unsafe fn load_key_tiles<T: Float16, const D: usize, const R: usize, const N
         }
         let first_key = last_key_tile(tile, task.keys) - keys_done;
         // SAFETY: the tile is one of the task's.
-        let source = unsafe { pipeline.locate(&task, first_key) };
+        let source = unsafe { Source::locate(p, &task, first_key) };
         let stage = ring.acquire();
 
-        // A probability of zero does not cancel NaN in V. So where a tile holds slots that no query sees, before the
-        // first query's window or past the sequence's end, those rows are cleared before the consumers hear of it.
-        let first_used =
-            p.common.window.keys(0, task.item.q_len, task.item.k_len).start.saturating_sub(first_key);
-        let used_end = task.item.k_len.saturating_sub(first_key);
-        let is_untidy = is_v & (p.has_unused_slots != 0) & ((first_used > 0) | (used_end < tile.keys));
-        // SAFETY: the stage is acquired. The copy's bytes count on one barrier, which expects them.
+        // Rows of V that are not in use are cleared before the consumers hear of the tile.
+        let used = UsedRows::new(p, &task, first_key);
+        let is_untidy = is_v & (p.has_unused_slots != 0) & !used.are_all();
+        // SAFETY: the stage is acquired. The copy's bytes count on one barrier, which expects them. The CTAs of a cluster
+        // have the same keys, so they agree on which tiles each loads for itself.
         unsafe {
             let full = if is_untidy { untidy.peek().full } else { stage.full };
-            pipeline.copy(warp, map, &task, source, *stage, full);
+            source.copy((p, map, p.multicasts(tile) & !is_untidy), warp, &task, *stage, full);
         }
         if is_untidy {
             untidy.wait();
-            // SAFETY: the copy has landed, and the consumers are still waiting. A launch with unused slots has no
-            // multicast, so no other CTA writes here. A task starts less than one box before its first visible key.
-            unsafe {
-                stage.clear_rows(warp, 0..first_used);
-                stage.clear_rows(warp, used_end.min(tile.keys)..tile.keys);
-            }
+            // SAFETY: the copy has landed, and the consumers are still waiting. It was not multicast.
+            unsafe { used.clear_others(warp, *stage) };
             tma::fence_proxy_async();
             warp.sync();
             if warp.elect() {
@@ -156,80 +197,4 @@ pub unsafe fn load_key_tiles<T: Float16, const D: usize, const R: usize, const N
         }
     }
     ring.drain();
-}
-
-/// Where a key tile is in K or V. It is copied as one or more TMA boxes.
-#[derive(Clone, Copy)]
-struct Source {
-    first_key: u32,
-    /// In lane `i`, the outermost coordinate of box `i`: the sequence, or the page. For a bad page, or for a box beyond
-    /// the task's keys, it is one past the last page, which loads zeros.
-    outer: u32,
-}
-
-impl<T: Float16, const D: usize, const R: usize, const N: usize> Pipeline<'_, T, D, R, N> {
-    /// Looks up where the key tile at `first_key` is.
-    ///
-    /// # Safety
-    /// Launched as planned, and the task has a key tile at `first_key`.
-    #[inline(always)]
-    unsafe fn locate(&self, task: &Task, first_key: u32) -> Source {
-        let (p, row) = (&self.p.common, lane_id() * self.p.box_keys.get());
-        if !p.pages.are_used() {
-            return Source { first_key, outer: task.item.batch };
-        }
-        let wanted = (row < self.tile.keys) & (first_key + row < task.keys.end);
-        // SAFETY: a task's keys are within its sequence, and the launch ahead has ended.
-        unsafe {
-            let page = sequence::page_of(&p.pages, task.item.batch, first_key + row, wanted);
-            Faults::when(wanted & (page >= p.pages.count), status::PAGE_ID).report(&p.lengths);
-            Source { first_key, outer: page.min(p.pages.count) }
-        }
-    }
-
-    /// Copies a key tile to `to`, and has the mbarrier `full` expect its bytes. With multicast, each CTA of the cluster
-    /// copies every other box, into both.
-    ///
-    /// # Safety
-    /// `map` is that of K or of V. `to` is acquired, with multicast in both CTAs, and `full` awaits one arrival.
-    #[inline(always)]
-    unsafe fn copy(
-        &self,
-        warp: Warp,
-        map: u64,
-        task: &Task,
-        Source { first_key, outer }: Source,
-        to: SharedTile<T, N, D>,
-        full: u32,
-    ) {
-        let (p, box_keys, multicasts) = (self.p, self.p.box_keys.get(), self.p.multicasts(self.tile));
-        let key_head = p.group.quotient(task.head);
-        if warp.elect() {
-            // SAFETY: TMA always delivers whole boxes, so exactly these bytes arrive.
-            unsafe { mbarrier::arrive_expect_tx(full, SharedTile::<T, N, D>::BYTES) };
-        }
-        let copy_box = #[inline(always)]
-        |row: u32, token: u32, outer: u32| {
-            let corner = [0, token, key_head, outer];
-            // SAFETY: the box lies within the tile, and TMA keeps within the map.
-            unsafe {
-                match warp.elect() {
-                    true if multicasts => to.multicast_by_tma(row, map, corner, full),
-                    true => to.load_by_tma(row, map, corner, full),
-                    false => {}
-                }
-            }
-        };
-        let mut index = if multicasts { thread::block_idx_x() % 2 } else { 0 };
-        if !p.common.pages.are_used() {
-            // Contiguous keys take one box in each CTA.
-            return copy_box(index * box_keys, task.item.k_start + first_key + index * box_keys, outer);
-        }
-        let token = p.common.pages.size.split(first_key + lane_id() * box_keys).1;
-        while index * box_keys < self.tile.keys {
-            let of_box = |value: u32| warp.uniform(warp.shuffle(value, index));
-            copy_box(index * box_keys, of_box(token), of_box(outer));
-            index += 1 + multicasts as u32;
-        }
-    }
 }

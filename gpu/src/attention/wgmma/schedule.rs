@@ -74,10 +74,12 @@ pub unsafe fn find_task(
     };
     task.item.q_len = warp.uniform(if place.is_some() { task.item.q_len } else { 0 });
 
+    // Two neighbouring query tiles go through all the keys that either of them sees.
+    let rows = tile.rows << p.multicast_is(tile, Multicast::Tiles) as u32;
+    task.keys = task.split_keys(&p.common, rows, tile.keys, |key| key - p.key_alignment.split(key).1);
     let own_of_two =
         |index: u32, multicast| if p.multicast_is(tile, multicast) { 2 * index + cta % 2 } else { index };
     (task.head, task.item.tile) =
         (own_of_two(task.head, Multicast::Heads), own_of_two(task.item.tile, Multicast::Tiles));
-    task.keys = task.split_keys(&p.common, tile.rows, tile.keys, |key| key - p.key_alignment.split(key).1);
     task
 }

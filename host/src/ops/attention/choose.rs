@@ -2,10 +2,11 @@
 
 use std::cell::RefCell;
 
-use ferrofuse_gpu::abi::attention::{MmaParams, MmaTile, UNBOUNDED, WgmmaParams, WgmmaTile, Window, kernels};
+use ferrofuse_gpu::abi::attention::{MlaTile, MmaParams, MmaTile, UNBOUNDED, WgmmaParams, WgmmaTile, Window};
 
 use super::mma_tiles::Needs;
 use super::problem::{Keys, Problem};
+use super::tma_tiles;
 use crate::ops::cost::{self, Cheapest, Load};
 use crate::ops::memo::Memo;
 use crate::ops::tuning;
@@ -19,17 +20,21 @@ pub(super) const MOST_SPLITS: u32 = 128;
 /// Longer caches are planned as if they were this long, so the workspace stops changing there.
 const LONGEST_CACHE: u32 = 1 << 17;
 
+/// Up to this many rows for a key head, packing them into a tile for wgmma would leave too much of it empty.
+const DECODE_ROWS: u32 = 16;
+
 /// An attention kernel, with its tile.
 #[derive(Clone, Copy)]
 pub(super) enum MainLoop {
     Wgmma(TypedKernel<WgmmaParams>, WgmmaTile),
+    Mla(TypedKernel<WgmmaParams>, MlaTile),
     Mma(TypedKernel<MmaParams>, MmaTile),
 }
 
 impl MainLoop {
     pub fn kernel(self) -> &'static Kernel {
         match self {
-            Self::Wgmma(kernel, _) => kernel.untyped(),
+            Self::Wgmma(kernel, _) | Self::Mla(kernel, _) => kernel.untyped(),
             Self::Mma(kernel, _) => kernel.untyped(),
         }
     }
@@ -41,6 +46,8 @@ pub(super) struct Choice {
     pub main_loop: MainLoop,
     pub rows: u32,
     pub keys: u32,
+    /// Two if the rows of a tile are divided between the CTAs of a cluster, which multicast its keys.
+    pub ctas_per_tile: u32,
     /// Query heads that share the rows of a tile.
     pub packing: u32,
     pub persistent: bool,
@@ -75,22 +82,9 @@ struct Shape {
     device: DeviceFacts,
 }
 
-/// The builds of a kernel that pad a head size least.
-fn least_padded<P, T: Copy>(
-    all: impl Iterator<Item = (TypedKernel<P>, T)> + Clone,
-    head_dim: u32,
-    size: fn(T) -> u32,
-) -> impl Iterator<Item = (TypedKernel<P>, T)> {
-    let least = all.clone().map(|(_, tile)| size(tile)).filter(|&size| size >= head_dim).min();
-    all.filter(move |&(_, tile)| Some(size(tile)) == least)
-}
-
 /// The variants that can serve a call: those of each main loop that pad its head size least.
 pub(super) fn variants(needs: Needs, arch: Arch) -> impl Iterator<Item = MainLoop> {
-    let wgmma = TypedKernel::tiled(kernels::WGMMA, arch, needs.dtype.computed_as());
-    let wgmma = least_padded(wgmma, needs.head_dim, |tile| tile.head_dim).filter(move |_| !needs.is_extended);
-    let wgmma = wgmma.map(|(kernel, tile)| MainLoop::Wgmma(kernel, tile));
-    wgmma.chain(needs.mma_tiles(arch).map(|(kernel, tile)| MainLoop::Mma(kernel, tile)))
+    needs.tma_variants(arch).chain(needs.mma_tiles(arch).map(|(kernel, tile)| MainLoop::Mma(kernel, tile)))
 }
 
 impl Problem {
@@ -139,46 +133,37 @@ impl Problem {
 
 impl Shape {
     fn cheapest(&self) -> Result<(Choice, u32)> {
-        let mut best = Cheapest::new();
+        let (mut best, group) = (Cheapest::new(), self.q_heads / self.kv_heads);
         // The tall tiles without TMA are built for the older GPUs alone.
         let arch = if self.suits_tma || self.batch.q_len <= 64 { self.device.arch } else { Arch::Sm80 };
         for main_loop in variants(self.needs, arch).filter(|it| tuning::allows_kernel(it.kernel())) {
-            let choice = match main_loop {
-                MainLoop::Wgmma(kernel, tile) if self.suits_tma => self.wgmma(kernel, tile),
-                MainLoop::Wgmma(..) => continue,
-                MainLoop::Mma(kernel, tile) => self.mma(kernel, tile),
+            let mut offer = |choice: Choice| {
+                if choice.load.resident > 0 {
+                    self.price(choice, &mut best);
+                }
             };
-            if choice.load.resident > 0 {
-                self.price(choice, &mut best);
+            match main_loop {
+                MainLoop::Mma(kernel, tile) => offer(self.mma(kernel, tile)),
+                _ if !self.suits_tma => {}
+                MainLoop::Wgmma(kernel, tile) => {
+                    let has_rows = self.batch.q_len * group > DECODE_ROWS;
+                    let packs = group > 1 && tuning::number("pack").map_or(has_rows, |pack| pack == 1);
+                    if !packs || tuning::allows("pack", 0) {
+                        offer(tma_tiles::wgmma(kernel, tile, 1));
+                    }
+                    if packs {
+                        offer(tma_tiles::wgmma(kernel, tile, group));
+                    }
+                }
+                MainLoop::Mla(kernel, tile) => {
+                    offer(tma_tiles::mla(kernel, tile, group, 1));
+                    if cost::clusters_fill(&self.device, 2) && tuning::allows("pair", 1) {
+                        offer(tma_tiles::mla(kernel, tile, group, 2));
+                    }
+                }
             }
         }
         best.take()
-    }
-
-    fn wgmma(&self, kernel: TypedKernel<WgmmaParams>, tile: WgmmaTile) -> Choice {
-        let scores = (tile.rows * tile.keys) as f32;
-        // Cycles on the tensor cores, and for the exponentials at 16 a cycle. Most of the softmax is hidden under the
-        // MMAs, and more of it with a third warpgroup.
-        let (tensor, softmax) = (scores * tile.head_dim as f32 / 1024.0, scores / 16.0);
-        let exposed = if tile.consumers() > 2 { 0.45 } else { 0.9 } * (softmax / tensor).powi(2);
-        let busy = tensor + exposed * softmax + 80.0;
-        let (resident, overhead) = (tile.bounds().blocks, (tile.rows * tile.head_dim) as f32 / 10.0);
-        // CTAs that share an SM have no ping-pong. With one, the consumers end one after another.
-        let load = if resident > 1 {
-            Load::per_step(resident, 1.04 * busy, 1.5 * busy, tile.stages(), overhead)
-        } else {
-            Load { once: 0.4 * busy, ..Load::per_step(1, busy, busy, tile.stages(), overhead) }
-        };
-        Choice {
-            main_loop: MainLoop::Wgmma(kernel, tile),
-            rows: tile.rows,
-            keys: tile.keys,
-            packing: 1,
-            persistent: true,
-            may_multicast: tile.may_multicast(),
-            splits_in_cluster: false,
-            load,
-        }
     }
 
     fn mma(&self, kernel: TypedKernel<MmaParams>, tile: MmaTile) -> Choice {
@@ -187,6 +172,7 @@ impl Shape {
             main_loop: MainLoop::Mma(kernel, tile),
             rows: tile.rows,
             keys: tile.keys,
+            ctas_per_tile: 1,
             packing: self.q_heads / self.kv_heads,
             persistent: false,
             may_multicast: false,
@@ -199,7 +185,8 @@ impl Shape {
         let (device, batch, forced) = (&self.device, self.batch, self.splits);
         let (window, sequences) = (self.window, batch.sequences as f32);
         let tiles = (u64::from(batch.q_len) * u64::from(choice.packing)).div_ceil(choice.rows.into()) as f32;
-        let all_tiles = tiles * sequences * (self.q_heads / choice.packing) as f32;
+        let all_tiles =
+            tiles * sequences * (self.q_heads / choice.packing) as f32 * choice.ctas_per_tile as f32;
         // The key tiles that the first, the middle and the last query tile see.
         let tokens = choice.rows.div_ceil(choice.packing).min(batch.q_len);
         let seen = |first: u32| {
@@ -248,7 +235,9 @@ impl Shape {
                 0.0
             };
             best.offer(
-                cycles + combine + if choice.persistent { cost::TMA_START } else { 0.0 },
+                cycles
+                    + combine
+                    + if matches!(choice.main_loop, MainLoop::Mma(..)) { 0.0 } else { cost::TMA_START },
                 (choice, splits),
             );
         }

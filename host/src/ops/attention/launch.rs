@@ -83,7 +83,7 @@ impl operation::Problem for Problem {
             let Some(pass) = pass else { continue };
             let common = self.common(plan, index, pass, at);
             let launch = match pass.choice.main_loop {
-                MainLoop::Wgmma(kernel, _) => {
+                MainLoop::Wgmma(kernel, _) | MainLoop::Mla(kernel, _) => {
                     Ready::Wgmma(kernel, self.wgmma_params(pass, common, launcher)?)
                 }
                 MainLoop::Mma(kernel, _) => Ready::Mma(kernel, common),

@@ -132,15 +132,16 @@ impl Problem {
     }
 
     fn splitting(&self, device: &DeviceFacts, length: Length, choice: &Choice) -> Splitting {
-        let (heads, is_long) = (self.q_heads / choice.packing, length == Length::Long);
+        // The CTAs that an item keeps busy.
+        let (ctas, is_long) = (self.q_heads / choice.packing * choice.ctas_per_tile, length == Length::Long);
         match self.forced_splits() {
             Some(splits) => Splitting::fixed(splits),
             None if self.batch_invariant && is_long => Splitting::fixed(1),
             None if self.batch_invariant => INVARIANT,
             None => Splitting {
-                slots: (device.sm_count * choice.load.resident / heads).max(1),
+                slots: (device.sm_count * choice.load.resident / ctas).max(1),
                 waves: if is_long { 1 } else { 2 },
-                enough_tiles: (device.sm_count * if is_long { 7 } else { 6 } / 8).div_ceil(heads),
+                enough_tiles: (device.sm_count * if is_long { 7 } else { 6 } / 8).div_ceil(ctas),
                 ample_keys: 2048,
                 least_keys: if is_long { 1024 } else { 256 },
                 least_splits: 1,

@@ -11,6 +11,7 @@ mod params;
 mod plan;
 mod prefetch;
 mod problem;
+mod tma_tiles;
 mod work_list;
 
 pub(crate) use check::MAX_LATENT_HEAD_DIM;

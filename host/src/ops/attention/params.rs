@@ -150,10 +150,11 @@ impl Problem {
             k: map(self.k, [self.head_dim, tokens, self.kv_heads, outer], box_keys)?,
             v: map(self.v, [self.v_head_dim, tokens, self.kv_heads, outer], box_keys)?,
             common,
-            group: Divisor::new(self.group()),
+            q_rows: self.q.to_abi(2),
+            group: Divisor::new(self.group() / pass.choice.packing),
             box_keys: Divisor::new(box_keys),
             key_alignment: Divisor::new(if common.pages.are_used() { box_keys } else { 1 }),
-            padding: 0,
+            q_columns: self.head_dim,
             multicast: pass.multicast.into(),
             has_unused_slots: self.has_unused_slots().into(),
         })

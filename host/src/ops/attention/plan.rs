@@ -23,6 +23,8 @@ const SHORT_SPLIT_KEYS: u32 = 512;
 /// The same bound for a static schedule of a single launch. A work list would add up to two launches, and could
 /// only win them back on a very uneven batch.
 const SHORT_SPLIT_KEYS_IN_ONE_LAUNCH: u32 = 2048;
+/// The keys of a task that is long enough to win back the start of a cluster.
+const LONG_TASK_KEYS: u32 = 2048;
 
 /// One launch of an attention kernel.
 #[derive(Clone, Copy)]
@@ -81,8 +83,8 @@ pub(super) fn kernels_for(
         TypedKernel::plain(kernels::COMBINE, arch).untyped(),
         TypedKernel::plain(kernels::MERGE, arch).untyped(),
     ];
-    // V's head size decides only whether the kernels for MLA serve.
-    for (v_head_dim, v_in_k) in [(head_dim, false), (head_dim.min(512), true)] {
+    // V's head size decides only whether the kernels for MLA and for a narrow V serve.
+    for (v_head_dim, v_in_k) in [(head_dim, false), (8, false), (head_dim.min(512), true)] {
         let needs = Needs { dtype, head_dim, v_head_dim, v_in_k, is_extended, is_fp8: is_extended };
         for kernel in [arch, Arch::Sm80]
             .into_iter()
@@ -125,6 +127,7 @@ impl Problem {
         splits: u32,
         [units, tiles]: [u128; 2],
     ) -> Result<Pass> {
+        let multicast = if choice.ctas_per_tile > 1 { Multicast::Tiles } else { multicast };
         let cluster = if multicast == Multicast::Off { 1 } else { 2 };
         let tasks = cost::index(units * tiles, "tiles")?;
         let (units, tiles) = (units as u32, tiles as u32);
@@ -142,7 +145,8 @@ impl Problem {
         };
         let [packing, heads, splits] = [choice.packing, heads, splits].map(Divisor::new);
         let schedule = Schedule { items: 0, tickets: 0, order, packing, heads, splits, padding: 0 };
-        let ctas = if choice.persistent { at_once * cluster * choice.load.resident } else { at_once };
+        let ctas_each = cluster * if choice.persistent { choice.load.resident } else { 1 };
+        let ctas = cost::index(u128::from(at_once) * u128::from(ctas_each), "tiles")?;
         Ok(Pass { choice, schedule, list_capacity: 0, multicast, ctas, cluster })
     }
 
@@ -154,13 +158,18 @@ impl Problem {
             return Ok(Pass { ctas: whole.ctas * splits, cluster: splits, ..whole });
         }
         let units = heads * u128::from(splits);
-        // Multicast halves the reads of K and V from L2, which pays once the GPU is full.
-        let is_full = units * u128::from(tiles) > device.sm_count.into() && cost::clusters_fill(device, 2);
-        let pays = choice.may_multicast && is_full && !self.has_unused_slots() && tuning::allows("pair", 1);
+        // Multicast halves the reads of K and V from L2, which pays once the GPU is full or the tasks are long.
+        let tokens = choice.rows.div_ceil(choice.packing);
+        let keys = self.window().span(tokens, self.max_kv_len);
+        let is_busy = units * u128::from(tiles) > device.sm_count.into() || keys / splits >= LONG_TASK_KEYS;
+        let pays =
+            choice.may_multicast && is_busy && cost::clusters_fill(device, 2) && tuning::allows("pair", 1);
+        // Under a mask, each of two query tiles also goes through the keys that only the other sees.
         let is_unmasked = self.window_left.is_none() && self.window_right.is_none();
-        if pays && self.group().is_multiple_of(2) {
+        let see_the_same = is_unmasked || keys / tokens >= tuning::number("same").unwrap_or(64);
+        if pays && (self.group() / choice.packing).is_multiple_of(2) {
             self.pass(device, choice, Multicast::Heads, splits, [units / 2, tiles.into()])
-        } else if pays && is_unmasked && tiles.is_multiple_of(2) {
+        } else if pays && see_the_same && tiles.is_multiple_of(2) {
             self.pass(device, choice, Multicast::Tiles, splits, [units, (tiles / 2).into()])
         } else {
             self.pass(device, choice, Multicast::Off, splits, [units, tiles.into()])
@@ -178,8 +187,9 @@ impl Problem {
         let has_short_splits = self.window().span(self.max_q_len, self.max_kv_len) / splits
             <= if is_one_launch { SHORT_SPLIT_KEYS_IN_ONE_LAUNCH } else { SHORT_SPLIT_KEYS };
         // With many tasks for each persistent CTA, uneven lengths average out.
-        let tasks =
-            u64::from(self.batch) * u64::from(self.q_heads) * u64::from(self.max_q_len.div_ceil(choice.rows));
+        let tasks = u64::from(self.batch)
+            * u64::from(self.q_heads / choice.packing)
+            * u64::from((self.max_q_len * choice.packing).div_ceil(choice.rows));
         let averages_out = choice.persistent && tasks >= 8 * u64::from(device.sm_count);
         let may_be_uneven = self.has_key_lengths() && self.batch > 1;
         if may_be_uneven && !has_short_splits && !averages_out && self.forced_splits().is_none() {

@@ -37,6 +37,7 @@ impl Problem {
         if pass.choice.main_loop.kernel().arch() != Arch::Sm90a
             || !reads_all
             || self.is_extended()
+            || self.v_in_k
             || !tuning::allows("prefetch", 1)
         {
             return None;

@@ -5,6 +5,7 @@ mod extremes;
 mod faults;
 mod fp8;
 mod heads;
+mod hopper;
 mod masks;
 mod merge;
 mod options;
@@ -19,6 +20,7 @@ pub fn register(suite: &mut Suite) {
     options::register(suite);
     fp8::register(suite);
     heads::register(suite);
+    hopper::register(suite);
     masks::register(suite);
     faults::register(suite);
     extremes::register(suite);
