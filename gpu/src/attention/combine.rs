@@ -29,14 +29,19 @@ pub unsafe fn run(p: &CombineParams) {
     let (lane, chunks_per_cta) = (thread::thread_idx_x() & (lanes - 1), HELPER_THREADS >> p.lane_bits);
     let (split, first_partial) = (Split::new(0, p.splits), batch * p.splits * p.q_len);
     let uniform = Item { batch, q_len: p.q_len, split, first_partial, ..Item::END };
-    thread::griddep_wait();
-    thread::griddep_launch_dependents();
-    // SAFETY: `attention_prepare` wrote an item for each sequence.
+    // SAFETY: `attention_prepare` wrote an item for each sequence. It ended before the launch ahead passed its own wait.
     let item = if p.sequences == 0 { uniform } else { unsafe { sequence::load_item(p.sequences, batch) } };
     let splits = item.split.count();
     let chunks = if splits > 1 { item.q_len * p.output.heads * p.chunks.get() } else { 0 };
 
+    // Few sequences of a work list are split, and the other CTAs leave while the launch ahead still runs. The first one stays,
+    // so that this launch neither ends nor lets the next one start too early.
     let mut first_chunk = cta * chunks_per_cta;
+    if first_chunk >= chunks && thread::block_idx_x() > 0 {
+        return;
+    }
+    thread::griddep_wait();
+    thread::griddep_launch_dependents();
     while first_chunk < chunks {
         // Threads past the last chunk or split load that one again, so that no load stands under a branch.
         let number = first_chunk + (thread::thread_idx_x() >> p.lane_bits);

@@ -25,6 +25,8 @@ coded! {
     /// When a kernel may read its lengths, work list and page table, relative to its wait for the launch ahead.
     pub enum ReadIndices {
         AfterWait,
+        /// The launch ahead may still be running, and writes only the work list among them.
+        PagesBeforeWait,
         /// The launch ahead may still be running, but does not write them.
         BeforeWait,
     }
@@ -138,6 +140,20 @@ params! {
         pub padding: u32,
     }
 
+    /// What the first CTAs prefetch of a paged cache, where a page has no gaps. They guess that every sequence is as long
+    /// as its bound, and so where each of its splits starts. A split has a CTA for each key head, and those divide the bytes
+    /// of its first pages evenly.
+    pub struct PagePrefetch {
+        /// Zero if there is no prefetch.
+        pub ctas: u32,
+        pub splits: Divisor,
+        pub split_keys: u32,
+        /// At most 32.
+        pub pages: u32,
+        /// A CTA's share of a page of K, and of V.
+        pub bytes: [u32; 2],
+    }
+
     /// What both attention kernels need.
     pub struct Common {
         pub prefetch: Prefetch,
@@ -176,6 +192,7 @@ params! {
         pub v: Heads,
         pub common: Common,
         pub extensions: Extensions,
+        pub page_prefetch: PagePrefetch,
         /// CTAs in a cluster. Each takes a split of one task's keys, which are then not split in any other way.
         pub cluster: Divisor,
         pub read_indices: Code<ReadIndices>,

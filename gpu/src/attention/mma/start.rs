@@ -48,7 +48,14 @@ pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, Key
     }
 
     let is_early = thread::HOPPER && p.read_indices.is(ReadIndices::BeforeWait);
-    if !is_early {
+    if !thread::HOPPER || p.read_indices.is(ReadIndices::AfterWait) {
+        wait_for_launch_ahead();
+    }
+    if warp.index() == shape.warps() - 1 {
+        // SAFETY: either the launch ahead has ended, or the host knows that it writes no length or page table.
+        unsafe { prefetch::first_pages(p, warp) };
+    }
+    if thread::HOPPER && p.read_indices.is(ReadIndices::PagesBeforeWait) {
         wait_for_launch_ahead();
     }
     // SAFETY: either the launch ahead has ended, or the host knows that it writes no length, work list or page table.

@@ -165,15 +165,23 @@ impl Problem {
         let (q, [k, v]) =
             (self.q.to_abi(2), [self.k, self.v].map(|heads| heads.to_abi(if self.is_fp8() { 1 } else { 2 })));
         let extensions = self.extensions.unwrap_or(Zeroable::zeroed());
-        let is_early =
-            extensions.span_count == 0 && launcher.may_read_early(&self.index_memory(pass, &common));
-        let read_indices = if is_early { ReadIndices::BeforeWait } else { ReadIndices::AfterWait };
+        let [indices @ .., list] = self.index_memory(pass, &common);
+        let read_indices = if extensions.span_count > 0 || !launcher.may_read_early(&indices) {
+            ReadIndices::AfterWait
+        } else if launcher.may_read_early(&[list]) {
+            ReadIndices::BeforeWait
+        } else {
+            ReadIndices::PagesBeforeWait
+        };
+        // A kernel that can find its own keys early prefetches those.
+        let page_prefetch = pass.page_prefetch.filter(|_| read_indices != ReadIndices::BeforeWait);
         abi::MmaParams {
             q,
             k,
             v,
             common,
             extensions,
+            page_prefetch: page_prefetch.unwrap_or(Zeroable::zeroed()),
             cluster: Divisor::new(pass.cluster),
             read_indices: read_indices.into(),
             head_dim: self.head_dim,

@@ -4,7 +4,7 @@
 //! lengths on the device may differ too much for that, a first kernel writes a *work list*: see `lists.rs`.
 
 use ferrofuse_gpu::abi::Divisor;
-use ferrofuse_gpu::abi::attention::{Multicast, Order, Prefetch, Schedule, kernels};
+use ferrofuse_gpu::abi::attention::{Multicast, Order, PagePrefetch, Prefetch, Schedule, kernels};
 
 use super::choose::{self, Batch, Choice, MainLoop};
 use super::lists::{ListAddresses, Lists, TICKET_BYTES};
@@ -35,6 +35,7 @@ pub(super) struct Pass {
     /// The room for items in that list.
     pub list_capacity: u32,
     pub multicast: Multicast,
+    pub page_prefetch: Option<PagePrefetch>,
     /// CTAs in all, and in a cluster.
     pub ctas: u32,
     pub cluster: u32,
@@ -147,7 +148,7 @@ impl Problem {
         let schedule = Schedule { items: 0, tickets: 0, order, packing, heads, splits, padding: 0 };
         let ctas_each = cluster * if choice.persistent { choice.load.resident } else { 1 };
         let ctas = cost::index(u128::from(at_once) * u128::from(ctas_each), "tiles")?;
-        Ok(Pass { choice, schedule, list_capacity: 0, multicast, ctas, cluster })
+        Ok(Pass { choice, schedule, list_capacity: 0, page_prefetch: None, multicast, ctas, cluster })
     }
 
     fn static_pass(&self, device: &DeviceFacts, choice: Choice, splits: u32) -> Result<Pass> {
@@ -211,7 +212,11 @@ impl Problem {
 
 pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
     cost::index(u128::from(p.max_q_len) * u128::from(p.group()), "queries for one key head")?;
-    let main = p.static_schedule(device)?.map_or_else(|| p.listed_passes(device), Ok)?;
+    let mut main = p.static_schedule(device)?.map_or_else(|| p.listed_passes(device), Ok)?;
+    let static_splits = main.lists.is_none().then_some(main.splits);
+    if let Some(first) = main.passes.iter_mut().flatten().next() {
+        first.page_prefetch = p.page_prefetch(device, first, static_splits);
+    }
     if let Some(given) = &p.work_list {
         given.check_layout(main.lists.as_ref())?;
     }
