@@ -110,7 +110,7 @@ kernels! {
     tiled FP8_MMA(DequantizingParams, DequantizingTile) => crate::gemm::mainloop::dequantizing::mma::run::<
         T, crate::gemm::format::Fp8, { fragments(TILE.tokens) }, { fragments(64 * TILE.panels) },
     >, {
-        dual_gemm_fp8_mma_16 for Sm80 = DequantizingTile { bits: 8, weight_stages: 2, ..MMA_16 };
+        dual_gemm_fp8_mma_16 for Sm80 = DequantizingTile { tokens: 16, bits: 8, ..MMA_64 };
         dual_gemm_fp8_mma_64 for Sm80 = DequantizingTile { bits: 8, max_warps: 4, ..MMA_64 };
     }
 

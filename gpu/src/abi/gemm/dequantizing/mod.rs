@@ -96,6 +96,10 @@ impl DequantizingTile {
             self.token_stages >= 3 && self.weight_stages >= 2,
             "loads run ahead of the stages being read"
         );
+        assert!(
+            self.producer_warps > 0 || (self.weight_stages - 1) * (4 / self.panels) >= 2,
+            "weights that join the tokens' commit groups are loaded two groups before they are read"
+        );
         assert!(16 * self.tokens + 96 <= self.weight_ring_bytes(), "C leaves through the ring of weights");
         assert!(
             self.producer_warps == 0 || inbox_bytes(self.pieces(), 4096) <= self.token_ring_bytes(),
