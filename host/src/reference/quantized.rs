@@ -2,6 +2,9 @@
 //!
 //! Every `shape` is `[matrices, rows, K]`, in values, and every slice is dense and row-major.
 
+use std::array::from_fn;
+use std::ops::Range;
+
 use super::values::Precision;
 use super::{Invalid, Values, e4m3, nvfp4, require, require_len};
 use crate::DType;
@@ -73,10 +76,16 @@ impl<'a> Fp8<'a> {
         })
     }
 
-    pub(super) fn get(&self, index: usize) -> f32 {
-        let (place, blocks) = (coordinates(index, self.shape), self.blocks());
-        let scale = (0..3).fold(0, |scale, dim| scale * blocks[dim] + place[dim] / self.block[dim]);
-        e4m3::value(self.codes[index]) * self.scales[scale]
+    /// Some columns of one row, which is counted through all the matrices.
+    fn decode(&self, row: usize, columns: Range<usize>) -> Vec<f32> {
+        let ([_, rows, k], [_, row_blocks, k_blocks]) = (self.shape, self.blocks());
+        let first_scale = (row / rows / self.block[0] * row_blocks + row % rows / self.block[1]) * k_blocks;
+        let mut values = Vec::with_capacity(columns.len());
+        for (block, columns) in by_groups(columns, self.block[2]) {
+            let scale = self.scales[first_scale + block];
+            values.extend(self.codes[row * k..][columns].iter().map(|&code| e4m3::value(code) * scale));
+        }
+        values
     }
 }
 
@@ -102,15 +111,20 @@ impl<'a> Mxfp4<'a> {
         Ok(Self { blocks, scales, shape, rounded_to: precision(dtype)? })
     }
 
-    pub(super) fn get(&self, index: usize) -> f32 {
-        let code = nvfp4::e2m1(self.blocks[index / 2] >> (index % 2 * 4) & 15);
-        match self.scales[index / MXFP4_BLOCK] {
-            u8::MAX => f32::NAN,
-            byte => narrow(
-                f64::from(code) * f64::from_bits((u64::from(byte) + 1023 - 127) << 52),
-                self.rounded_to,
-            ),
+    /// As [`Fp8::decode`].
+    fn decode(&self, row: usize, columns: Range<usize>) -> Vec<f32> {
+        let (k, mut values) = (self.shape[2], Vec::with_capacity(columns.len()));
+        for (block, columns) in by_groups(columns, MXFP4_BLOCK) {
+            let scale = match self.scales[row * k / MXFP4_BLOCK + block] {
+                u8::MAX => f64::NAN,
+                byte => f64::from_bits((u64::from(byte) + 1023 - 127) << 52),
+            };
+            let by_code: [f32; 16] =
+                from_fn(|code| narrow(f64::from(nvfp4::e2m1(code as u8)) * scale, self.rounded_to));
+            let code = |column: usize| self.blocks[(row * k + column) / 2] >> (column % 2 * 4) & 15;
+            values.extend(columns.map(|column| by_code[usize::from(code(column))]));
         }
+        values
     }
 }
 
@@ -190,29 +204,38 @@ impl<'a> Int4<'a> {
         })
     }
 
-    pub(super) fn get(&self, index: usize) -> f32 {
-        let ([_, n, k], [matrix, row, column]) = (self.shape, coordinates(index, self.shape));
-        let (groups, group, row_words) = (self.groups, column / (k / self.groups), n.div_ceil(8));
+    /// As [`Fp8::decode`].
+    fn decode(&self, row: usize, columns: Range<usize>) -> Vec<f32> {
+        let ([_, n, k], groups) = (self.shape, self.groups);
+        let (matrix, row, row_words) = (row / n, row % n, n.div_ceil(8));
         let nibble = |word: i32, place: usize| word >> (4 * place) & 15;
-        let awq_place = || AWQ_COLUMNS.iter().take_while(|&&held| held != row % 8).count();
-        let q = match self.packing {
-            Packing::CompressedTensors => nibble(self.words[index / 8], column % 8),
-            Packing::Awq => nibble(self.words[(matrix * k + column) * row_words + row / 8], awq_place()),
+        let awq_place = AWQ_COLUMNS.iter().take_while(|&&held| held != row % 8).count();
+        let q = |column: usize| match self.packing {
+            Packing::CompressedTensors => {
+                nibble(self.words[((matrix * n + row) * k + column) / 8], column % 8)
+            }
+            Packing::Awq => nibble(self.words[(matrix * k + column) * row_words + row / 8], awq_place),
             Packing::Gptq => nibble(self.words[(matrix * k + column) / 8 * n + row], column % 8),
         };
-        let transposed = (matrix * groups + group) * row_words + row / 8;
-        let z = self.zero_points.map_or(8, |words| match self.packing {
-            Packing::CompressedTensors => {
-                nibble(words[(matrix * row_words + row / 8) * groups + group], row % 8)
-            }
-            Packing::Awq => nibble(words[transposed], awq_place()),
-            Packing::Gptq => (nibble(words[transposed], row % 8) + 1) & 15,
-        });
-        let s = match self.packing {
-            Packing::CompressedTensors => self.scales[(matrix * n + row) * groups + group],
-            Packing::Awq | Packing::Gptq => self.scales[(matrix * groups + group) * n + row],
-        };
-        narrow(f64::from(q - z) * f64::from(narrow(s.into(), self.rounded_to)), self.rounded_to)
+        let mut values = Vec::with_capacity(columns.len());
+        for (group, columns) in by_groups(columns, k / groups.max(1)) {
+            let transposed = (matrix * groups + group) * row_words + row / 8;
+            let z = self.zero_points.map_or(8, |words| match self.packing {
+                Packing::CompressedTensors => {
+                    nibble(words[(matrix * row_words + row / 8) * groups + group], row % 8)
+                }
+                Packing::Awq => nibble(words[transposed], awq_place),
+                Packing::Gptq => (nibble(words[transposed], row % 8) + 1) & 15,
+            });
+            let s = match self.packing {
+                Packing::CompressedTensors => self.scales[(matrix * n + row) * groups + group],
+                Packing::Awq | Packing::Gptq => self.scales[(matrix * groups + group) * n + row],
+            };
+            let s = f64::from(narrow(s.into(), self.rounded_to));
+            let by_code: [f32; 16] = from_fn(|q| narrow(f64::from(q as i32 - z) * s, self.rounded_to));
+            values.extend(columns.map(|column| by_code[q(column) as usize]));
+        }
+        values
     }
 }
 
@@ -227,7 +250,14 @@ macro_rules! as_values {
         impl $format<'_> {
             /// Every element, in row-major order.
             pub fn to_vec(&self) -> Vec<f32> {
-                (0..self.len()).map(|index| self.get(index)).collect()
+                self.elements(0..self.len())
+            }
+
+            /// A range of the elements, in row-major order.
+            pub(super) fn elements(&self, range: Range<usize>) -> Vec<f32> {
+                let k = self.shape[2];
+                let rows = by_groups(range, k).map(|(row, it)| self.decode(row, it.start - row * k..it.end - row * k));
+                Vec::from_iter(rows).concat()
             }
 
             pub(super) fn len(&self) -> usize {
@@ -238,9 +268,10 @@ macro_rules! as_values {
 }
 as_values!(Fp8, Mxfp4, Int4);
 
-/// The matrix, row and column of an element.
-fn coordinates(index: usize, [_, rows, k]: [usize; 3]) -> [usize; 3] {
-    [index / k / rows, index / k % rows, index % k]
+/// Cuts `range` at the multiples of `size`, and gives each piece with the number of its group.
+fn by_groups(range: Range<usize>, size: usize) -> impl Iterator<Item = (usize, Range<usize>)> {
+    let groups = if range.is_empty() { 0..0 } else { range.start / size..range.end.div_ceil(size) };
+    groups.map(move |group| (group, range.start.max(group * size)..range.end.min((group + 1) * size)))
 }
 
 fn precision(dtype: DType) -> Result<Precision, Invalid> {

@@ -80,9 +80,7 @@ impl Values<'_> {
             Self::Bf16(slice) => slice[index].into(),
             Self::F32(slice) => slice[index],
             Self::Nvfp4 { codes, scales } => nvfp4::element(codes, scales, index),
-            Self::Fp8(tensor) => tensor.get(index),
-            Self::Mxfp4(tensor) => tensor.get(index),
-            Self::Int4(tensor) => tensor.get(index),
+            Self::Fp8(_) | Self::Mxfp4(_) | Self::Int4(_) => self.row(index, 1)[0],
         }
     }
 
@@ -92,7 +90,10 @@ impl Values<'_> {
         match self {
             Self::F16(slice) => slice[range].to_f32_vec(),
             Self::Bf16(slice) => slice[range].to_f32_vec(),
-            _ => range.map(|index| self.get(index)).collect(),
+            Self::Fp8(tensor) => tensor.elements(range),
+            Self::Mxfp4(tensor) => tensor.elements(range),
+            Self::Int4(tensor) => tensor.elements(range),
+            Self::F32(_) | Self::Nvfp4 { .. } => range.map(|index| self.get(index)).collect(),
         }
     }
 

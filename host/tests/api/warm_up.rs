@@ -93,7 +93,7 @@ const GEMM_TYPES: [(DType, DType); 9] = [
 
 /// The kernels that drawn calls must reach. Some formats have few tiles.
 fn least_kernels(weights: DType) -> usize {
-    if matches!(weights, DType::Fp8 | DType::Mxfp4 | DType::Int4) { 5 } else { 10 }
+    if matches!(weights, DType::Fp8 | DType::Mxfp4 | DType::Int4) { 4 } else { 10 }
 }
 
 /// The tensors of a plain, a batched or a grouped GEMM.

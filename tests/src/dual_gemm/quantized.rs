@@ -19,7 +19,7 @@ pub struct Quantized {
     packing: Int4Packing,
     /// INT4's groups in a row.
     groups: usize,
-    /// The type that MXFP4 and INT4 weights are rounded to.
+    /// A's type, to which MXFP4 and INT4 weights are rounded.
     a_type: DType,
 }
 
@@ -97,12 +97,16 @@ impl Quantized {
         match self.dtype {
             DType::Fp8 => {
                 let factors = factors(100.0);
-                let not_nan = |code: &u8| if code & 0x7F == 0x7F { code ^ 0x10 } else { *code };
-                Matrix {
-                    factors,
-                    codes: random.bytes(len(&values)).iter().map(not_nan).collect(),
-                    ..Matrix::default()
-                }
+                let codes = if self.a_type == DType::Fp8 {
+                    // The accuracy rule for FP8 tensor cores is meant for values as a quantiser makes them.
+                    let bell =
+                        Vec::from_iter(random.normals(256).iter().map(|x| reference::e4m3::code(100.0 * x)));
+                    random.bytes(len(&values)).iter().map(|&byte| bell[usize::from(byte)]).collect()
+                } else {
+                    let not_nan = |code: &u8| if code & 0x7F == 0x7F { code ^ 0x10 } else { *code };
+                    random.bytes(len(&values)).iter().map(not_nan).collect()
+                };
+                Matrix { factors, codes, ..Matrix::default() }
             }
             DType::Mxfp4 => {
                 let largest = (128.0 + (spread / 3.0).log2()).clamp(4.0, 250.0) as u8;

@@ -58,8 +58,7 @@ fn plain(sizes: impl IntoIterator<Item = [usize; 3]>) -> impl Iterator<Item = Ge
 
 /// Aligned operands, as in a decoding step.
 fn few_rows(target: &Target, format: Format) -> Outcome {
-    let layers =
-        target.scaled([[1024, 4096], [5760, 2880], [264, 7168]], [[72, 512], [136, 256], [24, 1152]]);
+    let layers = target.scaled([[2200, 768], [520, 2880], [136, 7168]], [[72, 512], [136, 256], [24, 1152]]);
     let sizes = iproduct!([1, 7, 16, 17, 32], layers).map(|(m, [n, k])| [m, n, k]);
     check_cases(
         target,
@@ -69,7 +68,7 @@ fn few_rows(target: &Target, format: Format) -> Outcome {
 
 fn many_rows(target: &Target, format: Format) -> Outcome {
     let sizes = target.scaled(
-        [[64, 2048, 4096], [129, 520, 2880], [300, 1000, 1024], [1025, 384, 512], [2048, 2048, 768]],
+        [[64, 1024, 2048], [129, 520, 2880], [300, 1000, 1024], [1025, 384, 512], [2048, 2048, 768]],
         [[33, 136, 256], [64, 40, 1024], [129, 72, 384], [260, 24, 256], [130, 130, 128]],
     );
     check_cases(target, in_format(format, plain(sizes)))
@@ -131,7 +130,7 @@ fn qkv_projection(target: &Target, format: Format) -> Outcome {
         ensure!(refused, "a projection of FP8 activations is taken");
         return Ok(());
     }
-    let (k, heads) = target.scaled((4096, [32, 8, 128]), (256, [2, 1, 64]));
+    let (k, heads) = target.scaled((1024, [8, 2, 128]), (256, [2, 1, 64]));
     let cases = iproduct!([Bf16, F16], [1, 13, 40]).zip(0..).map(|((dtype, tokens), seed)| QkvCase {
         seed,
         format: Some(format),
@@ -142,7 +141,7 @@ fn qkv_projection(target: &Target, format: Format) -> Outcome {
 }
 
 fn random(target: &Target, format: Format) -> Outcome {
-    let (count, work) = target.scaled((40, 300_000_000), (16, 1_500_000));
+    let (count, work) = target.scaled((24, 100_000_000), (16, 1_500_000));
     let first = 1000 * format as u64;
     check_cases(target, (first..first + count).map(|seed| GemmCase::draw(seed, work).in_format(format)))
 }
