@@ -30,7 +30,7 @@ impl MergeCase {
     /// A merge into a third tensor, of any shape and layout.
     pub fn draw(seed: u64) -> Self {
         let mut random = Random::new(seed);
-        let shape = [random.range(1..=3), random.size(20), random.range(1..=5), 8 * random.range(1..=32)];
+        let shape = [random.range(1..=3), random.size(20), random.range(1..=5), 8 * random.range(1..=64)];
         Self {
             seed,
             ragged: shape[0] == 1,

@@ -54,7 +54,7 @@ fn dual_gemm() {
 #[test]
 fn attention() {
     let draw = |draw: &mut Draw| {
-        let (batch, kv_heads, head_dim) = (draw.size(), draw.size(), 8 + 8 * draw.below(32));
+        let (batch, kv_heads, head_dim) = (draw.size(), draw.size(), 8 + 8 * draw.below(64));
         let (ragged, keys) = (draw.flag(), draw.below(4));
         let q = &[batch, draw.size(), kv_heads * draw.size(), head_dim][usize::from(ragged)..];
         let outer = if keys == 3 { draw.size() } else { batch };
@@ -71,6 +71,12 @@ fn attention() {
             1 => call.kv_lens(input(&[batch])?),
             2 => call.kv_offsets(input(&[batch + 1])?),
             _ => call.kv_lens(input(&[batch])?).page_table(input(&[batch, draw.size()])?),
+        };
+        call = match draw.below(8) {
+            0 => call.chunk(draw.size()),
+            1 => call.two_way_spans(input(&[batch, draw.size(), 2])?),
+            2 => call.tree_mask(input(&[batch, 64, 64])?),
+            _ => call,
         };
         Ok(if draw.below(3) == 0 { call.splits(draw.size()) } else { call })
     };

@@ -219,8 +219,36 @@ fn attention_and_merge<T: Float16>(head_dim: usize) {
 }
 
 #[test]
+fn extended_attention() {
+    for (head_dim, has_alibi) in [(64, true), (256, true), (320, true), (576, true), (576, false)] {
+        let warm_up = if has_alibi { Attention::warm_up_extended } else { Attention::warm_up };
+        loads_all(
+            2,
+            |device| warm_up(device, bf16::DTYPE, head_dim),
+            |draw| {
+                let (batch, heads, dv) = (draw.up_to(7), 1 << draw.below(8), head_dim.min(512));
+                let (q, k) = ([batch, draw.up_to(10), heads, head_dim], [batch, draw.up_to(14), 1, head_dim]);
+                let (q, out) = (input::<bf16>(&q)?, output(&[q[0], q[1], heads, dv])?);
+                let call = if has_alibi && draw.flag() {
+                    Attention::with_fp8_cache(
+                        q,
+                        input(&k)?,
+                        input(&k)?.slice(3, ..dv)?,
+                        ferrofuse::KvScales::new(1.0, 1.0),
+                        out,
+                    )
+                } else {
+                    Attention::new(q, input(&k)?, input(&k)?.slice(3, ..dv)?, out)
+                };
+                Ok(if has_alibi { call.alibi(input(&[heads])?) } else { call })
+            },
+        );
+    }
+}
+
+#[test]
 fn attention() {
-    [8, 64, 96, 128, 192, 256].into_iter().for_each(attention_and_merge::<bf16>);
+    [8, 64, 96, 128, 192, 256, 512].into_iter().for_each(attention_and_merge::<bf16>);
     [32, 72, 136, 200].into_iter().for_each(attention_and_merge::<f16>);
 }
 

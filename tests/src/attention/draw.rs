@@ -59,9 +59,13 @@ impl AttentionCase {
         let fp8 = random.maybe(3, &[Scales::Numbers, Scales::Single, Scales::PerHead]);
         let unit = if fp8.is_some() { 16 } else { 8 };
         let any_wide = 8 * random.range(33..=64);
-        let d = random.maybe(4, &[512, 576, any_wide]).unwrap_or(self.d).next_multiple_of(unit);
+        let d = random.maybe(3, &[192, 512, 576, 576, any_wide]).unwrap_or(self.d).next_multiple_of(unit);
         let any_dv = unit * random.range(1..=d.min(512) / unit);
-        let dv = if d == 576 { random.pick(&[512, 512, any_dv]) } else { random.pick(&[d, d, any_dv]) };
+        let dv = match d {
+            576 => random.pick(&[512, 512, any_dv]),
+            192 => random.pick(&[128, 128, d, any_dv]),
+            _ => random.pick(&[d, d, any_dv]),
+        };
         Self {
             d,
             dv: Some(dv),

@@ -144,6 +144,7 @@ fn two_fragments<const N: usize, const D: usize>(codes: SharedTile<E4M3, N, D>, 
 
 /// Sixteen codes on their way into a 16-bit stage, where they will take two chunks. The eight threads of a row divide it two
 /// panels at a time. Each copies its codes into one of its own two chunks, so it can widen them without a barrier.
+/// Of a last, single panel it has eight codes, and one chunk.
 #[derive(Clone, Copy)]
 pub struct Codes {
     pub panel: u32,
@@ -169,22 +170,28 @@ pub unsafe fn widen_in_place<T: Float16, C: Element, const KEYS: usize, const W:
     stage: SharedTile<C, KEYS, W>,
 ) {
     let (thread, panels) = (thread::thread_idx_here(), SharedTile::<C, KEYS, W>::PANELS);
+    let widen = #[inline(always)]
+    |[first, second]: [u32; 2]| {
+        let ([a, b], [c, d]) = (e4m3::widen(T::DTYPE, first), e4m3::widen(T::DTYPE, second));
+        [a, b, c, d]
+    };
     for pass in 0..shape.passes() {
-        for step in 0..panels.div_ceil(2) {
+        let row = shape.row_of(pass, thread);
+        for step in 0..panels / 2 {
             let Codes { panel, chunk } = Codes::of(step, thread % 8);
-            if (2 * step + 1 < panels) | (panel < panels) {
-                let address = stage.chunk_address(panel, shape.row_of(pass, thread), chunk);
-                // SAFETY: both chunks are this thread's, and the caller's promise.
-                unsafe {
-                    let [a, b, c, d] = shared::ld_v4(address);
-                    let halves = if chunk % 2 == 0 { [[a, b], [c, d]] } else { [[c, d], [a, b]] };
-                    for i in 0..2 {
-                        let ([a, b], [c, d]) =
-                            (e4m3::widen(T::DTYPE, halves[i][0]), e4m3::widen(T::DTYPE, halves[i][1]));
-                        shared::st_v4(address ^ (16 * i as u32), [a, b, c, d]);
-                    }
-                }
+            let address = stage.chunk_address(panel, row, chunk);
+            // SAFETY: both chunks are this thread's, and the caller's promise.
+            unsafe {
+                let [a, b, c, d] = shared::ld_v4(address);
+                let (own, other) = if chunk % 2 == 0 { ([a, b], [c, d]) } else { ([c, d], [a, b]) };
+                shared::st_v4(address, widen(own));
+                shared::st_v4(address ^ 16, widen(other));
             }
+        }
+        if panels % 2 == 1 {
+            let address = stage.chunk_address(panels - 1, row, thread % 8);
+            // SAFETY: as above.
+            unsafe { shared::st_v4(address, widen(shared::ld_v2(address))) };
         }
     }
 }

@@ -82,25 +82,31 @@ impl RowShare {
             }
             return;
         }
-        for step in 0..panels.div_ceil(2) {
-            assert!(k_panels.is_multiple_of(2) || k_panels == panels);
+        assert!(k_panels.is_multiple_of(2) || k_panels == panels);
+        for step in 0..panels / 2 {
             let (row, first, columns) = if 2 * step < k_panels {
                 (k, 128 * step, p.head_dim)
             } else {
                 (v, 128 * step - shape.head_dim, v_head_dim)
             };
-            let (Codes { panel, chunk }, exists) =
-                (Codes::of(step, self.chunk), self.exists & (first + 16 * self.chunk < columns));
-            if (2 * step + 1 < panels) | (panel < panels) {
-                // SAFETY: the caller's promise, and rows are made of whole, aligned chunks.
-                unsafe {
-                    cp_async::copy_or_zero(
-                        stage.chunk_address(panel, self.row, chunk),
-                        global::base(row) + first as u64,
-                        exists,
-                    )
-                };
-            }
+            let Codes { panel, chunk } = Codes::of(step, self.chunk);
+            let (to, exists) = (
+                stage.chunk_address(panel, self.row, chunk),
+                self.exists & (first + 16 * self.chunk < columns),
+            );
+            // SAFETY: the caller's promise, and rows are made of whole, aligned chunks.
+            unsafe { cp_async::copy_or_zero(to, global::base(row) + first as u64, exists) };
+        }
+        if panels % 2 == 1 {
+            let column = 64 * (panels - 1) + 8 * self.chunk;
+            let (from, bytes) = (
+                k + (column - 16 * self.chunk) as u64,
+                if self.exists & (column < p.head_dim) { 8 } else { 0 },
+            );
+            // SAFETY: as above.
+            unsafe {
+                cp_async::copy::<8>(stage.chunk_address(panels - 1, self.row, self.chunk), from, bytes)
+            };
         }
     }
 }
