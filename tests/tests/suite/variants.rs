@@ -160,7 +160,7 @@ fn all_are_reached_on_the_simulator() -> Outcome {
 }
 
 /// Each kernel that some plain dual GEMM chooses is also checked with each of the other epilogues. The
-/// ping-pong kernels, whose names hold `turns`, and those of 320 rows have no linear epilogue.
+/// ping-pong kernels, whose names hold `turns`, those of 320 rows and the swapped ones have no linear epilogue.
 fn gemm_kernels_meet_every_epilogue() -> Outcome {
     let mut met = BTreeSet::new();
     for (_, gpu, arch) in SIMULATED_PATHS {
@@ -169,7 +169,8 @@ fn gemm_kernels_meet_every_epilogue() -> Outcome {
     let kernels = met.iter().filter(|(_, epilogue)| *epilogue == Some(Epilogue::Silu));
     let wanted = iproduct!(kernels, [Epilogue::Gated, Epilogue::Linear, Epilogue::LinearF32]).filter(
         |((kernel, _), epilogue)| {
-            *epilogue == Epilogue::Gated || !(kernel.contains("turns") || kernel.contains("_320x"))
+            *epilogue == Epilogue::Gated
+                || !(kernel.contains("turns") || kernel.contains("_320x") || kernel.contains("swapped"))
         },
     );
     let missing: Vec<_> = wanted

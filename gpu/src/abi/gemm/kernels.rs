@@ -1,6 +1,6 @@
 //! The table of the tiled kernels for 16-bit weights.
 
-use super::Consumers::{Cooperative, PingPong};
+use super::Consumers::{Cooperative, PingPong, Swapped};
 use super::*;
 
 kernels! {
@@ -26,6 +26,11 @@ kernels! {
         dual_gemm_wgmma_64x64 for Sm90a = WgmmaTile { rows: 64, columns: 64, consumers: Cooperative };
         dual_gemm_wgmma_64x32 for Sm90a = WgmmaTile { rows: 64, columns: 32, consumers: Cooperative };
         dual_gemm_wgmma_64x16 for Sm90a = WgmmaTile { rows: 64, columns: 16, consumers: Cooperative };
+    }
+
+    /// The same with the operands swapped, so that a tile's rows go in steps of 16.
+    tiled SWAPPED(WgmmaParams, WgmmaTile) => crate::gemm::mainloop::swapped::run::<T>, {
+        dual_gemm_wgmma_swapped for Sm90a = WgmmaTile { rows: 192, columns: 128, consumers: Swapped };
     }
 
     /// 16-bit weights, with `cp.async` and `mma.sync`.

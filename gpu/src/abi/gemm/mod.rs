@@ -105,6 +105,7 @@ params! {
         pub a: TensorMap,
         pub weights: [TensorMap; 2],
         pub c: TensorMap,
+        pub residual: TensorMap,
         pub output: Output,
         pub schedule: Schedule,
         /// Whether `c` is set.
@@ -113,6 +114,9 @@ params! {
         /// with zeros than to load it. It loads none if they are gathered.
         pub a_rows: u32,
         pub gather: Gather,
+        /// Whether `residual` is set. The residual and C then have the operands' type, and K is not split.
+        pub residual_by_tma: u32,
+        pub unused: u32,
     }
 
     pub struct MmaParams {

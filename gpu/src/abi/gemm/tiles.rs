@@ -11,6 +11,9 @@ pub enum Consumers {
     /// Two take whole tiles alternately, so that one's epilogue runs under the other's MMAs. A must have at least a
     /// tile's rows.
     PingPong,
+    /// Each has 64 columns of every tile, and the operands are swapped. A launch's tiles have any of
+    /// [`WgmmaTile::SWAPPED_ROWS`], and A must have at least as many. It serves only gated GEMMs.
+    Swapped,
 }
 
 /// The tile of C that a CTA of the wgmma kernel computes.
@@ -22,15 +25,22 @@ pub struct WgmmaTile {
 }
 
 impl WgmmaTile {
+    /// The rows that the tiles of a swapped launch can have. Other tiles serve 64 and 128.
+    pub const SWAPPED_ROWS: [u32; 7] = [80, 96, 112, 144, 160, 176, 192];
+
+    const fn is_swapped(self) -> bool {
+        matches!(self.consumers, Consumers::Swapped)
+    }
+
     /// The consumer warpgroups.
     pub const fn warpgroups(self) -> u32 {
-        self.rows / 64
+        (if self.is_swapped() { self.columns } else { self.rows }) / 64
     }
 
     /// The slabs of 64 rows that a warpgroup multiplies.
     pub const fn slabs(self) -> u32 {
         match self.consumers {
-            Consumers::Cooperative => 1,
+            Consumers::Cooperative | Consumers::Swapped => 1,
             Consumers::PingPong => self.rows / 64,
         }
     }
@@ -47,7 +57,7 @@ impl WgmmaTile {
             columns.is_multiple_of(16) && columns <= 128,
             "the slots share a wgmma of at most 256 columns"
         );
-        assert!(rows <= 128 || columns <= 96, "three consumers have 152 registers each");
+        assert!(self.warpgroups() <= 2 || columns <= 96, "three consumers have 152 registers each");
         assert!(rows <= 192 || (rows == 320 && columns <= 48), "five consumers have 88 registers each");
         assert!(
             self.slabs() == 1 || (rows == 128 && columns <= 96),
@@ -57,9 +67,14 @@ impl WgmmaTile {
     }
 
     /// Whether it has the registers for a linear layer's epilogue. A ping-pong consumer does not,
-    /// nor does one of five.
+    /// nor does one of five, nor a swapped one.
     pub const fn has_linear_epilogue(self) -> bool {
-        self.slabs() == 1 && self.warpgroups() <= 3
+        self.slabs() == 1 && self.warpgroups() <= 3 && !self.is_swapped()
+    }
+
+    /// Whether a residual can come through the ring. Three consumers of a wide tile have no registers left for that.
+    pub const fn stages_residual(self) -> bool {
+        self.has_linear_epilogue() && (self.rows <= 128 || self.columns <= 64)
     }
 
     /// The TMA boxes in which A's rows are loaded. One has at most 256 rows.
@@ -67,9 +82,9 @@ impl WgmmaTile {
         self.rows.div_ceil(256)
     }
 
-    /// Whether C can leave by TMA. The tallest tile needs the room for a fourth stage.
+    /// Whether C can leave by TMA. The largest tiles need the room for a fourth stage.
     pub const fn stores_by_tma(self) -> bool {
-        self.rows <= 192
+        self.rows <= 192 && !self.is_swapped()
     }
 
     const fn store_bytes(self) -> u32 {

@@ -38,13 +38,23 @@ impl<'a> Column<'a> {
     /// Result `result`, before its residual.
     #[inline(always)]
     pub fn value(&self, result: u32, accumulators: [f32; 2]) -> f32 {
-        let product = |slot: usize| fma(accumulators[slot], self.factors.0[slot], self.biases[slot]);
         match self.output.kind.get() {
             EpilogueKind::Silu => self.factors.silu(accumulators[0], accumulators[1]),
-            EpilogueKind::Gated => gated(&self.output.activation, product(0), product(1)),
-            EpilogueKind::Linear if result == 0 => product(0),
-            EpilogueKind::Linear => product(1),
+            EpilogueKind::Gated => self.gated(accumulators),
+            EpilogueKind::Linear if result == 0 => self.product(0, accumulators),
+            EpilogueKind::Linear => self.product(1, accumulators),
         }
+    }
+
+    /// The result of a GEMM of the kind `Gated`.
+    #[inline(always)]
+    pub fn gated(&self, accumulators: [f32; 2]) -> f32 {
+        gated(&self.output.activation, self.product(0, accumulators), self.product(1, accumulators))
+    }
+
+    #[inline(always)]
+    fn product(&self, slot: usize, accumulators: [f32; 2]) -> f32 {
+        fma(accumulators[slot], self.factors.0[slot], self.biases[slot])
     }
 
     /// A result's residual in `row`; zero if there is none, or unless the row `exists`.

@@ -4,12 +4,13 @@
 //! one keeps both, and adds the residual. All of that is arithmetic in f32, and C is rounded once.
 //!
 //! The arithmetic is here. Each submodule applies it to one layout of the accumulators: [`WarpRows`] to fragments whose
-//! rows are C's, [`WarpColumns`] to transposed ones, and [`Column`] to single values. [`HeadPair`] takes a
-//! linear layer's results on to a query or a cache.
+//! rows are C's, [`WarpColumns`] and [`SwappedColumns`] to transposed ones, and [`Column`] to single values.
+//! [`HeadPair`] takes a linear layer's results on to a query or a cache.
 
 mod column;
 mod heads;
 mod rows;
+mod swapped;
 mod transposed;
 
 use core::f32::consts::LOG2_E;
@@ -17,6 +18,7 @@ use core::f32::consts::LOG2_E;
 pub use column::Column;
 pub use heads::HeadPair;
 pub use rows::WarpRows;
+pub use swapped::SwappedColumns;
 pub use transposed::WarpColumns;
 
 use super::schedule::Tile;

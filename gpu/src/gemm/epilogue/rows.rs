@@ -94,11 +94,13 @@ impl<'a, const W: usize> WarpRows<'a, W> {
     /// Stores both slots' accumulators, as C or as the partial results of a split K. `T` is the operands' type.
     #[inline(always)]
     pub fn store<T: Float16>(&self, accumulators: &[Accumulator<W>; 2]) {
-        self.store_with::<T>(true, accumulators, |_, _| false);
+        self.store_as(T::DTYPE, true, accumulators, (false, || [[0; 4]; W]), |_, _| false);
     }
 
     /// [`Self::store`] for Hopper. If `by_tma`, 16-bit results leave through `buffer`, by a TMA store that overlaps the
-    /// next tile. A linear layer is fastest if C and any residual have the type `usual`.
+    /// next tile. A linear layer is fastest if C and any residual have the type `usual`. Only then may
+    /// `staged_residual` hold true, and a function that gives each slot's residual in turn. A kernel that is only ever
+    /// given gated GEMMs says so, and leaves the rest out.
     ///
     /// # Safety
     /// If `by_tma`, the buffer is this warp's and `map` is C's, as [`StoreBuffer::store`] needs them.
@@ -110,12 +112,14 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         usual: Dtype,
         may_be_linear: bool,
         accumulators: &[Accumulator<W>; 2],
+        staged_residual: (bool, impl FnMut() -> [[u32; 4]; W]),
     ) {
         let by_tma = by_tma && self.owns_all();
         self.store_as(
             usual,
             may_be_linear,
             accumulators,
+            staged_residual,
             #[inline(always)]
             |coordinates, fragments| {
                 if by_tma {
@@ -128,25 +132,15 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         self.warp.sync();
     }
 
-    /// [`Self::store`], but packed 16-bit results are first offered to `try_store`, with their corner in C as column,
-    /// row and batch. It says whether it has stored them. A kernel that is only ever given gated GEMMs says so, and
-    /// leaves the rest out.
-    #[inline(always)]
-    pub fn store_with<T: Float16>(
-        &self,
-        may_be_linear: bool,
-        accumulators: &[Accumulator<W>; 2],
-        try_store: impl Fn([u32; 3], [[u32; 4]; W]) -> bool,
-    ) {
-        self.store_as(T::DTYPE, may_be_linear, accumulators, try_store);
-    }
-
+    /// Packed 16-bit results are first offered to `try_store`, with their corner in C as column, row and batch. It says
+    /// whether it has stored them.
     #[inline(always)]
     fn store_as(
         &self,
         usual: Dtype,
         may_be_linear: bool,
         accumulators: &[Accumulator<W>; 2],
+        (is_staged, mut take_staged): (bool, impl FnMut() -> [[u32; 4]; W]),
         try_store: impl Fn([u32; 3], [[u32; 4]; W]) -> bool,
     ) {
         let Epilogue { output, schedule, tile, .. } = self.epilogue;
@@ -165,7 +159,8 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         } else if self.is_usual_linear(usual) {
             for slot in 0..2 {
                 let column = self.column + slot as u32 * output.slot_distance;
-                store(column, self.usual_linear(usual, column, &accumulators[slot]));
+                let residual = if is_staged { take_staged() } else { self.load_residual(column) };
+                store(column, self.usual_linear(usual, column, &accumulators[slot], residual));
             }
         } else if self.is_plain_f32() {
             for slot in 0..2 {
@@ -216,17 +211,46 @@ impl<'a, const W: usize> WarpRows<'a, W> {
         (output.c_type.get().narrow() == Some(dtype)) & ((output.residual.address == 0) | residual_is_aligned)
     }
 
+    /// The usual residual of the slot that starts at `column`, as packed fragments. It is zero if there is none.
+    #[inline(always)]
+    fn load_residual(&self, column: u32) -> [[u32; 4]; W] {
+        let (Epilogue { output, tile, .. }, mut fragments) = (self.epilogue, [[0; 4]; W]);
+        if output.residual.address == 0 {
+            return fragments;
+        }
+        let (row, column) = (self.row + chunk_row(), column + chunk_column());
+        let address = global::base(output.residual.row(tile.batch, row) + 2 * column as u64);
+        let columns = if tile.owns_row(row) { output.n.saturating_sub(column) } else { 0 };
+        for fragment in 0..W {
+            // SAFETY: the chunk is aligned and in the residual, and only this warp may write it.
+            fragments[fragment] = unsafe {
+                global::ld_v4_or_zero(address + 32 * fragment as u64, 16 * (fragment as u32) < columns)
+            };
+        }
+        for fragment in 0..W {
+            // The transposition is its own inverse.
+            fragments[fragment] = self.warp.row_chunk(fragments[fragment]);
+        }
+        fragments
+    }
+
     /// A linear layer's results for the slot that starts at `column`, rounded to `dtype`.
     #[inline(always)]
-    fn usual_linear(&self, dtype: Dtype, column: u32, products: &Accumulator<W>) -> [[u32; 4]; W] {
+    fn usual_linear(
+        &self,
+        dtype: Dtype,
+        column: u32,
+        products: &Accumulator<W>,
+        residual: [[u32; 4]; W],
+    ) -> [[u32; 4]; W] {
         if self.epilogue.output.biases[0].address == 0 {
-            self.linear_with_bias(dtype, column, products, |_| [NO_BIAS; 2])
+            self.linear_with_bias(dtype, products, residual, |_| [NO_BIAS; 2])
         } else {
             let biases = self.biases(0, column);
             self.linear_with_bias(
                 dtype,
-                column,
                 products,
+                residual,
                 #[inline(always)]
                 |group| biases.pair(group),
             )
@@ -237,38 +261,16 @@ impl<'a, const W: usize> WarpRows<'a, W> {
     fn linear_with_bias(
         &self,
         dtype: Dtype,
-        column: u32,
         products: &Accumulator<W>,
+        residual: [[u32; 4]; W],
         bias: impl Fn(usize) -> [f32; 2],
     ) -> [[u32; 4]; W] {
-        let Epilogue { output, tile, factors, .. } = self.epilogue;
-        let (row, column) = (self.row + chunk_row(), column + chunk_column());
-        let address = global::base(output.residual.row(tile.batch, row) + 2 * column as u64);
-        let columns = if (output.residual.address != 0) & tile.owns_row(row) {
-            output.n.saturating_sub(column)
-        } else {
-            0
-        };
-        let (mut chunks, mut results) = ([[0; 4]; W], Accumulator::<W>::ZERO);
-        for fragment in 0..W {
-            // SAFETY: the chunk is aligned and in the residual, and only this warp may write it.
-            chunks[fragment] = unsafe {
-                global::ld_v4_or_zero(address + 32 * fragment as u64, 16 * (fragment as u32) < columns)
-            };
-        }
-        for fragment in 0..W {
-            // The transposition is its own inverse.
-            let pairs = self.warp.row_chunk(chunks[fragment]);
-            for group in 2 * fragment..2 * fragment + 2 {
-                let bias = bias(group);
-                for row in 0..2 {
-                    let residual = unpack(dtype, pairs[group % 2 * 2 + row]);
-                    results.set_pair(
-                        row,
-                        group,
-                        linear(products.pair(row, group), factors.0[0], bias, residual),
-                    );
-                }
+        let (factor, mut results) = (self.epilogue.factors.0[0], Accumulator::<W>::ZERO);
+        for group in 0..Accumulator::<W>::GROUPS {
+            let bias = bias(group);
+            for row in 0..2 {
+                let residual = unpack(dtype, residual[group / 2][group % 2 * 2 + row]);
+                results.set_pair(row, group, linear(products.pair(row, group), factor, bias, residual));
             }
         }
         results.packed(dtype)

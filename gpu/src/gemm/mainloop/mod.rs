@@ -8,7 +8,11 @@ pub mod fp8;
 mod gather;
 #[cfg(family = "gemm")]
 pub mod mma;
+#[cfg(family = "gemm")]
+mod residual;
 #[cfg(family = "streaming")]
 pub mod streaming;
+#[cfg(family = "gemm")]
+pub mod swapped;
 #[cfg(family = "gemm")]
 pub mod wgmma;

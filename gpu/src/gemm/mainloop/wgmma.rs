@@ -10,6 +10,7 @@
 use core::mem::offset_of;
 
 use super::gather::GatheringWarp;
+use super::residual::ResidualTile;
 use crate::abi::TensorMap;
 use crate::abi::gemm::{Consumers, K_TILE, WgmmaParams, WgmmaTile};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
@@ -19,14 +20,15 @@ use crate::ptx::param::ParamAddress;
 use crate::ptx::{cp_async, thread, tma};
 use crate::tile::compiler::{place_code_after_producers, rolled};
 use crate::tile::{
-    Accumulator, Array, Barrier, Consumer, Cta, Float16, PingPong, Ring, SharedMemory, SharedTile, StageRef,
-    StoreBuffer, Team, Warp, Warpgroup, Width, shared_struct,
+    Accumulator, Array, Barrier, Consumer, Cta, Float16, InShared, PingPong, Ring, SharedMemory, SharedTile,
+    StageRef, StoreBuffer, Team, Warp, Warpgroup, Width, shared_struct,
 };
 
 const A_MAP: usize = offset_of!(WgmmaParams, a);
 const WEIGHT_MAPS: [usize; 2] =
     [offset_of!(WgmmaParams, weights), offset_of!(WgmmaParams, weights) + size_of::<TensorMap>()];
 const C_MAP: usize = offset_of!(WgmmaParams, c);
+const RESIDUAL_MAP: usize = offset_of!(WgmmaParams, residual);
 
 /// The fragments of 16 along K in a stage.
 const K_FRAGMENTS: usize = K_TILE as usize / 16;
@@ -35,19 +37,19 @@ const PRODUCER_WARPS: u32 = 4;
 
 shared_struct! {
     /// One K tile of the operands.
-    struct Stage<T: Float16; const M: usize, const MMA_N: usize> {
-        a: SharedTile<T, M, K_FRAGMENTS>,
+    pub(super) struct Stage<T: Float16; const M: usize, const MMA_N: usize> {
+        pub a: SharedTile<T, M, K_FRAGMENTS>,
         /// Slot 0's rows, then slot 1's.
-        weights: SharedTile<T, MMA_N, K_FRAGMENTS>,
+        pub weights: SharedTile<T, MMA_N, K_FRAGMENTS>,
     }
 }
 
 /// What the producer and the consumers both know.
-struct Kernel<'a, T: Float16, const M: usize, const N: usize, const MMA_N: usize> {
+pub(super) struct Kernel<'a, T: Float16, const M: usize, const N: usize, const MMA_N: usize> {
     shape: WgmmaTile,
-    p: &'a WgmmaParams,
+    pub p: &'a WgmmaParams,
     maps: ParamAddress,
-    ring: Ring<Stage<T, M, MMA_N>>,
+    pub ring: Ring<Stage<T, M, MMA_N>>,
     /// One for each consumer warp.
     store_buffers: Array<StoreBuffer<N>>,
 }
@@ -62,6 +64,31 @@ pub unsafe fn run<T: Float16, const M: usize, const N: usize, const MMA_N: usize
     shape: WgmmaTile,
     p: &WgmmaParams,
     maps: ParamAddress,
+) where
+    [[f32; 8]; MMA_N]: Width,
+{
+    // SAFETY: launched as planned, and `run_with` calls the consumers as they need it.
+    unsafe {
+        run_with::<T, M, N, MMA_N>(
+            shape,
+            p,
+            maps,
+            #[inline(always)]
+            |kernel, warp, tiles| kernel.consume::<SLABS>(warp, tiles),
+        )
+    }
+}
+
+/// Sets up the ring, and runs the producers. Every consumer warp, numbered from 0, is handed to `consume`.
+///
+/// # Safety
+/// Launched as planned. `consume` reads and releases every stage that the producer fills.
+#[inline(always)]
+pub(super) unsafe fn run_with<'a, T: Float16, const M: usize, const N: usize, const MMA_N: usize>(
+    shape: WgmmaTile,
+    p: &'a WgmmaParams,
+    maps: ParamAddress,
+    consume: impl Fn(&Kernel<'a, T, M, N, MMA_N>, Warp, Tiles),
 ) where
     [[f32; 8]; MMA_N]: Width,
 {
@@ -101,7 +128,7 @@ pub unsafe fn run<T: Float16, const M: usize, const N: usize, const MMA_N: usize
                 5 => thread::setmaxnreg_inc::<88>(),
                 _ => {}
             }
-            kernel.consume::<SLABS>(warp.numbered_after(PRODUCER_WARPS), tiles);
+            consume(&kernel, warp.numbered_after(PRODUCER_WARPS), tiles);
         } else {
             if shape.warpgroups() > 1 {
                 thread::setmaxnreg_dec::<40>();
@@ -175,6 +202,7 @@ where
         let mut ring = unsafe { self.ring.producer() };
         let mut backwards = false;
         for tile in &mut tiles {
+            let stages_residual = self.stages_residual(&tile);
             for i in 0..tile.k_tiles {
                 let stage = ring.acquire();
                 let k_tile = tile.first_k_tile + if backwards { tile.k_tiles - 1 - i } else { i };
@@ -182,11 +210,41 @@ where
                     // SAFETY: this thread alone fills the stage, which is acquired.
                     unsafe { self.load(stage, &tile, k_tile * K_TILE) };
                 }
+                if stages_residual && self.p.residual_by_tma == 2 {
+                    // SAFETY: that is what a staged residual is.
+                    unsafe { ResidualTile::<M, N>::prefetch(&self.p.output, &tile, i) };
+                }
+            }
+            for slot in 0..if stages_residual { 2 } else { 0 } {
+                let stage = ring.acquire();
+                let at = [tile.column + slot * self.p.output.slot_distance, tile.row, tile.batch];
+                if warp.elect() {
+                    // SAFETY: this thread alone fills the stage, and only this CTA writes those elements of C.
+                    unsafe {
+                        stage.expect(ResidualTile::<M, N>::BYTES);
+                        Self::residual_in(stage).load(self.maps.generic(RESIDUAL_MAP), at, stage.full);
+                    }
+                }
             }
             // The next tile then starts at the end of K where this one stopped, which is the freshest in L2.
             backwards ^= self.p.schedule.serpentine_k != 0;
         }
         tiles.report_bad_offsets();
+    }
+
+    /// Whether the tile's residual follows its K tiles through the ring. C may be its own residual, so a tile loads only
+    /// rows that are its own.
+    #[inline(always)]
+    fn stages_residual(&self, tile: &Tile) -> bool {
+        self.shape.stages_residual()
+            && (self.p.residual_by_tma != 0) & (tile.row + self.shape.rows <= tile.row_end)
+    }
+
+    #[inline(always)]
+    fn residual_in(stage: StageRef<Stage<T, M, MMA_N>>) -> ResidualTile<M, N> {
+        assert!(ResidualTile::<M, N>::BYTES <= Stage::<T, M, MMA_N>::BYTES);
+        // SAFETY: A starts the stage.
+        unsafe { ResidualTile::at(stage.a.row_address(0, 0)) }
     }
 
     /// Starts loading the operands from column `k` on.
@@ -266,13 +324,16 @@ where
                     )
                 }
             };
-            if self.shape.has_linear_epilogue() {
+            let stages_residual = self.stages_residual(&tile);
+            if self.shape.has_linear_epilogue() && (!stages_residual || self.p.residual_by_tma == 3) {
                 rows(0).prefetch_residual();
             }
             let accumulators =
                 Self::multiply::<SLABS>(warpgroup, &mut ring, ping_pong, row_offset, tile.k_tiles);
             for slab in 0..SLABS {
-                self.store(warp, rows(slab), &accumulators[slab]);
+                let residual = #[inline(always)]
+                || Self::take_residual(warp, &mut ring);
+                self.store(warp, rows(slab), &accumulators[slab], (stages_residual, residual));
             }
         }
         ping_pong.finish(next_warpgroup);
@@ -307,36 +368,39 @@ where
         accumulators
     }
 
-    /// Applies the epilogue to a warp's rows. Where it can, C leaves by a TMA store that overlaps the next tile.
+    /// A warp's rows of the residual that is next in the ring.
     #[inline(always)]
-    fn store(&self, warp: Warp, rows: WarpRows<N>, accumulator: &Accumulator<MMA_N>) {
-        let by_tma = self.shape.stores_by_tma() && self.p.store_by_tma != 0 && rows.owns_all();
-        rows.store_with::<T>(
-            self.shape.has_linear_epilogue(),
-            &[accumulator.columns(0), accumulator.columns(N)],
-            #[inline(always)]
-            |coordinates, fragments| {
-                if by_tma {
-                    // SAFETY: the buffer and all 16 rows are this warp's, and `consume` waits for the store at its end.
-                    unsafe {
-                        self.store_buffers.get(warp.index()).store(
-                            warp,
-                            fragments,
-                            self.maps.generic(C_MAP),
-                            coordinates,
-                        )
-                    };
-                }
-                by_tma
-            },
-        );
+    fn take_residual(warp: Warp, ring: &mut Consumer<Stage<T, M, MMA_N>>) -> [[u32; 4]; N] {
+        let stage = ring.wait();
+        let fragments = Self::residual_in(stage).read(warp);
         warp.sync();
+        ring.release(stage);
+        fragments
+    }
+
+    /// Applies the epilogue to a warp's rows.
+    #[inline(always)]
+    fn store(
+        &self,
+        warp: Warp,
+        rows: WarpRows<N>,
+        accumulator: &Accumulator<MMA_N>,
+        staged_residual: (bool, impl FnMut() -> [[u32; 4]; N]),
+    ) {
+        let (by_tma, is_linear) =
+            (self.shape.stores_by_tma() && self.p.store_by_tma != 0, self.shape.has_linear_epilogue());
+        let slots = [accumulator.columns(0), accumulator.columns(N)];
+        // SAFETY: if it is used, the buffer is this warp's and the map is C's. `consume` waits for the store at its end.
+        unsafe {
+            let to = (self.store_buffers.get(warp.index()), self.maps.generic(C_MAP));
+            rows.store_by_tma_if(by_tma, to, T::DTYPE, is_linear, &slots, staged_residual);
+        }
     }
 
     /// The row of A at the top of a stage. The last tile is shifted up until its last row is A's last, because TMA is
     /// slow to fill rows with zeros. It stores only the rows that are its own.
     #[inline(always)]
-    fn first_loaded_row(&self, tile: &Tile) -> u32 {
+    pub fn first_loaded_row(&self, tile: &Tile) -> u32 {
         tile.row.min(self.p.schedule.m.saturating_sub(self.p.a_rows))
     }
 

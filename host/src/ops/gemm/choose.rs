@@ -91,8 +91,9 @@ pub(super) enum MainLoop {
 impl MainLoop {
     /// The tiled ones of `arch` that multiply by weights of `format`, in `dtype`.
     pub fn all(arch: Arch, dtype: Dtype, format: WeightFormat) -> impl Iterator<Item = Self> {
-        let wgmma =
-            TypedKernel::tiled(kernels::WGMMA, arch, dtype).map(|(kernel, tile)| Self::Wgmma(kernel, tile));
+        let wgmma = TypedKernel::tiled(kernels::WGMMA, arch, dtype)
+            .chain(TypedKernel::tiled(kernels::SWAPPED, arch, dtype))
+            .map(|(kernel, tile)| Self::Wgmma(kernel, tile));
         let mma = TypedKernel::tiled(kernels::MMA, arch, dtype).map(|(kernel, tile)| Self::Mma(kernel, tile));
         let dequantizing = format
             .dequantizing()
@@ -147,6 +148,8 @@ struct Shape {
     format: WeightFormat,
     /// Present if the FP8 tensor cores can take the operands.
     fp8_scale_columns: Option<u32>,
+    /// Whether the kernel with swapped operands can take the call.
+    may_swap: bool,
     is_gated: bool,
     batch_invariant: bool,
     /// The newest kernels that can take the operands.
@@ -172,12 +175,20 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)>
         dtype: p.a.dtype().computed_as(),
         format,
         fp8_scale_columns: p.fp8_scale_columns(device.arch),
+        may_swap: may_swap(p),
         is_gated: p.is_gated(),
         batch_invariant: p.batch_invariant,
         arch,
         device: *device,
     };
     Memo::recall(&CHOSEN, shape, cheapest)
+}
+
+/// The swapped kernel has one epilogue, which stores pairs of the operands' type.
+fn may_swap(p: &Problem) -> bool {
+    let c = p.c.to_abi(p.c_dtype);
+    let stores_pairs = p.c_dtype == p.a.dtype() && c.alignment() >= 4 && p.n.is_multiple_of(2);
+    stores_pairs && c.row_stride < 1 << 32 && p.groups.is_none() && !p.batch_invariant
 }
 
 fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
@@ -201,6 +212,9 @@ fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
     {
         match main_loop {
             MainLoop::Wgmma(_, tile) if !(p.is_gated || tile.has_linear_epilogue()) => {}
+            MainLoop::Wgmma(kernel, tile) if tile.consumers == Consumers::Swapped => {
+                search.swapped(kernel, tile)
+            }
             MainLoop::Wgmma(kernel, tile) => search.wgmma(kernel, tile),
             MainLoop::Fp8(_, tile) if Some(tile.scale_columns) > p.fp8_scale_columns => {}
             MainLoop::Fp8(kernel, tile) => {
@@ -234,7 +248,9 @@ impl Search<'_> {
         };
         let tiles = row_tiles as f32 * p.columns.div_ceil(columns) as f32;
         let (k_tiles, slots) = (p.k.div_ceil(choice.k_tile), (device.sm_count * load.resident) as f32);
-        let most = if p.groups.is_some() || p.batch_invariant {
+        let is_swapped =
+            matches!(choice.main_loop, MainLoop::Wgmma(_, tile) if tile.consumers == Consumers::Swapped);
+        let most = if p.groups.is_some() || p.batch_invariant || is_swapped {
             1
         } else {
             (p.k / LEAST_SPLIT_K).clamp(1, MOST_SPLITS)
@@ -297,6 +313,23 @@ impl Search<'_> {
             // One consumer's epilogue takes nearly twice as long. It shows after the last tile, and where K is short.
             let exposed = (1.8 * epilogue - busy * self.shape.k.div_ceil(abi::K_TILE) as f32).max(0.0) / 2.0;
             self.offer(choice, Load { overhead: exposed, once: 1.3 * epilogue, ..load });
+        }
+    }
+
+    fn swapped(&mut self, kernel: TypedKernel<WgmmaParams>, tile: WgmmaTile) {
+        let (shape, weights) = (self.shape, 2.0 * tile.columns as f32);
+        let fits = |rows: &u32| shape.may_swap && *rows <= shape.m && tuning::allows("rows", *rows);
+        for rows in WgmmaTile::SWAPPED_ROWS.into_iter().filter(fits) {
+            let (tensor, loads) = (rows as f32 * weights / 32.0, 128.0 * (weights + rows as f32) / L2_RATE);
+            let choice = Choice {
+                main_loop: MainLoop::Wgmma(kernel, tile),
+                tile: [rows, tile.columns],
+                threads: tile.bounds().threads,
+                shared_bytes: tile.shared_bytes(),
+                k_tile: abi::K_TILE,
+            };
+            let (busy, epilogue) = (tensor.max(loads) + 0.29 * loads, rows as f32 * weights / 12.0 + 400.0);
+            self.offer(choice, Load::per_step(1, busy, 300.0, tile.stages() - 1, epilogue));
         }
     }
 

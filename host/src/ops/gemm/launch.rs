@@ -7,7 +7,7 @@ use ferrofuse_gpu::abi::{Divisor, Matrix, TensorMap};
 
 use super::choose::MainLoop;
 use super::plan::Plan;
-use super::problem::{Problem, Slot};
+use super::problem::{Epilogue, Problem, Slot};
 use crate::ops::norm;
 use crate::ops::operation::Problem as _;
 use crate::runtime::backend::{LaunchConfig, Launcher};
@@ -84,13 +84,30 @@ impl Problem {
         };
         // A second box must start where the swizzle does.
         let (schedule, granule) = (plan.schedule, if tile.a_boxes() > 1 { 8 * tile.a_boxes() } else { 1 });
-        let a_rows = tile.rows.min(self.m).next_multiple_of(granule);
+        let a_rows = plan.choice.tile[0].min(self.m).next_multiple_of(granule);
         let [first, second] = self
             .dense_slots(plan)
             .map(|slot| map(slot.matrix, [self.k, slot.rows, schedule.batches], [abi::K_TILE, tile.columns]));
         let c = if tile.stores_by_tma() { self.store_map(plan, &output, launcher)? } else { None };
         let gather = self.gathered_a();
+        let residual = match self.epilogue {
+            Epilogue::Linear { residual: Some((_, dtype)) } if c.is_some() && gather.indices == 0 => {
+                let is_usual =
+                    dtype == self.a.dtype() && dtype == self.c_dtype && output.residual.suits_tma();
+                let box_sizes = [swizzle::box_columns(tile.columns), tile.rows];
+                (is_usual
+                    && tile.stages_residual()
+                    && tile.rows <= self.m
+                    && crate::ops::tuning::number("residual") != Some(0))
+                .then(|| map(output.residual, [self.n, self.m, self.batch], box_sizes))
+                .transpose()?
+            }
+            _ => None,
+        };
         Ok(WgmmaParams {
+            residual: residual.unwrap_or(TensorMap::zeroed()),
+            residual_by_tma: residual.map_or(0, |_| crate::ops::tuning::number("residual").unwrap_or(2)),
+            unused: 0,
             a: if gather.indices == 0 {
                 map(self.a.matrix(), [self.k, self.m, self.batch], [abi::K_TILE, a_rows / tile.a_boxes()])?
             } else {

@@ -220,7 +220,14 @@ where
             // SAFETY: the buffer is this warp's, the map is C's if it is used, and the store is waited for below.
             unsafe {
                 let (buffer, map) = (self.store_buffers.get(warp.index()), self.maps.generic(C_MAP));
-                rows.store_by_tma_if(self.p.store_by_tma != 0, (buffer, map), dtype, true, &accumulators);
+                rows.store_by_tma_if(
+                    self.p.store_by_tma != 0,
+                    (buffer, map),
+                    dtype,
+                    true,
+                    &accumulators,
+                    (false, || [[0; 4]; N]),
+                );
             }
         }
         ping_pong.finish(0);
