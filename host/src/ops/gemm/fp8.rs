@@ -79,8 +79,7 @@ impl Problem {
             (_, false) => BLOCK_ROWS,
             (0, true) => 1,
             (_, true) => {
-                let edges =
-                    self.slots.iter().map(|slot| BLOCK_ROWS / slot.row_step | slot.first_row / slot.row_step);
+                let edges = self.slots.iter().map(|slot| (BLOCK_ROWS | slot.first_row) / slot.row_step);
                 1 << edges.fold(0, |all, edges| all | edges).trailing_zeros()
             }
         };
@@ -131,7 +130,7 @@ impl Problem {
             scales_by_column: (scales(&self.slots[0].tensor).rows_shift == 0).into(),
             store_by_tma: c.is_some().into(),
             a_rows,
-            unused: 0,
+            lead: if self.groups.is_some() { 0 } else { crate::ops::tuning::number("lead").unwrap_or(1) },
         })
     }
 }

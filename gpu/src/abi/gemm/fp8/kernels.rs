@@ -2,22 +2,17 @@
 
 use super::*;
 
-/// Every row sets the fields that are zero here.
-const TILE_: Fp8Tile = Fp8Tile { rows: 0, columns: 0, scale_columns: 16, ping_pong: false };
-
 kernels! {
     /// FP8 activations and weights, on Hopper's FP8 tensor cores.
     untyped WGMMA(Fp8Params, Fp8Tile) => crate::gemm::mainloop::fp8::run::<
         { fragments(TILE.rows) }, { fragments(TILE.columns) }, { fragments(2 * TILE.columns) },
         { fragments(TILE.mma_columns()) },
     >, {
-        gemm_fp8_128x128_free for Sm90a = Fp8Tile { rows: 128, columns: 128, scale_columns: 128, ..TILE_ };
-        gemm_fp8_128x128_order for Sm90a = Fp8Tile { rows: 128, columns: 128, scale_columns: 128, ping_pong: true };
-        gemm_fp8_128x112 for Sm90a = Fp8Tile { rows: 128, columns: 112, ..TILE_ };
-        gemm_fp8_192x64 for Sm90a = Fp8Tile { rows: 192, columns: 64, scale_columns: 64, ..TILE_ };
-        gemm_fp8_128x64 for Sm90a = Fp8Tile { rows: 128, columns: 64, ..TILE_ };
-        gemm_fp8_64x112 for Sm90a = Fp8Tile { rows: 64, columns: 112, ..TILE_ };
-        gemm_fp8_64x64 for Sm90a = Fp8Tile { rows: 64, columns: 64, ..TILE_ };
-        gemm_fp8_64x16 for Sm90a = Fp8Tile { rows: 64, columns: 16, ..TILE_ };
+        gemm_fp8_128x128 for Sm90a = Fp8Tile { rows: 128, columns: 128, scale_columns: 128 };
+        gemm_fp8_128x112 for Sm90a = Fp8Tile { rows: 128, columns: 112, scale_columns: 16 };
+        gemm_fp8_128x64 for Sm90a = Fp8Tile { rows: 128, columns: 64, scale_columns: 64 };
+        gemm_fp8_64x112 for Sm90a = Fp8Tile { rows: 64, columns: 112, scale_columns: 16 };
+        gemm_fp8_64x64 for Sm90a = Fp8Tile { rows: 64, columns: 64, scale_columns: 64 };
+        gemm_fp8_64x16 for Sm90a = Fp8Tile { rows: 64, columns: 16, scale_columns: 16 };
     }
 }

@@ -39,7 +39,8 @@ params! {
         pub store_by_tma: u32,
         /// Rows of A that a tile loads: the tile's, or all there are.
         pub a_rows: u32,
-        pub unused: u32,
+        /// The K tiles by which the first of two consumers runs ahead: fewer than the stages, and none with groups.
+        pub lead: u32,
     }
 }
 
@@ -59,8 +60,6 @@ pub struct Fp8Tile {
     pub columns: u32,
     /// Runs of this many columns must have one weight scale in a K tile. Longer runs take fewer instructions.
     pub scale_columns: u32,
-    /// Whether the warpgroups issue their MMAs in strict rotation.
-    pub ping_pong: bool,
 }
 
 impl Fp8Tile {

@@ -19,7 +19,7 @@ use crate::ptx::param::ParamAddress;
 use crate::ptx::{thread, tma};
 use crate::tile::compiler::place_code_after_producers;
 use crate::tile::{
-    Accumulator, Array, Consumer, Cta, E4M3, PingPong, Ring, SharedMemory, SharedTile, StageRef, StoreBuffer,
+    Accumulator, Array, Barrier, Consumer, Cta, E4M3, Ring, SharedMemory, SharedTile, StageRef, StoreBuffer,
     Team, Warp, Warpgroup, Width, shared_struct,
 };
 
@@ -186,17 +186,9 @@ where
         // SAFETY: the producer walks the same tiles, so it fills every stage that is waited for, and `multiply` releases
         // a stage only after its MMAs have ended.
         let (warpgroup, mut ring) = unsafe { (Warpgroup::of(warp), self.ring.consumer(warp)) };
-        // SAFETY: every warpgroup waits and passes once for each MMA, and all have the same MMAs.
-        let ping_pong = unsafe {
-            PingPong::new(warpgroup, if self.shape.ping_pong { self.shape.warpgroups() } else { 1 })
-        };
-        ping_pong.start();
         for tile in tiles {
             let first_row = self.first_loaded_row(&tile);
-            if !self.shape.ping_pong
-                && self.p.schedule.is_grouped()
-                && first_row + 64 * warpgroup.index() >= tile.row_end
-            {
+            if self.p.schedule.is_grouped() && first_row + 64 * warpgroup.index() >= tile.row_end {
                 // A group's last tile is often half empty, and then this warpgroup only frees the stages.
                 for _ in 0..tile.k_tiles {
                     let stage = ring.wait();
@@ -212,7 +204,7 @@ where
                 WarpRows::<N>::new(Epilogue::new(&self.p.output, &self.p.schedule, &tile), warp, row, 0)
             };
             rows.prefetch_residual();
-            let mut accumulators = self.multiply(warp, warpgroup, &mut ring, ping_pong, tile.k_tiles);
+            let mut accumulators = self.multiply(warp, warpgroup, &mut ring, tile.k_tiles);
             // SAFETY: launched as planned.
             unsafe { scale_columns(self.p, &tile, warp, &mut accumulators) };
 
@@ -230,7 +222,6 @@ where
                 );
             }
         }
-        ping_pong.finish(0);
         tma::wait_group_read();
     }
 
@@ -241,11 +232,25 @@ where
         warp: Warp,
         warpgroup: Warpgroup,
         ring: &mut Consumer<Stage<M, BOTH>>,
-        ping_pong: PingPong,
         k_tiles: u32,
     ) -> [Accumulator<N>; 2] {
         let (mut accumulators, run) = ([Accumulator::<N>::ZERO; 2], self.shape.scale_columns as usize / 16);
-        for _ in 0..k_tiles {
+        // The second warpgroup starts a few K tiles late, so that each one's epilogue runs under the other's MMAs.
+        let lead =
+            if self.shape.warpgroups() == 2 && k_tiles >= self.shape.stages() { self.p.lead } else { 0 };
+        let (second_may_start, is_first) = (Barrier::PingPong(1), warpgroup.index() == 0);
+        if (lead > 0) & !is_first {
+            // SAFETY: the first warpgroup arrives once for each tile. It cannot do so again before this one has released
+            // a stage of this tile, which has at least as many K tiles as the ring has stages.
+            unsafe { second_may_start.sync(256) };
+        }
+        let mut done = 0;
+        while done < k_tiles {
+            if is_first & (done == lead) & (lead > 0) {
+                // SAFETY: as above. The lead is shorter than the ring.
+                unsafe { second_may_start.arrive(256) };
+            }
+            done += 1;
             let stage = ring.wait();
             let scales = self.scales_of(stage, warpgroup.index());
             let row_scales = scales.of_rows(warp);
@@ -260,9 +265,7 @@ where
                     factors[i] = [scale * row_scales[0], scale * row_scales[1]];
                 }
 
-                ping_pong.wait();
                 let product = warpgroup.mma_abt_e4m3(a, weights);
-                ping_pong.pass();
                 let product = product.wait();
                 if first + MMA_N == BOTH {
                     warp.sync();
