@@ -29,7 +29,7 @@ def _pack_codes(codes: torch.Tensor) -> torch.Tensor:
 
 
 def _order_scales(scales: torch.Tensor, in_bytes: bool) -> torch.Tensor:
-    """`[N, groups]` scales as `[groups, N]`, each 64 transposed, and bytes in the order that they widen in."""
+    """`[N, groups]` scales as `[groups, N]`, each 64 transposed, and bytes in the order of their widening."""
     n, groups = scales.shape
     ordered = scales.t().reshape(-1, 8, 8).transpose(1, 2)
     if in_bytes:
