@@ -37,7 +37,7 @@ params! {
         /// With logits, the kernel has a warp for each token, and routes too: it writes the weights, and has no use for
         /// the ids. Otherwise their address is zero, and it reads the ids.
         pub route: RouteParams,
-        /// The `experts + 1` offsets of the groups. Choices with bad ids follow the last group.
+        /// The `experts + 1` offsets of the groups. Choices with bad ids end the last group.
         pub offsets: u64,
         /// The token of each row.
         pub row_tokens: u64,

@@ -89,7 +89,9 @@ pub unsafe fn run(p: &SortParams) {
     let [its_lower, its_own] = unsafe { shared::ld_v2(counts + 8 * if has_warp { lane_id() } else { 0 }) };
     let offset = warp.sum_u32(if has_warp { its_lower } else { 0 });
     let mut next_row = offset + warp.sum_u32(if lane_id() < warp.index() { its_own } else { 0 });
+    // Choices with bad ids join the last group, so that every row is computed. Their results are not used.
     let exists = expert < route.experts;
+    let offset = if exists { offset } else { route.tokens * route.k.get() };
     // SAFETY: each CTA has an offset of its own, and the status word is the caller's.
     unsafe {
         global::st_u32_if(p.offsets + 4 * expert as u64, offset, thread::thread_idx_x() == 0);
