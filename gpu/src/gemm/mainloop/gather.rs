@@ -28,7 +28,7 @@ unsafe fn index(indices: u64, row: u32, row_end: u32) -> u32 {
 }
 
 /// A warp that loads all the rows of a tile by itself. They are 16-byte aligned.
-pub struct GatheringWarp<'a, const M: usize> {
+pub struct GatheringWarp<'a, const M: usize, const WARPS: u32> {
     warp: Warp,
     a: &'a Matrix,
     rows: u32,
@@ -36,18 +36,28 @@ pub struct GatheringWarp<'a, const M: usize> {
     indices: [u32; M],
 }
 
-impl<'a, const M: usize> GatheringWarp<'a, M> {
+impl<'a, const M: usize, const WARPS: u32> GatheringWarp<'a, M, WARPS> {
+    /// The most runs of 8 rows that a warp takes.
+    const RUNS: usize = (2 * M).div_ceil(WARPS as usize);
+
+    /// The first row of this warp's first run.
+    #[inline(always)]
+    fn first_row(warp: Warp) -> u32 {
+        if WARPS == 1 { 0 } else { 8 * warp.index() }
+    }
+
     /// # Safety
     /// Launched as planned, and `tile` exists.
     #[inline(always)]
     pub unsafe fn new(warp: Warp, gather: &'a Gather, tile: &Tile) -> Self {
         let mut indices = [0; M];
-        for run in 0..M / 2 {
+        let (lane, row_end) = (lane_id_here(), tile.row_end.min(tile.row + 16 * M as u32));
+        for four in 0..const { Self::RUNS.div_ceil(4) } {
+            let row = Self::first_row(warp) + 8 * WARPS * (4 * four as u32 + lane / 8) + lane % 8;
             // SAFETY: the tile's rows have indices.
-            indices[run] =
-                unsafe { index(gather.indices, tile.row + 32 * run as u32 + lane_id_here(), tile.row_end) };
+            indices[four] = unsafe { index(gather.indices, tile.row + row, row_end) };
         }
-        Self { warp, a: &gather.a, rows: tile.row_end - tile.row, indices }
+        Self { warp, a: &gather.a, rows: row_end - tile.row, indices }
     }
 
     /// Starts copying `columns` of the tile's rows, padded with zeros to a K tile. Eight lanes take each row. Rows past
@@ -59,20 +69,24 @@ impl<'a, const M: usize> GatheringWarp<'a, M> {
     pub unsafe fn load<T: Float16>(&self, to: Rows<T, M>, columns: Range<u32>) {
         let lane = lane_id_here();
         let (lane_row, chunk) = (lane / 8, lane % 8);
-        let rows_left = as_written(self.rows.wrapping_sub(lane_row)) as i32;
+        let rows_left = as_written(self.rows.wrapping_sub(Self::first_row(self.warp) + lane_row)) as i32;
         let column = columns.start + 8 * chunk;
         let (from, bytes) =
             (self.a.address + 2 * column as u64, 2 * columns.end.saturating_sub(column).min(8));
         // Moving down by eight rows leaves the swizzle as it is.
-        let places = [0, 4].map(|row| as_written(to.chunk_address(0, row + lane_row, chunk)));
-        for run in 0..M / 2 {
-            if self.rows <= 32 * run as u32 {
-                break;
+        let places = [0, 4]
+            .map(|row| as_written(to.chunk_address(0, Self::first_row(self.warp) + row + lane_row, chunk)));
+        for run in 0..const { Self::RUNS.div_ceil(4) } {
+            if self.rows <= 32 * WARPS * run as u32 {
+                continue;
             }
             let indices: [u32; 8] =
                 from_fn(|pass| self.warp.shuffle(self.indices[run], 4 * pass as u32 + lane_row));
             for pass in 0..8 {
-                let row = 32 * run as u32 + 4 * pass as u32;
+                if 4 * run + pass / 2 >= Self::RUNS {
+                    continue;
+                }
+                let row = 8 * WARPS * (4 * run + pass / 2) as u32 + 4 * (pass % 2) as u32;
                 let (to, from) = (
                     places[pass % 2] + row / 8 * 8 * PANEL_ROW_BYTES,
                     from + indices[pass] as u64 * self.a.row_stride,

@@ -108,7 +108,10 @@ pub(super) unsafe fn run_with<'a, T: Float16, const M: usize, const N: usize, co
             }
             tma::prefetch_map(maps.generic(WEIGHT_MAPS[0]));
             tma::prefetch_map(maps.generic(WEIGHT_MAPS[1]));
-            kernel.ring.init_for_producers(1 + kernel.gathers() as u32, shape.warps_per_stage());
+            kernel.ring.init_for_producers(
+                1 + kernel.gathers() as u32 * if p.gather.a.batch_stride & 48 == 0 { 1 } else { 3 },
+                shape.warps_per_stage(),
+            );
         }
     }
     // SAFETY: the ring has no multicast.
@@ -137,7 +140,11 @@ pub(super) unsafe fn run_with<'a, T: Float16, const M: usize, const N: usize, co
                 kernel.produce(warp, tiles);
             } else if kernel.gathers() {
                 place_code_after_producers();
-                kernel.gather(warp.numbered_after(1), tiles);
+                if p.gather.a.batch_stride & 48 == 0 {
+                    kernel.gather(warp.numbered_after(1), tiles);
+                } else {
+                    kernel.gather_together(warp.numbered_after(1), tiles);
+                }
             }
         }
     }
@@ -167,7 +174,7 @@ where
         let (mut backwards, mut owner) = (false, 0);
         for tile in tiles {
             // SAFETY: launched as planned.
-            let rows = unsafe { GatheringWarp::<M>::new(warp, &self.p.gather, &tile) };
+            let rows = unsafe { GatheringWarp::<M, 1>::new(warp, &self.p.gather, &tile) };
             for i in 0..tile.k_tiles {
                 if owner == warp.index() {
                     let stage = ring.acquire();
@@ -177,7 +184,9 @@ where
                         rows.load(stage.a, k..self.p.schedule.k);
                         cp_async::commit_group();
                         cp_async::wait_group::<0>();
-                        tma::fence_proxy_async();
+                        if self.p.gather.a.batch_stride & 64 == 0 {
+                            tma::fence_proxy_async();
+                        }
                         warp.sync();
                         if warp.elect() {
                             stage.mark_full();
@@ -187,6 +196,50 @@ where
                     ring.skip_one();
                 }
                 owner = if owner + 1 == WARPS { 0 } else { owner + 1 };
+            }
+            backwards ^= self.p.schedule.serpentine_k != 0;
+        }
+    }
+
+    /// Fills a third of A's share of every stage, and marks a stage once it has started the copies of later ones.
+    ///
+    /// # Safety
+    /// As [`Self::gather`].
+    #[inline(always)]
+    unsafe fn gather_together(&self, warp: Warp, tiles: Tiles) {
+        let lag = (self.p.gather.a.batch_stride / 16) as u32 & 3;
+        let lag = lag.min(self.shape.stages() - 2);
+        // SAFETY: the warp walks the producer's stages in its order, and marks each when its copies are fenced.
+        let (mut ring, mut landed) = unsafe { (self.ring.producer(), self.ring.producer()) };
+        let mut backwards = false;
+        for tile in tiles {
+            // SAFETY: launched as planned.
+            let rows = unsafe { GatheringWarp::<M, 3>::new(warp, &self.p.gather, &tile) };
+            for i in 0..tile.k_tiles + lag {
+                if i < tile.k_tiles {
+                    let k = K_TILE * (tile.first_k_tile + if backwards { tile.k_tiles - 1 - i } else { i });
+                    // SAFETY: the stage is acquired.
+                    unsafe { rows.load(ring.acquire().a, k..self.p.schedule.k) };
+                }
+                cp_async::commit_group();
+                if i >= lag {
+                    if lag == 1 {
+                        cp_async::wait_group::<1>()
+                    } else {
+                        cp_async::wait_group::<2>()
+                    }
+                    if self.p.gather.a.batch_stride & 64 == 0 {
+                        tma::fence_proxy_async();
+                    }
+                    warp.sync();
+                    // SAFETY: the stage was acquired above, and all lanes' copies into it are complete and fenced.
+                    unsafe {
+                        let stage = landed.acquire_unchecked();
+                        if warp.elect() {
+                            stage.mark_full();
+                        }
+                    }
+                }
             }
             backwards ^= self.p.schedule.serpentine_k != 0;
         }

@@ -2,7 +2,7 @@
 
 mod problem;
 
-use problem::Problem;
+pub(crate) use problem::Problem;
 
 use crate::ops::operation::{Call, operation_methods};
 use crate::runtime::memory::{Arguments, Region};

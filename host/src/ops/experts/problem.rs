@@ -8,8 +8,8 @@ use ferrofuse_gpu::abi::{Divisor, Matrix};
 use super::routing::Choices;
 use crate::ops::cost::{self, Workspace};
 use crate::ops::gemm::{self, Gather, Groups, Input};
-use crate::ops::operation;
 use crate::ops::plan::WORKSPACE_ALIGN;
+use crate::ops::{embedding, operation, tuning};
 use crate::runtime::backend::{DeviceFacts, LaunchConfig, Launcher};
 use crate::runtime::kernel::TypedKernel;
 use crate::runtime::memory::Matrices;
@@ -48,6 +48,7 @@ struct Steps {
     /// The top-k, unless it is given or the sort does it.
     route: Option<Choices>,
     sort: SortParams,
+    copy: Option<embedding::Problem>,
     gated: Option<gemm::Problem>,
     down: gemm::Problem,
     /// The bytes of those results. The GEMMs have the workspace that follows, one after the other.
@@ -101,11 +102,29 @@ impl Problem {
             groups,
             ..gemm
         };
-        let gather = Some(Gather { indices: row_tokens, source_rows: choices.tokens });
+        let mut gather = Some(Gather { indices: row_tokens, source_rows: choices.tokens });
+        let mut x =
+            Matrices { matrix_stride: tuning::number("gather").map_or(0, |it| 8 * u64::from(it)), ..self.x };
+        let copy = tuning::number("copy").map(|_| {
+            let out = Matrices { address: reserve(2 * rows * results.row_stride), ..results };
+            (gather, x) = (None, out);
+            embedding::Problem {
+                dtype: self.down.c_dtype,
+                table: self.x,
+                vocabulary: choices.tokens,
+                width: self.down.n,
+                tokens: row_tokens,
+                count: choices.count(),
+                out,
+                scale: 1.0,
+                status: None,
+            }
+        });
         Steps {
             route: (choices.logits.is_some() && !sort_routes).then_some(choices),
             sort,
-            gated: self.gated.map(|gated| gemm::Problem { gather, ..between(self.x, hidden, gated) }),
+            copy,
+            gated: self.gated.map(|gated| gemm::Problem { gather, ..between(x, hidden, gated) }),
             down: between(hidden, results, self.down),
             bytes: workspace.bytes,
         }
@@ -149,6 +168,7 @@ impl operation::Problem for Problem {
         let down = gemm::Problem::summary(&steps.down.plan(device)?);
         let [route, sort, combine] = Self::kernels(device).map(Some);
         let launches = crate::Plan::launching([route.filter(|_| steps.route.is_some()), sort])
+            .followed_by(Option::<embedding::Problem>::summary(&steps.copy.plan(device)?))
             .followed_by(gated)
             .followed_by(down)
             .followed_by(crate::Plan::launching([combine]));
@@ -179,6 +199,7 @@ impl operation::Problem for Problem {
         unsafe {
             steps.route.launch(&route, 0, launcher)?;
             launcher.launch(sort_kernel(device), &sort, &steps.sort)?;
+            steps.copy.launch(&steps.copy.plan(device)?, 0, launcher)?;
             steps.gated.launch(&gated, workspace + steps.bytes, launcher)?;
             steps.down.launch(&down, workspace + steps.bytes, launcher)?;
             launcher.launch(combine_kernel(device), &combine, &self.combine_params(&steps))
