@@ -7,6 +7,7 @@
 
 mod nibbles;
 
+use crate::abi::Matrix;
 use crate::abi::nvfp4::Nvfp4Matrix;
 use crate::abi::repack::{
     CTA_COLUMNS, CTA_ROWS, Packing, RepackParams, ScaleKind, THREAD_COLUMNS, THREAD_ROWS,
@@ -48,8 +49,6 @@ pub unsafe fn run(p: &RepackParams) {
 }
 
 /// A thread's rows and values. Those beyond the weights load as zeros.
-///
-/// Each method is safe to call if the kernel was launched as planned, and the patch is this thread's.
 struct Patch<'a> {
     p: &'a RepackParams,
     matrix: u32,
@@ -64,6 +63,8 @@ impl Patch<'_> {
         (self.row + (row as u32) < self.p.rows) & (self.column + (column as u32) < self.p.k)
     }
 
+    /// # Safety
+    /// Launched as planned.
     #[inline(always)]
     unsafe fn load_rows(&self) -> [[u32; WORDS]; ROWS] {
         let (mut patch, is_aligned) = ([[0; WORDS]; ROWS], self.p.values.alignment() >= 4);
@@ -90,6 +91,8 @@ impl Patch<'_> {
         patch
     }
 
+    /// # Safety
+    /// Launched as planned.
     #[inline(always)]
     unsafe fn load_gptq(&self) -> [[u32; WORDS]; ROWS] {
         let mut patch = [[0; WORDS]; ROWS];
@@ -104,6 +107,8 @@ impl Patch<'_> {
         patch
     }
 
+    /// # Safety
+    /// Launched as planned.
     #[inline(always)]
     unsafe fn load_awq(&self) -> [[u32; WORDS]; ROWS] {
         let mut patch = [[0; WORDS]; ROWS];
@@ -124,6 +129,8 @@ impl Patch<'_> {
         patch
     }
 
+    /// # Safety
+    /// Launched as planned, and the patch is this thread's.
     #[inline(always)]
     unsafe fn store_values(&self, patch: [[u32; WORDS]; ROWS]) {
         let (values, offset) = (self.p.new_values, self.column as u64 / 2);
@@ -136,6 +143,9 @@ impl Patch<'_> {
     }
 
     /// Copies scales that are a byte for each `BLOCK` values.
+    ///
+    /// # Safety
+    /// Launched as planned, and the patch is this thread's.
     #[inline(always)]
     unsafe fn copy_scale_bytes<const BLOCK: u32>(&self) {
         let (p, blocked) = (self.p, self.p.scale_kind.is(ScaleKind::Nvfp4Blocked) as u32);
@@ -156,6 +166,9 @@ impl Patch<'_> {
     }
 
     /// Joins INT4's scales and zero points, if a repacked group starts with this patch.
+    ///
+    /// # Safety
+    /// Launched as planned, and the patch is this thread's.
     #[inline(always)]
     unsafe fn write_scale_words(&self) {
         let (p, new_group) = (self.p, self.column >> self.p.new_group_shift);
@@ -165,7 +178,7 @@ impl Patch<'_> {
         }
         let (group, by_rows) = (p.group.quotient(self.column), p.packing.is(Packing::Rows));
         // The address of a row's entry for this group, in a matrix of entries of `bytes` each.
-        let entry = |matrix: crate::abi::Matrix, row: u32, bytes: u64| {
+        let entry = |matrix: Matrix, row: u32, bytes: u64| {
             let (outer, inner) = if by_rows { (row, group) } else { (group, row) };
             matrix.row(self.matrix, outer) + bytes * inner as u64
         };
@@ -183,7 +196,7 @@ impl Patch<'_> {
             // SAFETY: the scale is read only if the weights have it, and the word lies in a padded row.
             unsafe {
                 let scale = global::ld_u16_or(entry(p.scales, row, 2), exists, 0);
-                let joined = if exists { scale | zero_point << 16 } else { 0 };
+                let joined = if exists { scale | (zero_point << 16) } else { 0 };
                 global::st_u32_if(
                     p.new_scales.row(self.matrix, row) + 4 * new_group as u64,
                     joined,

@@ -18,14 +18,18 @@ pub fn to_places(word: u32) -> u32 {
 
 /// Transposes 8 by 8 nibbles, by swapping the off-diagonal blocks at each of three sizes.
 #[inline(always)]
-pub fn transposed(mut words: [u32; 8]) -> [u32; 8] {
-    for (size, mask) in [(4, 0x0000_ffff), (2, 0x00ff_00ff), (1, 0x0f0f_0f0f)] {
-        for upper in 0..8 {
-            if upper & size == 0 {
-                let difference = ((words[upper] >> (4 * size)) ^ words[upper | size]) & mask;
-                words[upper] ^= difference << (4 * size);
-                words[upper | size] ^= difference;
-            }
+pub fn transposed(words: [u32; 8]) -> [u32; 8] {
+    swap_blocks(swap_blocks(swap_blocks(words, 4, 0x0000_ffff), 2, 0x00ff_00ff), 1, 0x0f0f_0f0f)
+}
+
+/// Swaps the off-diagonal blocks of `size` by `size` nibbles. `mask` selects the left one of each two in a word.
+#[inline(always)]
+fn swap_blocks(mut words: [u32; 8], size: usize, mask: u32) -> [u32; 8] {
+    for upper in 0..8 {
+        if upper & size == 0 {
+            let difference = ((words[upper] >> (4 * size)) ^ words[upper | size]) & mask;
+            words[upper] ^= difference << (4 * size);
+            words[upper | size] ^= difference;
         }
     }
     words

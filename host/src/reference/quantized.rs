@@ -186,7 +186,7 @@ impl<'a> Int4<'a> {
         shape: [usize; 3],
         dtype: DType,
     ) -> Result<Self, Invalid> {
-        require!(shape[1] % 8 == 0, "N is {}, but AWQ needs a multiple of 8", shape[1]);
+        require!(shape[1].is_multiple_of(8), "N is {}, but AWQ needs a multiple of 8", shape[1]);
         Ok(Self { packing: Packing::Awq, ..Self::gptq(qweight, qzeros, scales, shape, dtype)? })
     }
 

@@ -20,7 +20,6 @@ pub struct Operand {
 }
 
 #[derive(Clone, Default)]
-#[expect(clippy::large_enum_variant, reason = "a job has only three")]
 enum Format {
     #[default]
     Dense,
