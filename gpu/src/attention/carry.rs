@@ -2,8 +2,9 @@
 //!
 //! Tensor cores drop whatever part of a product lies below about 2^-25 of the accumulator, always towards zero, so the
 //! loss grows with the keys. Every [`SEGMENT_KEYS`] keys a warp therefore sets the accumulator's leading bits aside as
-//! bf16, and keeps only the remainder, which is exact and 2^8 times smaller. No register or shared memory is free for
-//! them, so they wait where the rows' result will go.
+//! bf16, and keeps only the remainder, which is exact and 2^8 times smaller. They wait on a [`Shelf`].
+
+use core::hint::cold_path;
 
 use super::epilogue::PartialRow;
 use super::softmax::Rescale;
@@ -19,20 +20,58 @@ pub fn segment_ends(keys_left: u32, tile_keys: u32) -> bool {
     ((keys_left + tile_keys - 1) % SEGMENT_KEYS < tile_keys) & (keys_left > 0)
 }
 
-/// Where this lane's pairs wait, in the memory of the result.
-#[derive(Clone, Copy)]
-pub struct Shelf<'a, L> {
+/// Room for a word for each of a lane's pairs in an accumulator.
+pub trait Shelf<const D: usize> {
+    /// Stores the word that `split` takes from each pair.
+    fn put(&mut self, output: &mut Accumulator<D>, split: impl Fn([f32; 2]) -> (u32, [f32; 2]));
+
+    /// Has `join` add the stored word to each pair, whose row (0 or 1) it is told.
+    fn get(&self, output: &mut Accumulator<D>, join: impl Fn(usize, u32, [f32; 2]) -> [f32; 2]);
+}
+
+/// A shelf for warps that share their rows with others. They have registers to spare.
+pub struct InRegisters<const D: usize>([[u32; 4]; D]);
+
+impl<const D: usize> InRegisters<D> {
+    pub const EMPTY: Self = Self([[0; 4]; D]);
+}
+
+impl<const D: usize> Shelf<D> for InRegisters<D> {
+    #[inline(always)]
+    fn put(&mut self, output: &mut Accumulator<D>, split: impl Fn([f32; 2]) -> (u32, [f32; 2])) {
+        for group in 0..Accumulator::<D>::GROUPS {
+            for row in 0..2 {
+                let (word, rest) = split(output.pair(row, group));
+                self.0[group / 2][group % 2 * 2 + row] = word;
+                output.set_pair(row, group, rest);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn get(&self, output: &mut Accumulator<D>, join: impl Fn(usize, u32, [f32; 2]) -> [f32; 2]) {
+        for group in 0..Accumulator::<D>::GROUPS {
+            for row in 0..2 {
+                let word = self.0[group / 2][group % 2 * 2 + row];
+                output.set_pair(row, group, join(row, word, output.pair(row, group)));
+            }
+        }
+    }
+}
+
+/// A shelf in the memory where the rows' result will go, for warps that have no register or shared memory to spare.
+pub struct InResult<'a, L> {
     p: &'a Common,
     locate: L,
     first_column: u32,
 }
 
-impl<'a, L: Fn() -> (Task, u32)> Shelf<'a, L> {
+impl<'a, L: Fn() -> (Task, u32)> InResult<'a, L> {
     /// For 16 rows, and the columns from `first_column` on. `locate` gives the task and the first of those rows.
     ///
     /// # Safety
     /// Launched as planned. Those rows and columns of the task are this warp's to write, and it stores its result there
-    /// only after it has taken back all that it set aside.
+    /// only after its last segment has ended.
     #[inline(always)]
     pub unsafe fn new(p: &'a Common, locate: L, first_column: u32) -> Self {
         Self { p, locate, first_column }
@@ -41,7 +80,7 @@ impl<'a, L: Fn() -> (Task, u32)> Shelf<'a, L> {
     /// Visits each pair of `output`, with its row (0 or 1), its address, and whether it exists.
     #[inline(always)]
     fn update<const D: usize>(
-        self,
+        &self,
         output: &mut Accumulator<D>,
         visit: impl Fn(usize, u64, bool, [f32; 2]) -> [f32; 2],
     ) {
@@ -68,6 +107,26 @@ impl<'a, L: Fn() -> (Task, u32)> Shelf<'a, L> {
     }
 }
 
+impl<L: Fn() -> (Task, u32), const D: usize> Shelf<D> for InResult<'_, L> {
+    #[inline(always)]
+    fn put(&mut self, output: &mut Accumulator<D>, split: impl Fn([f32; 2]) -> (u32, [f32; 2])) {
+        self.update(output, |_, address, exists, pair| {
+            let (word, rest) = split(pair);
+            // SAFETY: the memory is this warp's, and the word this lane's.
+            unsafe { global::st_u32_if(address, word, exists) };
+            rest
+        });
+    }
+
+    #[inline(always)]
+    fn get(&self, output: &mut Accumulator<D>, join: impl Fn(usize, u32, [f32; 2]) -> [f32; 2]) {
+        // SAFETY: as in `put`.
+        self.update(output, |row, address, exists, pair| {
+            join(row, unsafe { global::ld_u32_or(address, exists, 0) }, pair)
+        });
+    }
+}
+
 /// For each of a lane's rows, the factor by which what was set aside counts: zero if nothing was.
 #[derive(Clone, Copy)]
 pub struct Carry([f32; 2]);
@@ -84,45 +143,41 @@ impl Carry {
         }
     }
 
-    /// Moves the leading bits of `output` to the shelf, from which all must have been taken back.
+    /// Adds what was set aside, if anything was, to `output`. If `more_follow`, its leading bits are set aside again.
     #[inline(always)]
-    pub fn set_aside<const D: usize>(
-        &mut self,
-        shelf: Shelf<impl Fn() -> (Task, u32)>,
-        output: &mut Accumulator<D>,
-    ) {
-        shelf.update(output, |_, address, exists, [first, second]| {
-            let pair = pack(Dtype::Bf16, first, second);
-            // SAFETY: the shelf is this warp's, and the pair this lane's.
-            unsafe { global::st_u32_if(address, pair, exists) };
-            let leading = unpack(Dtype::Bf16, pair);
-            let mut rest = [first - leading[0], second - leading[1]];
-            // LLVM would otherwise put off all the subtractions, and hold every pair until then.
-            wgmma::fence_accumulator(&mut rest[0]);
-            wgmma::fence_accumulator(&mut rest[1]);
-            rest
-        });
-        self.0 = [1.0; 2];
-    }
-
-    /// Adds what was set aside, if anything was, to `output`.
-    #[inline(always)]
-    pub fn take_back<const D: usize>(
+    pub fn end_segment<const D: usize>(
         &mut self,
         warp: Warp,
-        shelf: Shelf<impl Fn() -> (Task, u32)>,
+        shelf: &mut impl Shelf<D>,
         output: &mut Accumulator<D>,
+        more_follow: bool,
     ) {
         if warp.any((self.0[0] != 0.0) | (self.0[1] != 0.0)) {
-            core::hint::cold_path();
-            shelf.update(output, |row, address, exists, [first, second]| {
-                // SAFETY: this lane stored the pair.
-                let leading = unpack(Dtype::Bf16, unsafe { global::ld_u32_or(address, exists, 0) });
+            cold_path();
+            shelf.get(output, |row, word, [first, second]| {
+                let leading = unpack(Dtype::Bf16, word);
                 [math::fma(leading[0], self.0[row], first), math::fma(leading[1], self.0[row], second)]
             });
             // Other lanes may store a result where this one has just read.
             warp.sync();
             *self = Self::NONE;
         }
+        if more_follow {
+            cold_path();
+            shelf.put(output, split_leading_bits);
+            self.0 = [1.0; 2];
+        }
     }
+}
+
+/// A pair rounded to bf16, and what that leaves of it.
+#[inline(always)]
+fn split_leading_bits([first, second]: [f32; 2]) -> (u32, [f32; 2]) {
+    let word = pack(Dtype::Bf16, first, second);
+    let leading = unpack(Dtype::Bf16, word);
+    let mut rest = [first - leading[0], second - leading[1]];
+    // LLVM would otherwise put off all the subtractions, and hold every word until then.
+    wgmma::fence_accumulator(&mut rest[0]);
+    wgmma::fence_accumulator(&mut rest[1]);
+    (word, rest)
 }

@@ -115,13 +115,6 @@ impl Rescale {
     pub fn factors(self) -> Option<[f32; 2]> {
         self.is_needed.then_some(self.factors)
     }
-
-    #[inline(always)]
-    pub fn apply<const D: usize>(self, output: &mut Accumulator<D>) {
-        if self.is_needed {
-            output.scale_rows(self.factors);
-        }
-    }
 }
 
 /// What is added to each row's scaled scores to give the exponents of its probabilities.

@@ -3,7 +3,7 @@
 use super::loader::Loader;
 use super::{FIRST_OUTPUT_WARP, Pipeline, last_panel};
 use crate::abi::attention::{KeyRange, MlaTile};
-use crate::attention::carry::{Carry, Shelf, segment_ends};
+use crate::attention::carry::{Carry, InResult, segment_ends};
 use crate::attention::epilogue;
 use crate::ptx::thread;
 use crate::tile::compiler::rolled;
@@ -33,8 +33,8 @@ where
         }
     }
 
-    // SAFETY: launched as planned. Each warp has its own rows and columns of the task, and takes back before it stores.
-    let shelf = unsafe { Shelf::new(&pipeline.p.common, || pipeline.own_rows(), first_column) };
+    // SAFETY: launched as planned. Each warp has its own rows and columns of the task, and stores them last.
+    let mut shelf = unsafe { InResult::new(&pipeline.p.common, || pipeline.own_rows(), first_column) };
     let (mut output, mut carry) = (Accumulator::<H>::ZERO, Carry::NONE);
     let KeyRange { start: mut first_key, end } = pipeline.key_range(warp);
     while first_key < end {
@@ -52,10 +52,7 @@ where
         let keys_left = end.saturating_sub(first_key);
         let segment_has_ended = segment_ends(keys_left, MlaTile::KEYS);
         if (keys_left == 0) | segment_has_ended {
-            carry.take_back(warp, shelf, &mut output);
-        }
-        if segment_has_ended {
-            carry.set_aside(shelf, &mut output);
+            carry.end_segment(warp, &mut shelf, &mut output, segment_has_ended);
         }
     }
     if loads() {

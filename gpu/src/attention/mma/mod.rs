@@ -15,6 +15,7 @@ mod start;
 
 use cache::Staged;
 
+use super::carry::{Carry, InRegisters, InResult, segment_ends};
 use super::epilogue;
 use super::extensions::ExtendedTask;
 use super::mask::Mask;
@@ -142,6 +143,7 @@ pub unsafe fn run<
     // SAFETY: a warp's rows lie within the query tile.
     let (q_rows, mut q_registers) = (unsafe { shared.q.rows::<M>(warp_row) }, [Operand::<T, D>::ZERO; M]);
     let (mut softmax, mut output) = ([Softmax::<T>::EMPTY; M], [Accumulator::<V>::ZERO; M]);
+    let (mut carry, mut shelf) = ([Carry::NONE; M], InRegisters::EMPTY);
 
     let mut first_key = task.keys.start;
     while first_key < task.keys.end {
@@ -188,11 +190,11 @@ pub unsafe fn run<
                 let (rescale, offsets) = softmax[m].update_max(warp, &common.scoring, &mut scores[m]);
                 // Rescaling first lets the exponentials overlap the MMAs. A warp with more rows lacks the registers.
                 if M == 1 {
-                    rescale.apply(&mut output[m]);
+                    carry[m].rescale(rescale, &mut output[m]);
                 }
                 softmax[m].exponentiate(&common.scoring, &mut scores[m], offsets);
                 if M > 1 {
-                    rescale.apply(&mut output[m]);
+                    carry[m].rescale(rescale, &mut output[m]);
                 }
                 probabilities[m] = scores[m].rounded();
             }
@@ -201,6 +203,21 @@ pub unsafe fn run<
             C::add_output(warp, &mut output, &probabilities, v);
         }
         first_key += shape.keys;
+
+        let keys_left = task.keys.end.saturating_sub(first_key);
+        let more_follow = segment_ends(keys_left, shape.keys);
+        if more_follow | (keys_left == 0) {
+            for m in 0..M {
+                if shape.key_warps() > 1 {
+                    carry[m].end_segment(warp, &mut shelf, &mut output[m], more_follow);
+                } else {
+                    // SAFETY: no other warp has these columns of these rows, which are stored after the loop.
+                    let mut shelf =
+                        unsafe { InResult::new(common, || recall(shape, shared.task, m), warp_column) };
+                    carry[m].end_segment(warp, &mut shelf, &mut output[m], more_follow);
+                }
+            }
+        }
     }
     ring.drain();
     cta.sync();

@@ -10,7 +10,7 @@
 use super::schedule::last_key_tile;
 use super::{FIRST_TILES_THREADS, Pipeline};
 use crate::abi::attention::{Common, Phase, WgmmaTile};
-use crate::attention::carry::{Carry, Shelf, segment_ends};
+use crate::attention::carry::{Carry, InResult, segment_ends};
 use crate::attention::epilogue;
 use crate::attention::mask::{Mask, TileMask};
 use crate::attention::softmax::{Rescale, Softmax};
@@ -141,14 +141,11 @@ pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, co
             continue;
         }
         if previous_task_has_ended | segment_has_ended {
-            carry.take_back(warp, tasks.shelf(&previous), &mut output);
+            carry.end_segment(warp, &mut tasks.shelf(&previous), &mut output, segment_has_ended);
         }
         if previous_task_has_ended {
             tasks.close(&previous, &previous_softmax, &mut output);
         } else {
-            if segment_has_ended {
-                carry.set_aside(tasks.shelf(&previous), &mut output);
-            }
             carry.rescale(rescale, &mut output);
         }
     }
@@ -219,9 +216,9 @@ impl Tasks<'_> {
     }
 
     #[inline(always)]
-    fn shelf(&self, tile: &KeyTile) -> Shelf<'_, impl Fn() -> (Task, u32)> {
-        // SAFETY: launched as planned, each warp has its own 16 rows of the task, and takes back before it closes.
-        unsafe { Shelf::new(self.p, || self.read(tile.task), 0) }
+    fn shelf(&self, tile: &KeyTile) -> InResult<'_, impl Fn() -> (Task, u32)> {
+        // SAFETY: launched as planned, each warp has its own 16 rows of the task, and ends its last segment before it closes.
+        unsafe { InResult::new(self.p, || self.read(tile.task), 0) }
     }
 
     /// Stores the output of the task that `last` closed, and gives the task's stage back.

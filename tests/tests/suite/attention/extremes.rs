@@ -107,10 +107,7 @@ fn faint_probabilities(target: &Target) -> Outcome {
         inputs.v[strong_key * case.d] = 0.0;
 
         // Tensor cores drop a product that is below about 2^-25 of its accumulator, as a faint one is once the strong
-        // key has been added. So if that key comes first, a column of ones may lose the faint keys' share, and half a
-        // unit in its last place. The wgmma kernel goes through the keys backwards.
-        let strong_comes_first = (strong_key == 0) != is_wgmma;
-        let least = if strong_comes_first { 1.0 - faint_share - 0.5f32.powi(12) } else { 1.0 };
+        // key has been added. The kernels differ in which end of the keys they start from.
         case.watched(target, || {
             for row in Loaded::new(&case, target, &inputs)?.run()?.out.to_f32().chunks(case.d) {
                 let (faint, ones) = (row[0], &row[1..]);
@@ -118,7 +115,7 @@ fn faint_probabilities(target: &Target) -> Outcome {
                     (faint / faint_share - 1.0).abs() < 0.02,
                     "the faint keys give {faint}, not {faint_share}"
                 );
-                ensure!(ones.iter().all(|x| (least..=1.0).contains(x)), "the mean of ones is {}", ones[0]);
+                ensure!(ones.iter().all(|x| *x == 1.0), "the mean of ones is {}", ones[0]);
             }
             Ok(())
         })
