@@ -10,7 +10,7 @@ use crate::abi::gemm::{ActivationFormat, DequantizingTile, STAGE_K_TILES, StageP
 use crate::abi::nvfp4::BLOCK as SCALE_GROUP;
 use crate::ptx::warp::lane_id;
 use crate::ptx::{global, thread};
-use crate::tile::compiler::keep_polarity;
+use crate::tile::compiler::{keep_polarity, rolled};
 use crate::tile::{Warp, e4m3, load};
 
 const K_TILE: u32 = DequantizingTile::K_TILE;
@@ -37,111 +37,139 @@ pub unsafe fn run(p: &StageParams) {
     let row = unsafe { global::ld_u32_or(global::indexed(p.gather, any_row, 4), p.gather != 0, row) };
     let (segment, within_run) = p.run.split(lane_id() / 4 * 8);
     let first = first_k_tile * K_TILE + (4 * segment + lane_id() % 4) * p.run.get() + within_run;
-    let source = Source { p, batch, row, first };
-    let pairs = if row >= p.source_rows {
-        core::hint::cold_path();
-        [[0; 4]; K_TILES]
-    } else if keep_polarity(!p.format.is(ActivationFormat::Float16)) {
-        if p.format.is(ActivationFormat::Nvfp4) { source.read_nvfp4() } else { source.read_fp8() }
-    } else {
-        source.read_float16()
-    };
     let to =
         p.staged + (any_row * p.k_tiles + first_k_tile) as u64 * 2 * K_TILE as u64 + 16 * lane_id() as u64;
-    for i in 0..K_TILES {
-        let (address, exists) =
-            (global::base(to) + 2 * K_TILE as u64 * i as u64, first_k_tile + (i as u32) < p.k_tiles);
+    let store = #[inline(always)]
+    |i: u32, pairs: [u32; 4]| {
         // SAFETY: the K tile is in the staged row, and these 16 bytes of it are this lane's.
-        unsafe { global::st_v4_if(address, warp.row_chunk(pairs[i]), exists) };
+        unsafe {
+            global::st_v4_if(
+                global::base(to) + (2 * K_TILE * i) as u64,
+                warp.row_chunk(pairs),
+                first_k_tile + i < p.k_tiles,
+            )
+        }
+    };
+    // Each path has its own stores. So the common ones run straight through, and wait for few instructions to come.
+    let source = Source { p, batch, row, first, k: if row < p.source_rows { p.k } else { 0 } };
+    let is_aligned = p.a.values.alignment() == 16 && p.k.is_multiple_of(8);
+    if !keep_polarity(!(is_aligned && p.format.is(ActivationFormat::Float16))) {
+        let pairs = source.aligned_float16();
+        (0..K_TILES).for_each(|i| store(i as u32, pairs[i]));
+    } else if !keep_polarity(!(p.a.values.alignment() >= 4 && p.format.is(ActivationFormat::Nvfp4))) {
+        let pairs = source.aligned_nvfp4();
+        (0..K_TILES).for_each(|i| store(i as u32, pairs[i]));
+    } else {
+        core::hint::cold_path();
+        rolled(0..STAGE_K_TILES).for_each(|i| store(i, source.any(i)));
     }
 }
 
-/// A lane's eight elements from `first` on, in each of its warp's K tiles, of a row that exists. They are zero past
-/// the row's end, and are paired as the weights are. K is positive.
+/// A lane's eight elements from `first` on, in each of its warp's K tiles. They are zero past the row's end, and are
+/// paired as the weights are. Quantised ones become bf16.
 struct Source<'a> {
     p: &'a StageParams,
     batch: u32,
     row: u32,
     first: u32,
+    /// The row's length, which is 0 if A has no such row.
+    k: u32,
 }
 
 impl Source<'_> {
-    /// Where the elements of K tile `i` start, and whether they exist. Those that do not are read from the row's start
-    /// and discarded, so that no load waits behind a branch for the one before it.
+    /// Where the elements of K tile `i` start, and how many of them exist.
     #[inline(always)]
-    fn place(&self, i: usize) -> (u32, bool) {
-        let k = self.first + K_TILE * i as u32;
-        (if k < self.p.k { k } else { 0 }, k < self.p.k)
+    fn place(&self, i: u32) -> (u32, u32) {
+        let k = self.first + K_TILE * i;
+        (k, self.k.saturating_sub(k).min(8))
     }
 
-    /// How many of them exist.
+    /// The address of element `k`, which has `bits`.
     #[inline(always)]
-    fn count(&self, i: usize) -> u32 {
-        self.p.k.saturating_sub(self.first + K_TILE * i as u32).min(8)
+    fn address(&self, k: u32, bits: u32) -> u64 {
+        self.p.a.values.row(self.batch, self.row) + k as u64 * bits as u64 / 8
     }
 
+    /// NVFP4's scale for K tile `i`, or zero.
     #[inline(always)]
-    fn read_float16(&self) -> [[u32; 4]; K_TILES] {
-        let values = &self.p.a.values;
-        let from = |i: usize| values.row(self.batch, self.row) + 2 * self.place(i).0 as u64;
+    fn scale(&self, i: u32) -> u32 {
+        let (a, (k, count)) = (&self.p.a, self.place(i));
+        // SAFETY: elements that exist have a scale.
+        unsafe {
+            global::ld_u8_or(
+                a.scale_row(self.batch, self.row) + a.scale_offset(k / SCALE_GROUP),
+                count > 0,
+                0,
+            )
+        }
+    }
+
+    /// Pairs elements as the weights are, from their own order or from an `interleaved` one.
+    #[inline(always)]
+    fn paired<const COUNT: usize>(
+        &self,
+        mut pairs: [[u32; 4]; COUNT],
+        interleaved: bool,
+    ) -> [[u32; 4]; COUNT] {
+        if (self.p.interleaves != 0) != interleaved {
+            (0..COUNT).for_each(|i| {
+                pairs[i] = if interleaved { deinterleave(pairs[i]) } else { interleave(pairs[i]) }
+            });
+        }
+        pairs
+    }
+
+    /// Rows are 16-byte aligned, and K is a multiple of 8.
+    #[inline(always)]
+    fn aligned_float16(&self) -> [[u32; 4]; K_TILES] {
         let mut pairs = [[0; 4]; K_TILES];
-        // SAFETY: the elements are in the row, and each load is as wide as its alignment allows.
-        unsafe {
-            if values.alignment() == 16 && self.p.k.is_multiple_of(8) {
-                (0..K_TILES).for_each(|i| pairs[i] = global::ld_v4_or_zero(from(i), self.place(i).1));
-            } else {
-                core::hint::cold_path();
-                (0..K_TILES).for_each(|i| pairs[i] = load::words(from(i), 2 * self.count(i), 2));
-            }
+        for i in 0..K_TILES {
+            let (k, count) = self.place(i as u32);
+            // SAFETY: the elements are in the row, and aligned.
+            pairs[i] = unsafe { global::ld_v4_or_zero(self.address(k, 16), count > 0) };
         }
-        if self.p.interleaves != 0 {
-            (0..K_TILES).for_each(|i| pairs[i] = interleave(pairs[i]));
-        }
-        pairs
+        self.paired(pairs, false)
     }
 
-    /// Widens the codes to bf16. The main loop applies their scales.
+    /// Rows are 4-byte aligned.
     #[inline(always)]
-    fn read_fp8(&self) -> [[u32; 4]; K_TILES] {
-        let (values, mut pairs) = (self.p.a.values.row(self.batch, self.row), [[0; 4]; K_TILES]);
+    fn aligned_nvfp4(&self) -> [[u32; 4]; K_TILES] {
+        let (mut pairs, mut codes, mut scales) = ([[0; 4]; K_TILES], [0; K_TILES], [0; K_TILES]);
         for i in 0..K_TILES {
-            // SAFETY: only elements of the row are read.
-            let codes = unsafe { load::words::<2>(values + self.place(i).0 as u64, self.count(i), 1) };
-            let ([a, b], [c, d]) = (e4m3::widen(Dtype::Bf16, codes[0]), e4m3::widen(Dtype::Bf16, codes[1]));
-            pairs[i] = [a, b, c, d];
+            let (k, count) = self.place(i as u32);
+            // SAFETY: the elements are in the row, and aligned.
+            (codes[i], scales[i]) =
+                (unsafe { global::ld_u32_or(self.address(k, 4), count > 0, 0) }, self.scale(i as u32));
         }
-        pairs
+        let scales =
+            decode_scales(Dtype::Bf16, (0..K_TILES).fold(0, |bytes, i| bytes | scales[i] << (8 * i)));
+        (0..K_TILES).for_each(|i| pairs[i] = decode_values(Dtype::Bf16, codes[i], scales[i]));
+        self.paired(pairs, true)
     }
 
-    /// Decodes to bf16. K is a multiple of 16.
+    /// K tile `i`, in any format and at any alignment. The main loop applies FP8's scales.
     #[inline(always)]
-    fn read_nvfp4(&self) -> [[u32; 4]; K_TILES] {
-        let a = &self.p.a;
-        let values = global::base(a.values.row(self.batch, self.row));
-        let scales = global::base(a.scale_row(self.batch, self.row));
-        let from = |i: usize| values + self.place(i).0 as u64 / 2;
-        let (mut codes, mut scale_bytes, mut pairs) = ([0; K_TILES], 0, [[0; 4]; K_TILES]);
-        // SAFETY: the elements and their scales are in the row, and each load is as wide as its alignment allows.
-        unsafe {
-            if a.values.alignment() >= 4 {
-                (0..K_TILES).for_each(|i| codes[i] = global::ld_u32(from(i)));
-            } else {
-                core::hint::cold_path();
-                (0..K_TILES).for_each(|i| [codes[i]] = load::words(from(i), 4, 1));
+    fn any(&self, i: u32) -> [u32; 4] {
+        let (k, count) = self.place(i);
+        // SAFETY: only elements of the row are read.
+        let in_order = unsafe {
+            match self.p.format.get() {
+                ActivationFormat::Float16 => load::words(self.address(k, 16), 2 * count, 2),
+                ActivationFormat::Fp8 => {
+                    let [low, high] = load::words(self.address(k, 8), count, 1);
+                    let ([a, b], [c, d]) = (e4m3::widen(Dtype::Bf16, low), e4m3::widen(Dtype::Bf16, high));
+                    [a, b, c, d]
+                }
+                ActivationFormat::Nvfp4 => {
+                    let [codes] = load::words(self.address(k, 4), count / 2, 1);
+                    deinterleave(decode_values(
+                        Dtype::Bf16,
+                        codes,
+                        decode_scales(Dtype::Bf16, self.scale(i))[0],
+                    ))
+                }
             }
-            for i in 0..K_TILES {
-                let (k, exists) = self.place(i);
-                let byte = global::ld_u8(scales + a.scale_offset(k / SCALE_GROUP));
-                scale_bytes |= (byte & if exists { 0xff } else { 0 }) << (8 * i);
-            }
-        }
-        let scales = decode_scales(Dtype::Bf16, scale_bytes);
-        for i in 0..K_TILES {
-            pairs[i] = decode_values(Dtype::Bf16, codes[i], scales[i]);
-        }
-        if self.p.interleaves == 0 {
-            (0..K_TILES).for_each(|i| pairs[i] = deinterleave(pairs[i]));
-        }
-        pairs
+        };
+        self.paired([in_order], false)[0]
     }
 }

@@ -32,6 +32,7 @@ const fn constants(dtype: Dtype) -> (u32, u32) {
 
 impl WeightFormat for Int4 {
     const BITS: u32 = 4;
+    const HAS_COMMON_CASE: bool = true;
 
     type Scales = [Group; 2];
 
@@ -69,6 +70,41 @@ impl WeightFormat for Int4 {
             piece,
             #[inline(always)]
             |codes| [pair(codes), pair(codes >> 4), pair(codes >> 8), pair(codes >> 12)],
+        )
+    }
+
+    /// Zero points of 8, and scales below 1/2.
+    #[inline(always)]
+    fn are_common<T: Float16>(groups: &[Group; 2]) -> bool {
+        let (half, eight) =
+            (if T::DTYPE == Dtype::F16 { 0x3800 } else { 0x3f00 }, both(0x8008 + constants(T::DTYPE).0));
+        (0..2).fold(true, |all, i| {
+            all & (groups[i].negated_zero_point == eight) & (groups[i].scale & 0x7fff < half)
+        })
+    }
+
+    /// A code that ends at the lowest exponent bit reads as a tiny multiple of itself. One multiply-add then makes
+    /// `code * scale - 8 * scale`, both of whose terms are exact.
+    #[inline(always)]
+    fn decode_common<T: Float16>(run: &Run, groups: &[Group; 2], piece: u32) -> Piece {
+        // The code's lowest bit, -8, and two powers of two whose product undoes the tiny factor.
+        let (bit, minus_eight, powers) = match T::DTYPE {
+            Dtype::F16 => (7, 0xc800, [0x7800, 0x4400]),
+            Dtype::Bf16 => (4, 0xc100, [0x7f00, 0x4080]),
+        };
+        let times = |value: u32, constant: u32| multiply(T::DTYPE, value, both(constant));
+        let scale = groups[piece as usize / 2].scale;
+        let (factor, offset) = (times(times(scale, powers[0]), powers[1]), times(scale, minus_eight));
+        let pair = |codes: u32, nibble: u32| {
+            let placed =
+                if 4 * nibble < bit { codes << (bit - 4 * nibble) } else { codes >> (4 * nibble - bit) };
+            multiply_add(T::DTYPE, placed & both(0xf << bit), factor, offset)
+        };
+        piece_of_nibbles(
+            run,
+            piece,
+            #[inline(always)]
+            |codes| [pair(codes, 0), pair(codes, 1), pair(codes, 2), pair(codes, 3)],
         )
     }
 }

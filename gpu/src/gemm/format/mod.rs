@@ -55,6 +55,21 @@ pub trait WeightFormat {
     /// In published ones they are not, and A is [interleaved](interleave) to match.
     fn decode<T: Float16>(run: &Run, scales: &Self::Scales, piece: u32) -> Piece;
 
+    /// Whether the format has a [`Self::decode_common`].
+    const HAS_COMMON_CASE: bool = false;
+
+    /// Whether these scales are within the range that real checkpoints keep to.
+    #[inline(always)]
+    fn are_common<T: Float16>(_: &Self::Scales) -> bool {
+        false
+    }
+
+    /// [`Self::decode`] for scales that [are common](Self::are_common): the same values, in fewer instructions.
+    #[inline(always)]
+    fn decode_common<T: Float16>(run: &Run, scales: &Self::Scales, piece: u32) -> Piece {
+        Self::decode::<T>(run, scales, piece)
+    }
+
     #[inline(always)]
     fn factor(_: &Self::Scales) -> f32 {
         1.0

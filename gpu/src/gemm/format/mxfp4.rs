@@ -1,13 +1,14 @@
 //! MXFP4: e2m1 values, with a power of two for each group of 32.
 //!
-//! The values decode as NVFP4's do. No one 16-bit factor can both undo that decoding and reach every scale, so there are
-//! two multiplications. The first is exact, and the second rounds only what A's type cannot hold.
+//! The values decode as NVFP4's do. No one 16-bit factor can both undo that decoding and reach every scale, so in
+//! general there are two multiplications. The first is exact, and the second
+//! rounds only what A's type cannot hold.
 
 use super::nvfp4::decode_values;
 use super::{Piece, Run, ScaleRow, StoredScales, WeightFormat, both, multiply, piece_of_nibbles};
 use crate::abi::Dtype;
 use crate::abi::gemm::ScaleCoding;
-use crate::ptx::math::fma;
+use crate::ptx::math::{fma, low_twice};
 use crate::tile::{Float16, pack};
 
 pub struct Mxfp4;
@@ -15,8 +16,10 @@ pub struct Mxfp4;
 impl WeightFormat for Mxfp4 {
     const BITS: u32 = 4;
 
-    /// For each of the run's two groups, the two factors.
-    type Scales = [[u32; 2]; 2];
+    const HAS_COMMON_CASE: bool = true;
+
+    /// The exponent byte of each of the run's two groups.
+    type Scales = [u32; 2];
 
     #[inline(always)]
     fn read_scales(row: &impl ScaleRow, k: u32) -> StoredScales {
@@ -25,12 +28,12 @@ impl WeightFormat for Mxfp4 {
 
     #[inline(always)]
     fn scales<T: Float16>([bytes, _]: StoredScales, _: &ScaleCoding) -> Self::Scales {
-        [factors(T::DTYPE, bytes & 0xff), factors(T::DTYPE, bytes >> 8 & 0xff)]
+        [bytes & 0xff, bytes >> 8 & 0xff]
     }
 
     #[inline(always)]
     fn decode<T: Float16>(run: &Run, scales: &Self::Scales, piece: u32) -> Piece {
-        let [first, second] = scales[piece as usize / 2];
+        let [first, second] = factors(T::DTYPE, scales[piece as usize / 2]);
         piece_of_nibbles(
             run,
             piece,
@@ -40,6 +43,27 @@ impl WeightFormat for Mxfp4 {
                 let scaled = |pair: u32| multiply(T::DTYPE, pair, second);
                 [scaled(a), scaled(b), scaled(c), scaled(d)]
             },
+        )
+    }
+
+    /// One normal factor does for scales up to 2.
+    #[inline(always)]
+    fn are_common<T: Float16>(&[first, second]: &Self::Scales) -> bool {
+        first.max(second) <= 128 && (T::DTYPE == Dtype::Bf16 || first.min(second) > 98)
+    }
+
+    #[inline(always)]
+    fn decode_common<T: Float16>(run: &Run, scales: &Self::Scales, piece: u32) -> Piece {
+        let byte = scales[piece as usize / 2];
+        let factor = low_twice(match T::DTYPE {
+            Dtype::F16 => (byte - 98) << 10,
+            Dtype::Bf16 => (byte + 126) << 7,
+        });
+        piece_of_nibbles(
+            run,
+            piece,
+            #[inline(always)]
+            |codes| decode_values(T::DTYPE, codes, factor),
         )
     }
 }

@@ -46,7 +46,7 @@ impl<'a> GlobalScaleRow<'a> {
 
     #[inline(always)]
     fn address(&self, k: u32) -> u64 {
-        global::indexed(self.address, k >> self.coding.k_shift, self.coding.step)
+        self.address + (k >> self.coding.k_shift) as u64 * self.coding.step as u64
     }
 }
 

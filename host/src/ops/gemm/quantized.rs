@@ -30,8 +30,11 @@ impl Input {
             }
             Format::Int4(scales) => {
                 let stored = if self.repacked { DType::U32 } else { scales.dtype };
-                let k_shift =
-                    if scales.group.is_power_of_two() { scales.group.ilog2() } else { ScaleCoding::CONSTANT };
+                let k_shift = if [32, 64, 128].contains(&scales.group) {
+                    scales.group.ilog2()
+                } else {
+                    ScaleCoding::CONSTANT
+                };
                 let (step, float) = (stored.bytes() as u32, scales.dtype.float_type().into());
                 (with(scales.values, stored), ScaleCoding { rows_shift: 0, k_shift, step, float })
             }

@@ -152,7 +152,11 @@ impl Problem {
             scales: [gate_scales.0, up_scales.0],
             slots,
             interleaves: self.slots[0].tensor.interleaves().into(),
-            unused: 0,
+            in_flight: if self.slots[0].tensor.bits() == 16 {
+                tuning::number("dense_first").unwrap_or(layout.stages)
+            } else {
+                tuning::number("first").unwrap_or(2)
+            },
             layout,
             norm: self.norm.map_or(FoldedNorm::zeroed(), |norm| FoldedNorm {
                 eps: norm.eps,
@@ -195,6 +199,7 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Option<Choice> {
         return None;
     }
     let mut layout = layout(p, tile, fragments(p, tile, device)?);
+    layout.stages = layout.stages.min(tuning::number("most").unwrap_or(u32::MAX));
     if tuning::number("fit") == Some(1) {
         let steps = p.least_columns().div_ceil(layout.columns()).div_ceil(device.sm_count)
             * p.k_segments().div_ceil(layout.segments);
@@ -223,11 +228,11 @@ fn scales_suit(p: &Problem) -> bool {
 
 /// The fragments in a tile. Each tile reads all of A, so the best width is the one for which an SM loads the fewest bytes.
 fn fragments(p: &Problem, tile: StreamingTile, device: &DeviceFacts) -> Option<u32> {
-    /// What the end of a tile costs, in rows of A.
-    const EPILOGUE: u32 = 2;
+    // What the end of a tile costs, in rows of A. With 16-bit weights, memory nearly hides it.
+    let epilogue = if tile.bits == 16 { 2 } else { 3 };
     let bits_per_sm = |fragments: u32| {
         let waves = p.least_columns().div_ceil(8 * fragments).div_ceil(device.sm_count);
-        u64::from(waves) * u64::from(16 * fragments * tile.bits + 16 * (p.m + EPILOGUE))
+        u64::from(waves) * u64::from(16 * fragments * tile.bits + 16 * (p.m + epilogue))
     };
     let weight_run = p.runs()[1];
     (1..=MOST_FRAGMENTS)

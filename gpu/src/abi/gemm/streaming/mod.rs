@@ -87,7 +87,8 @@ params! {
         pub slots: [QuantizedSlot; 2],
         /// Whether the weights decode as pairs of elements `i` and `i + 4`.
         pub interleaves: u32,
-        pub unused: u32,
+        /// The most stages that are asked for and have not arrived, early ones aside. At least 1.
+        pub in_flight: u32,
         pub layout: StreamingLayout,
         pub norm: FoldedNorm,
         /// `layout.fragments`.

@@ -11,7 +11,7 @@ use crate::gemm::format::{GlobalScaleRow, Run, StoredScales, WeightFormat};
 use crate::gemm::schedule::Tile;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{lane_id, lane_id_here};
-use crate::ptx::{cp_async, shared};
+use crate::ptx::{cp_async, global, shared};
 use crate::tile::compiler::{as_written, rolled};
 use crate::tile::load::RowLoader;
 use crate::tile::{E2M1, Float16, InShared, Operand, SharedTile, Warp};
@@ -217,10 +217,9 @@ impl<'a, F: WeightFormat> WeightLoader<'a, F> {
 /// Loads the scales of a warp's K tiles, in order.
 pub struct ScaleLoader<'a, F> {
     p: &'a DequantizingParams,
-    /// This lane's row of scales in each slot.
-    rows: [u64; 2],
-    /// The K tile whose scales are on their way.
+    /// The K tile whose scales are on their way, and where this lane's lie in each slot.
     k_tile: u32,
+    cursors: [u64; 2],
     stored: PerRun<StoredScales>,
     format: PhantomData<F>,
 }
@@ -230,23 +229,53 @@ impl<'a, F: WeightFormat> ScaleLoader<'a, F> {
     /// Launched as planned, and `tile` exists.
     #[inline(always)]
     pub unsafe fn new(p: &'a DequantizingParams, tile: &Tile, warp: Warp) -> Self {
-        let row = |slot: &QuantizedSlot| slot.scale_row(tile.group, own_row(slot, first_row(tile, warp)));
-        let (rows, stored) = ([row(&p.weights[0]), row(&p.weights[1])], [[[0; 2]; 2]; MOST_SEGMENTS]);
-        let mut loader = Self { p, rows, k_tile: tile.first_k_tile, stored, format: PhantomData };
+        let k_tile = tile.first_k_tile;
+        let cursor = |slot: &QuantizedSlot| {
+            let row = slot.scale_row(tile.group, own_row(slot, first_row(tile, warp)));
+            global::indexed(row, Self::first_element(k_tile) >> slot.coding.k_shift, slot.coding.step)
+        };
+        let (cursors, stored) =
+            ([cursor(&p.weights[0]), cursor(&p.weights[1])], [[[0; 2]; 2]; MOST_SEGMENTS]);
+        let mut loader = Self { p, k_tile, cursors, stored, format: PhantomData };
         loader.load();
         loader
+    }
+
+    /// The first element of a K tile whose scale this lane needs. A factor scales a whole segment's product, so it is
+    /// needed even by a lane whose run lies past K.
+    #[inline(always)]
+    fn first_element(k_tile: u32) -> u32 {
+        k_tile * K_TILE + if F::SCALES_PRODUCT { 0 } else { lane_id() % 4 * F::RUN }
     }
 
     /// The scales of the next K tile. Those of the one after it start to load.
     #[inline(always)]
     pub fn next<T: Float16>(&mut self) -> PerRun<F::Scales> {
-        let of = |segment: usize, slot: usize| {
-            F::scales::<T>(self.stored[segment][slot], &self.p.weights[slot].coding)
-        };
+        let coding = &self.p.weights[0].coding;
+        let of = |segment: usize, slot: usize| F::scales::<T>(self.stored[segment][slot], coding);
         let scales = [[of(0, 0), of(0, 1)], [of(1, 0), of(1, 1)]];
         self.k_tile += 1;
+        (0..2).for_each(|slot| self.cursors[slot] += coding.offset(K_TILE) as u64);
         self.load();
         scales
+    }
+
+    /// Asks L2 for the scales that come after the next few K tiles' own, a line for each lane of a row.
+    #[inline(always)]
+    pub fn prefetch(&self) {
+        let ahead = self.p.unused * (1 + lane_id() % 4);
+        if ahead != 0 && self.k_tile + ahead < self.p.whole_k_tiles {
+            for slot in 0..2 {
+                // SAFETY: that K tile has scales.
+                unsafe {
+                    global::prefetch(global::indexed(
+                        self.cursors[slot],
+                        ahead,
+                        self.p.weights[0].coding.offset(K_TILE),
+                    ))
+                };
+            }
+        }
     }
 
     #[inline(always)]
@@ -261,21 +290,13 @@ impl<'a, F: WeightFormat> ScaleLoader<'a, F> {
 
     #[inline(always)]
     fn read(&mut self, is_whole: bool) {
-        for segment in 0..Stage::<F>::SEGMENTS {
-            // A factor scales a whole segment's product, so it is needed even by a lane whose run lies past K.
-            let run = 4 * segment + if F::SCALES_PRODUCT { 0 } else { lane_id() % 4 };
-            for slot in 0..2 {
-                // SAFETY: it is a row of the weights, and whole K tiles are as `GlobalScaleRow` needs them.
-                let row = unsafe {
-                    GlobalScaleRow::new(
-                        self.rows[slot],
-                        &self.p.weights[slot].coding,
-                        self.p.schedule.k,
-                        is_whole,
-                    )
-                };
-                self.stored[segment as usize][slot] =
-                    F::read_scales(&row, self.k_tile * K_TILE + run * F::RUN);
+        let left = self.p.schedule.k.saturating_sub(Self::first_element(self.k_tile));
+        for slot in 0..2 {
+            // SAFETY: it is the rest of a row of the weights, and whole K tiles are as `GlobalScaleRow` needs them.
+            let row =
+                unsafe { GlobalScaleRow::new(self.cursors[slot], &self.p.weights[0].coding, left, is_whole) };
+            for segment in 0..Stage::<F>::SEGMENTS {
+                self.stored[segment as usize][slot] = F::read_scales(&row, 4 * segment * F::RUN);
             }
         }
     }

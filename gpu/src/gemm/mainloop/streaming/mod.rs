@@ -19,6 +19,7 @@ use stage::{PIECES_AT_ONCE, Stages};
 
 use crate::abi::TensorMap;
 use crate::abi::gemm::{StreamingLayout, StreamingParams, StreamingTile};
+use crate::gemm::epilogue::Factors;
 use crate::gemm::format::WeightFormat;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::lane_id;
@@ -162,7 +163,15 @@ impl<F: WeightFormat> Kernel<'_, F> {
 
         thread::griddep_wait();
         let (mut step, mut count) = (Step::first(), 0);
+        // SAFETY: this end only watches stages arrive, each before it is filled again.
+        let (mut arrivals, mut arrived) = (unsafe { self.ring.consumer(warp) }, 0);
         while step.tile < p.tiles {
+            // Memory serves a burst of requests in any order. If the whole ring were asked for at once, its first stage
+            // would arrive with its last, and decoding could not catch up.
+            while p.in_flight < p.layout.stages && count >= early_stages && count - arrived >= p.in_flight {
+                arrivals.wait();
+                arrived += 1;
+            }
             // The next launch starts as this one's last loads are issued, so that its first loads queue right behind.
             if count == p.trigger_step {
                 thread::griddep_launch_dependents();
@@ -275,10 +284,12 @@ impl<F: WeightFormat> Kernel<'_, F> {
         let mut sums_of_squares = [0.0; G];
 
         thread::griddep_wait();
+        // SAFETY: launched as planned, and earlier launches have ended.
+        let factors = unsafe { Factors::read(&p.output, 0) };
         let mut tile = thread::block_idx_x();
         while tile < p.tiles {
             // SAFETY: launched as planned, earlier launches have ended, and the tile is this CTA's.
-            let finisher = unsafe { Finisher::new(p, tile) };
+            let finisher = unsafe { Finisher::new(p, factors, tile) };
             // The tokens' RMS is the same for every tile, so the first one finds it.
             let measured = if self.normalizes && tile == thread::block_idx_x() { own_groups } else { 0 };
 
@@ -290,7 +301,7 @@ impl<F: WeightFormat> Kernel<'_, F> {
             while step.segment < p.k_segments {
                 let stage_ref = ring.wait();
                 let stage = self.stages.get(stage_ref.index);
-                let weights = reader.weights::<T>(stage, &scale_rows, step.scale_offset::<F>(p) % 16);
+                let weights = reader.weights::<T>(warp, stage, &scale_rows, step.scale_offset::<F>(p) % 16);
                 for first_piece in (0..F::PIECES).step_by(PIECES_AT_ONCE) {
                     let mut tokens = reader.tokens(stage, first_piece);
                     if self.normalizes {

@@ -101,13 +101,13 @@ impl<'a> Finisher<'a> {
     /// # Safety
     /// Launched as planned, earlier launches have ended, and `tile` is this CTA's.
     #[inline(always)]
-    pub unsafe fn new(p: &'a StreamingParams, tile: u32) -> Self {
+    pub unsafe fn new(p: &'a StreamingParams, factors: Factors, tile: u32) -> Self {
         let (first_token, _) = p.fragments.split(thread::thread_idx_x() / 8);
         let column = thread::thread_idx_x() - first_token * p.layout.columns();
         let in_layer = tile * p.layout.columns() + column;
         let c_column = in_layer + p.output_run.quotient(in_layer) * p.output_run.get();
         // SAFETY: the caller's promise.
-        let epilogue = unsafe { Column::new(&p.output, Factors::read(&p.output, 0), [0, 0], c_column) };
+        let epilogue = unsafe { Column::new(&p.output, factors, [0, 0], c_column) };
         let first = Fetched { residuals: [0.0; 2], head_pair: HeadPair::NOWHERE };
         let finisher =
             Self { p, epilogue, column, c_column, exists: in_layer < p.columns, first_token, first };

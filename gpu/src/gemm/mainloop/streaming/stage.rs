@@ -14,6 +14,7 @@ use crate::gemm::format::{GlobalScaleRow, Piece, Run, SharedScaleRow, WeightForm
 use crate::ptx::math::{fma, fma_bf16x2};
 use crate::ptx::shared;
 use crate::ptx::warp::lane_id;
+use crate::tile::compiler::as_written;
 use crate::tile::{Accumulator, Float16, LeftFragment, RightFragment, SharedMemory, Warp, unpack};
 
 /// A lane holds at most this many pieces of its tokens at a time.
@@ -124,6 +125,8 @@ pub struct ScaleRows<'a> {
 pub struct Weights<F: WeightFormat> {
     runs: [Run; 2],
     scales: [F::Scales; 2],
+    /// Whether some lane of the warp cannot use [`WeightFormat::decode_common`].
+    is_rare: bool,
 }
 
 /// A lane's token of each group of 8.
@@ -150,7 +153,13 @@ impl<F: WeightFormat, const G: usize> Reader<F, G> {
 
     /// The stage's scales start `skipped` bytes into the rows of their boxes.
     #[inline(always)]
-    pub fn weights<T: Float16>(&self, stage: Stage, rows: &ScaleRows<'_>, skipped: u32) -> Weights<F> {
+    pub fn weights<T: Float16>(
+        &self,
+        warp: Warp,
+        stage: Stage,
+        rows: &ScaleRows<'_>,
+        skipped: u32,
+    ) -> Weights<F> {
         let scales = #[inline(always)]
         |slot: u32| {
             if F::SCALES_PRODUCT && stage.layout.scale_rows == 0 {
@@ -166,7 +175,10 @@ impl<F: WeightFormat, const G: usize> Reader<F, G> {
             F::scales::<T>(F::read_scales(&row, self.k), rows.coding)
         };
         let run = |slot: u32| Self::piece(stage.weights(slot) + self.weights, 0);
-        Weights { runs: [run(0), run(1)], scales: [scales(0), scales(1)] }
+        let (runs, scales) = ([run(0), run(1)], [scales(0), scales(1)]);
+        let is_rare = F::HAS_COMMON_CASE
+            && warp.any(!(F::are_common::<T>(&scales[0]) & F::are_common::<T>(&scales[1])));
+        Weights { runs, scales, is_rare }
     }
 
     #[inline(always)]
@@ -251,6 +263,31 @@ impl<F: WeightFormat, const G: usize> Tokens<F, G> {
         }
     }
 
+    /// `product += weights tokensᵀ`, where `weights(slot, piece)` decodes a piece.
+    #[inline(always)]
+    fn multiply<T: Float16, const W: usize>(
+        &self,
+        warp: Warp,
+        product: &mut Accumulator<W>,
+        weights: impl Fn(usize, u32) -> Piece,
+    ) {
+        for piece in 0..const { held::<F>() } {
+            let (upper, lower) = (weights(0, piece as u32), weights(1, piece as u32));
+            for k in 0..4 {
+                let pairs = |piece: &Piece| [piece[2 * k], piece[2 * k + 1]];
+                let left = LeftFragment::<T>::from_rows(pairs(&upper), pairs(&lower));
+                for group in 0..G {
+                    warp.mma_group(
+                        product,
+                        group,
+                        left,
+                        RightFragment::from_pairs(pairs(&self.0[group][piece])),
+                    );
+                }
+            }
+        }
+    }
+
     #[inline(always)]
     fn map(&mut self, function: impl Fn(u32, usize, usize) -> u32) {
         for group in 0..G {
@@ -275,19 +312,25 @@ impl<F: WeightFormat> Weights<F> {
         accumulator: &mut Accumulator<W>,
     ) {
         let mut product = if F::SCALES_PRODUCT { Accumulator::ZERO } else { *accumulator };
-        for piece in 0..const { held::<F>() } {
-            let decoded = |slot: usize| {
-                F::decode::<T>(&self.runs[slot], &self.scales[slot], first_piece + piece as u32)
-            };
-            let (upper, lower) = (decoded(0), decoded(1));
-            for k in 0..4 {
-                let pairs = |piece: &Piece| [piece[2 * k], piece[2 * k + 1]];
-                let left = LeftFragment::<T>::from_rows(pairs(&upper), pairs(&lower));
-                for group in 0..G {
-                    let right = RightFragment::from_pairs(pairs(&tokens.0[group][piece]));
-                    warp.mma_group(&mut product, group, left, right);
-                }
-            }
+        if self.is_rare {
+            core::hint::cold_path();
+            // The two ways to decode start alike. LLVM would do that ahead of the branch, and run out of registers.
+            let runs = self.runs.map(|run| run.map(as_written));
+            tokens.multiply::<T, W>(
+                warp,
+                &mut product,
+                #[inline(always)]
+                |slot, piece| F::decode::<T>(&runs[slot], &self.scales[slot], first_piece + piece),
+            );
+        } else {
+            tokens.multiply::<T, W>(
+                warp,
+                &mut product,
+                #[inline(always)]
+                |slot, piece| {
+                    F::decode_common::<T>(&self.runs[slot], &self.scales[slot], first_piece + piece)
+                },
+            );
         }
         if F::SCALES_PRODUCT {
             promote(accumulator, &product, [F::factor(&self.scales[0]), F::factor(&self.scales[1])]);
