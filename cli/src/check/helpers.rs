@@ -1,7 +1,7 @@
 //! The cases of `check` for the operations that `run` does not offer.
 
-use ferrofuse::reference::{self, nvfp4};
-use ferrofuse::{Buffer, Dequantize, Merge, Nvfp4, Plan, Quantize, Stream, bf16};
+use ferrofuse::reference::{self, fp8, nvfp4};
+use ferrofuse::{Buffer, Dequantize, Merge, Nvfp4, Plan, Quantize, QuantizeFp8, Stream, bf16};
 
 use super::cases::normal;
 use crate::failure::Result;
@@ -10,8 +10,12 @@ use crate::random::Random;
 
 pub type Check = fn(&Stream) -> Result<(Plan, Verdict)>;
 
-pub const CHECKS: [(&str, Check); 3] =
-    [("merge of two attentions", merge), ("NVFP4 quantiser", quantize), ("NVFP4 dequantiser", dequantize)];
+pub const CHECKS: [(&str, Check); 4] = [
+    ("merge of two attentions", merge),
+    ("NVFP4 quantiser", quantize),
+    ("NVFP4 dequantiser", dequantize),
+    ("FP8 quantiser", quantize_fp8),
+];
 
 const ROWS: usize = 37;
 const K: usize = 208;
@@ -80,4 +84,18 @@ fn dequantize(stream: &Stream) -> Result<(Plan, Verdict)> {
     let plan = call.plan(stream.device())?;
     call.run(stream)?;
     Ok((plan, same_bytes(bytemuck::cast_slice(&out.to_vec(stream)?), bytemuck::cast_slice(&expected))))
+}
+
+fn quantize_fp8(stream: &Stream) -> Result<(Plan, Verdict)> {
+    let x = normal::<bf16>(&mut Random::new(0), &[ROWS, K], 1.0);
+    let expected = fp8::quantize(&x.data, [ROWS, K], [1, 128])?;
+
+    let (x, mut codes) = (upload(stream, &x)?, Buffer::zeros(stream, &[ROWS, K])?);
+    let mut scales = Buffer::zeros(stream, &[ROWS, K.div_ceil(128)])?;
+    let mut call = QuantizeFp8::per_row_block(&x, &mut codes, &mut scales);
+    let plan = call.plan(stream.device())?;
+    call.run(stream)?;
+    let bytes = |codes: &[u8], scales: &[f32]| [codes, bytemuck::cast_slice(scales)].concat();
+    let actual = bytes(&codes.to_vec(stream)?, &scales.to_vec(stream)?);
+    Ok((plan, same_bytes(&actual, &bytes(&expected.codes, &expected.scales))))
 }

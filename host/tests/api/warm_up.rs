@@ -5,8 +5,8 @@ use std::collections::HashSet;
 use ferrofuse::{
     Advance, Arch, Attention, CacheAppend, DType, Dequantize, Device, DualGemm, Element, Embedding, Experts,
     Float16, Fp8, Int4, Linear, Merge, Mxfp4, NormWeights, Nvfp4, Operand, Operation, QkvProjection,
-    Quantize, Result, RmsNorm, Rope, RopeTable, Route, RouterScores, Routing, Sample, SimulatedCard,
-    SimulatorOptions, View, bf16, f16, testing,
+    Quantize, QuantizeFp8, Result, RmsNorm, Rope, RopeTable, Route, RouterScores, Routing, Sample,
+    SimulatedCard, SimulatorOptions, View, bf16, f16, testing,
 };
 
 use crate::draw::{Draw, input, output, packed, scale_shape};
@@ -250,6 +250,14 @@ fn extended_attention() {
 fn attention() {
     [8, 64, 96, 128, 192, 256, 512].into_iter().for_each(attention_and_merge::<bf16>);
     [32, 72, 136, 200].into_iter().for_each(attention_and_merge::<f16>);
+}
+
+#[test]
+fn quantize_fp8() {
+    loads_all(2, QuantizeFp8::warm_up, |draw| {
+        let sizes = [draw.up_to(3), draw.up_to(300), draw.up_to(300)];
+        Ok(QuantizeFp8::per_tensor(draw.loose::<f32>(&sizes)?, output(&sizes)?, output(&[1])?))
+    });
 }
 
 #[test]

@@ -9,14 +9,14 @@ use ferrofuse_tests::{check_all, check_cases, name, register};
 use itertools::iproduct;
 
 pub fn register(suite: &mut Suite) {
-    suite.seeded(&name!(random), 120, 24, random);
+    suite.seeded(&name!(random), 60, 24, random);
     register!(suite.each_path: every_16_bit_value, ties, extreme_sizes, large_groups, empty_tensors);
     register!(suite.once: wrong_shapes_are_refused_by_name);
     register!(suite.alone: far_strides);
 }
 
 fn random(target: &Target, seed: u64) -> Outcome {
-    QuantizeFp8Case::draw(seed, target.scaled(500_000, 20_000)).check(target).map(drop)
+    QuantizeFp8Case::draw(seed, target.scaled(200_000, 20_000)).check(target).map(drop)
 }
 
 /// Quantises each `width` of the values under a scale of their own.

@@ -5,6 +5,7 @@ mod faults;
 mod formats;
 mod gates;
 mod grouped;
+mod hopper;
 mod invariance;
 mod linear;
 mod norm;
@@ -24,6 +25,7 @@ pub fn register(suite: &mut Suite) {
     formats::register(suite);
     grouped::register(suite);
     gates::register(suite);
+    hopper::register(suite);
     linear::register(suite);
     norm::register(suite);
     invariance::register(suite);

@@ -1,0 +1,116 @@
+//! The paths of Hopper's kernels that only some shapes take: swapped operands, a residual that comes through the ring,
+//! and the FP8 tensor cores. Each test asks the planner which of many cases take the path, and runs the smallest.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Result, ensure};
+use ferrofuse::DType::{Bf16, F16, Fp8};
+use ferrofuse::{Arch, Plan};
+use ferrofuse_tests::dual_gemm::{Epilogue, Form, GemmCase, Packing, Residual, Scaling, Scheme};
+use ferrofuse_tests::{
+    Case, FLOAT_TYPES, Layout, Outcome, Random, Suite, Target, check_all, check_cases, register, skip,
+};
+use itertools::iproduct;
+
+use super::in_every_form;
+
+pub fn register(suite: &mut Suite) {
+    register!(suite.each_path:
+        swapped_operands_at_every_height, staged_residual_in_every_tile, fp8_scalings_in_every_tile,
+        fp8_blocks_across_gate_and_up);
+}
+
+/// For each tile of the kernels whose names hold `part`, the smallest of the cases that get it. They are made by `case`
+/// from sizes of up to a few waves of tiles.
+fn smallest_for_each_tile(
+    target: &Target,
+    part: &str,
+    k: usize,
+    case: impl Fn([usize; 3]) -> GemmCase,
+    suits: impl Fn(&GemmCase, &Plan) -> bool,
+) -> Result<BTreeMap<[usize; 2], GemmCase>> {
+    if target.arch != Arch::Sm90a {
+        return Err(skip("only Hopper has these kernels"));
+    }
+    let (mut found, step) = (BTreeMap::<_, GemmCase>::new(), target.scaled(256, 16));
+    for (m, n) in iproduct!((5..400).step_by(13), (1..72).map(|steps| steps * step - 8)) {
+        let case = case([m, n, k]);
+        let plan = case.plan(&target.device)?;
+        let is_smallest = found.get(&plan.tile()).is_none_or(|known| case.work() < known.work());
+        if plan.kernel().is_some_and(|kernel| kernel.name().contains(part))
+            && suits(&case, &plan)
+            && is_smallest
+        {
+            found.insert(plan.tile(), case);
+        }
+    }
+    ensure!(!found.is_empty(), "no case gets a kernel named {part}");
+    Ok(found)
+}
+
+/// The last tile is shifted up over the one before it, and the last columns are cut short.
+fn swapped_operands_at_every_height(target: &Target) -> Outcome {
+    let plain = |sizes| GemmCase::new((Bf16, Bf16, Bf16), sizes);
+    let found = smallest_for_each_tile(target, "swapped", target.scaled(1032, 328), plain, |_, _| true)?;
+    ensure!(found.len() >= 5, "only the tiles {:?} are reached", found.keys());
+    let cases = found.into_values().zip(0..).flat_map(|(case, seed)| {
+        let gated = GemmCase { seed, types: (F16, F16, F16), layout: Layout::Strided, ..case.clone() };
+        [case, gated.with_epilogue(Epilogue::Gated)]
+    });
+    check_cases(target, cases)
+}
+
+/// Whole tiles take their residual from the ring, and the partial ones beside them from memory.
+fn staged_residual_in_every_tile(target: &Target) -> Outcome {
+    let linear = |sizes| GemmCase::new((Bf16, Bf16, Bf16), sizes).linear();
+    let found =
+        smallest_for_each_tile(target, "wgmma", 136, linear, |case, plan| case.sizes[0] > plan.tile()[0])?;
+    let forms = in_every_form((F16, F16, F16), [200, target.scaled(9000, 136), 72]).map(GemmCase::linear);
+    let cases = iproduct!(found.into_values().chain(forms), [true, false]).zip(0..).map(
+        |((case, in_place), seed)| {
+            let (residual, layout) = if in_place {
+                (Residual::InPlace, Layout::Dense)
+            } else {
+                (Residual::Of(case.types.2), Layout::Strided)
+            };
+            GemmCase { seed, residual, layout, ..case }
+        },
+    );
+    check_cases(target, cases)
+}
+
+/// K has more tiles than a batch of scales, and than the ring of the large tiles has stages. Its last one is partial.
+fn fp8_scalings_in_every_tile(target: &Target) -> Outcome {
+    let plain = |sizes| GemmCase::new((Fp8, Fp8, Bf16), sizes);
+    let found = smallest_for_each_tile(target, "gemm_fp8_", 128 * 6 + 48, plain, |_, _| true)?;
+    let scalings = [
+        [Scaling::RowBlock, Scaling::Block],
+        [Scaling::Row, Scaling::Row],
+        [Scaling::Tensor, Scaling::Block],
+    ];
+    let cases = iproduct!(found.into_values(), scalings).zip(0..).map(|((case, scalings), seed)| {
+        let mut random = Random::new(seed);
+        let scheme =
+            Scheme { scalings, scale_types: [(); 2].map(|()| random.pick(&FLOAT_TYPES)), ..case.scheme };
+        GemmCase { seed, scheme, ..case }
+    });
+    check_cases(target, cases)
+}
+
+/// In one tensor, up may start within a block of scales. The FP8 tensor cores serve it if that is at a multiple of 16.
+fn fp8_blocks_across_gate_and_up(target: &Target) -> Outcome {
+    let cases = iproduct!(
+        [Packing::Halves, Packing::Interleaved],
+        [136, 144, 160, 192],
+        [Form::Plain, Form::Batched(2)]
+    );
+    check_all(cases, |(packing, n, form)| {
+        let case =
+            GemmCase { packing, form, ..GemmCase::new((Fp8, Fp8, F16), [target.scaled(300, 70), n, 256]) };
+        let plan = case.plan(&target.device)?;
+        let is_native = plan.kernel().is_some_and(|kernel| kernel.name().starts_with("gemm_fp8"));
+        let suits = target.arch == Arch::Sm90a && (packing == Packing::Interleaved || n % 16 == 0);
+        ensure!(is_native == suits, "{case:?} has the plan {plan:?}");
+        case.check(target).map(drop)
+    })
+}
