@@ -51,7 +51,7 @@ pub enum Fault {
     Race,
     /// A `fence.proxy.async` or `wgmma.fence` is missing.
     MissingFence,
-    /// An accumulator was read before the wait for its `wgmma`.
+    /// An accumulator was read before the wait for its `wgmma`, or for the commit of its `tcgen05.mma`.
     AccumulatorInFlight,
     /// No thread can go on.
     Deadlock,
@@ -63,6 +63,8 @@ pub enum Fault {
     InvalidOperand,
     /// The kernel executed `trap`, as a Rust panic does.
     Trap,
+    /// Tensor memory was used outside an allocation or outside the warp's own lanes, or was not freed.
+    TensorMemory,
 }
 
 impl fmt::Display for Fault {
@@ -79,6 +81,7 @@ impl fmt::Display for Fault {
             Self::EarlyExit => "early exit",
             Self::InvalidOperand => "invalid operand",
             Self::Trap => "trap",
+            Self::TensorMemory => "misuse of tensor memory",
         })
     }
 }

@@ -1,7 +1,7 @@
 //! Runs PTX on a CPU, and reports the faults that a GPU would only show as a wrong number: races, missing waits
 //! and fences, deadlocks, stray accesses and uses of memory that nothing wrote.
 //!
-//! It knows PTX for `sm_80` and `sm_90a`, and nothing of what a kernel is for.
+//! It knows PTX for `sm_80`, `sm_90a`, `sm_100a` and `sm_120a`, and nothing of what a kernel is for.
 //!
 //! ```
 //! use ferrofuse_sim::{Chip, Error, Fault, Launch, Module, Options};

@@ -1,6 +1,10 @@
 //! A decoded kernel: what `decode` makes and `run` executes.
 
+pub mod blackwell;
+
 use std::ops::Range;
+
+use blackwell::{ScaledMma, Tcgen05};
 
 use crate::Location;
 use crate::lanes::Lanes;
@@ -51,6 +55,10 @@ impl Program {
     /// The slots that instructions write. They lie between `ZERO` and the other presets.
     pub fn register_slots(&self) -> Range<usize> {
         SINK as usize..self.slots + 1 - self.presets.len()
+    }
+
+    pub fn uses_tensor_memory(&self) -> bool {
+        self.instructions.iter().any(|instruction| matches!(instruction.op, Op::Tcgen05(_)))
     }
 
     pub fn location(&self, pc: Pc) -> Location {
@@ -253,6 +261,8 @@ pub struct BulkCopy {
     /// A load signals this mbarrier. A store has none.
     pub barrier: Option<Address>,
     pub multicast: Option<Slot>,
+    /// `.cta_group::2`: the mbarrier may be in the other block of the pair that gets the data.
+    pub paired: bool,
 }
 
 /// The kinds of asynchronous work that are committed and waited for in groups.
@@ -354,4 +364,6 @@ pub enum Op {
     Mma(Mma),
     WgmmaFence,
     Wgmma(Box<Wgmma>),
+    ScaledMma(Box<ScaledMma>),
+    Tcgen05(Box<Tcgen05>),
 }

@@ -26,7 +26,7 @@ pub fn mov(reader: &mut Reader<'_>) -> Decoded<Op> {
 
 /// `cvta` and `mapa`.
 pub fn address(reader: &mut Reader<'_>) -> Decoded<Op> {
-    let (from_generic, space) = (reader.has("to"), reader.space());
+    let (from_generic, is_parameter, space) = (reader.has("to"), reader.has("param"), reader.space());
     reader.int()?;
     match space {
         _ if reader.name == "mapa" => {
@@ -36,6 +36,8 @@ pub fn address(reader: &mut Reader<'_>) -> Decoded<Op> {
             wide(reader, |[a]| a.wrapping_sub(window::SHARED))
         }
         Space::Shared | Space::ClusterShared => wide(reader, |[a]| a.wrapping_add(window::SHARED)),
+        // A parameter's address is generic from the start, unless it has passed through 32 bits.
+        _ if is_parameter => wide(reader, |[a]| a | window::PARAMETER),
         _ => Ok(Op::Move { to: reader.result()?, from: reader.source()? }),
     }
 }

@@ -195,5 +195,6 @@ fn bulk_copy(reader: &mut Reader<'_>) -> Decoded<Op> {
         if tensor { Extent::Tensor { coordinates } } else { Extent::Linear { bytes: reader.word()? } };
     let barrier = (from == Space::Global).then(|| reader.address(to)).transpose()?;
     let multicast = reader.has("multicast::cluster").then(|| reader.word()).transpose()?;
-    Ok(Op::BulkCopy(Box::new(BulkCopy { shared, global, extent, barrier, multicast })))
+    let paired = reader.choice(&[("cta_group::1", false), ("cta_group::2", true)]) == Some(true);
+    Ok(Op::BulkCopy(Box::new(BulkCopy { shared, global, extent, barrier, multicast, paired })))
 }

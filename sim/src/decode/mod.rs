@@ -1,6 +1,7 @@
 //! Turns parsed statements into instructions that are quick to execute. An opcode, modifier or operand that
 //! is not understood is an error here, before anything runs.
 
+mod blackwell;
 mod control;
 mod convert;
 mod float;
@@ -52,8 +53,10 @@ fn operation(reader: &mut Reader<'_>) -> Decoded<Op> {
         "cp" => memory::copy(reader),
         "mbarrier" => memory::mbarrier(reader),
         "ldmatrix" | "stmatrix" => tensor::matrices(reader),
+        "mma" if reader.has("m16n8k64") => blackwell::scaled_mma(reader),
         "mma" => tensor::mma(reader),
         "wgmma" => tensor::wgmma(reader),
+        "tcgen05" => blackwell::tcgen05(reader),
         "bra" | "brx" | "ret" | "exit" | "trap" | "call" => control::flow(reader),
         "shfl" | "vote" | "redux" | "elect" | "activemask" => control::exchange(reader).map(Op::Exchange),
         "bar" | "barrier" => control::barrier(reader),

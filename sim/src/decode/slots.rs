@@ -10,7 +10,8 @@ use crate::syntax::{Operand, Source, Statement};
 /// Calls `visit` with each register of a statement and whether it is overwritten, reads first.
 fn mentions(statement: &Statement<'_>, mut visit: impl FnMut(usize, bool)) {
     let family = statement.opcode.split('.').next().unwrap_or_default();
-    let reads_first_operand = matches!(family, "bar" | "barrier" | "brx" | "nanosleep" | "wgmma");
+    let reads_first_operand = matches!(family, "bar" | "barrier" | "brx" | "nanosleep" | "wgmma")
+        || statement.opcode.starts_with("tcgen05.dealloc");
     let (results, sources) = match statement.operands.as_slice() {
         [Operand::Register(_) | Operand::List(_), ..]
             if !reads_first_operand && statement.guard.is_none() =>

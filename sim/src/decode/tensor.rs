@@ -5,20 +5,20 @@ use super::reader::{Decoded, Reader, Type, UNKNOWN};
 use crate::numeric::{Half, Multiplicand};
 use crate::program::{Matrices, Members, Mma, Op, Pair, Queue, SharedMatrix, Slot, Wgmma, WgmmaA};
 
-fn whole_warp(reader: &mut Reader<'_>) {
+pub fn whole_warp(reader: &mut Reader<'_>) {
     reader.ignore(&["sync", "aligned"]);
     reader.members = Members::Whole;
 }
 
 /// The slots of a vector that must have `len` registers.
-fn registers(vector: Vec<Pair>, len: usize) -> Decoded<Vec<Slot>> {
+pub fn registers(vector: Vec<Pair>, len: usize) -> Decoded<Vec<Slot>> {
     if vector.len() != len {
         return Err(format!("a vector has {} registers where {len} belong", vector.len()));
     }
     Ok(vector.into_iter().map(|[slot, _]| slot).collect())
 }
 
-fn fragment<const N: usize>(vector: Vec<Pair>) -> Decoded<[Slot; N]> {
+pub fn fragment<const N: usize>(vector: Vec<Pair>) -> Decoded<[Slot; N]> {
     registers(vector, N).map(|slots| std::array::from_fn(|i| slots[i]))
 }
 

@@ -209,7 +209,7 @@ impl<'a> Cluster<'a> {
     }
 
     #[cold]
-    fn race(&self, at: At, kind: Kind, &Clash { earlier, offset, unfenced }: &Clash) -> Box<Finding> {
+    pub fn race(&self, at: At, kind: Kind, &Clash { earlier, offset, unfenced }: &Clash) -> Box<Finding> {
         let (ours, theirs) = (kind.verb(), earlier.kind.verb());
         let finding = if unfenced {
             let message = format!(

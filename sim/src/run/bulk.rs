@@ -84,6 +84,8 @@ fn clip(map: &Tiling, corner: &[i64; 5], mut row: u32) -> Option<(Range<usize>, 
 
 pub struct BulkLoad {
     at: At,
+    /// The rank of the block that gets the data.
+    block: usize,
     region: Region,
     access: Access,
     /// What the issuer knew.
@@ -107,18 +109,17 @@ impl Cluster<'_> {
             };
             let barrier = self.addresses(at, barrier)?[at.first()];
             let Some(mask) = copy.multicast else {
-                self.start_load(at, block, barrier, region)?;
+                self.start_load(at, block, (barrier, copy.paired), region)?;
                 continue;
             };
             for rank in lanes(
                 self.warps[at.warp].registers.control(at, mask, "the multicast mask")?[at.first()] & 0xffff,
             ) {
-                self.start_load(
-                    at,
-                    rank,
-                    barrier % (1 << RANK_SHIFT) + ((rank as u64) << RANK_SHIFT),
-                    region.clone(),
-                )?;
+                // In each pair, the same one of the two blocks is signalled.
+                let signalled =
+                    if copy.paired { rank as u64 & !1 | barrier >> RANK_SHIFT & 1 } else { rank as u64 };
+                let barrier = barrier % (1 << RANK_SHIFT) + (signalled << RANK_SHIFT);
+                self.start_load(at, rank, (barrier, copy.paired), region.clone())?;
             }
         }
         Ok(())
@@ -191,30 +192,29 @@ impl Cluster<'_> {
     }
 
     /// Starts a write that is over when the current phase of `barrier` is. Returns the barrier's index.
+    /// If `paired`, the barrier may be in the other block of the pair.
     pub fn counted_write(
         &mut self,
         at: At,
         block: usize,
         bytes: Range<usize>,
-        barrier: u64,
+        (barrier, paired): (u64, bool),
     ) -> Checked<(usize, Access)> {
         let index = self.mbarrier_at(at, Space::ClusterShared, barrier)?;
-        if self.mbarriers[index].block != block {
+        if self.mbarriers[index].block ^ block > paired.into() {
             return Err(
                 at.fault(Fault::InvalidOperand, "the mbarrier is not in the block that gets the data")
             );
         }
-        let (agent, time) = (self.agents.mbarrier(index), self.mbarriers[index].phase + 1);
-        let access = Access { agent, time, ..self.access(at, Kind::Write) };
-        self.touch_mbarrier(at, index, Access { kind: Kind::Atomic, ..access })?;
+        let access = Access { kind: Kind::Write, ..self.signal_later(at, index)? };
         self.visit(at, block, access)?;
         self.touch(at, block, bytes, access, None)?;
         Ok((index, access))
     }
 
-    fn start_load(&mut self, at: At, block: usize, barrier: u64, region: Region) -> Checked {
+    fn start_load(&mut self, at: At, block: usize, barrier: (u64, bool), region: Region) -> Checked {
         let (index, access) = self.counted_write(at, block, region.shared.clone(), barrier)?;
-        let load = BulkLoad { at, region, access, clock: self.warps[at.warp].clock.clone() };
+        let load = BulkLoad { at, block, region, access, clock: self.warps[at.warp].clock.clone() };
         self.in_flight.push_back((index, InFlight::Load(Box::new(load))));
         Ok(())
     }
@@ -222,9 +222,9 @@ impl Cluster<'_> {
     pub fn complete_load(
         &mut self,
         barrier: usize,
-        BulkLoad { at, region, access, clock }: &BulkLoad,
+        BulkLoad { at, block, region, access, clock }: &BulkLoad,
     ) -> Checked {
-        let (block, time) = (self.mbarriers[barrier].block, self.mbarriers[barrier].phase + 1);
+        let (block, time) = (*block, self.mbarriers[barrier].phase + 1);
         self.visit(*at, block, Access { time, ..*access })?;
         if time != access.time {
             // The phase ended without these bytes, so whoever relied on it has raced with them.

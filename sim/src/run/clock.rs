@@ -5,6 +5,7 @@
 //! signal it, and its time is its phase.
 
 use super::MAX_CLUSTER;
+use super::blackwell::Work;
 use crate::lanes::vectorized;
 use crate::program::Queue;
 
@@ -15,6 +16,8 @@ pub struct Agent(u32);
 #[derive(Clone, Copy)]
 pub struct Agents {
     pub warps: usize,
+    /// Without it, clocks are shorter and so quicker to join.
+    pub has_tensor_memory: bool,
 }
 
 impl Agents {
@@ -35,23 +38,32 @@ impl Agents {
         }
     }
 
+    pub fn tensor(self, work: Work, warp: usize) -> Agent {
+        self.nth(6 + work as usize, warp)
+    }
+
+    /// One of the agents that belong to no warp.
+    fn after_warps(self, index: usize) -> Agent {
+        self.nth(if self.has_tensor_memory { 9 } else { 6 }, index)
+    }
+
     pub fn mbarrier(self, index: usize) -> Agent {
-        self.nth(6, 2 + MAX_CLUSTER + index)
+        self.after_warps(2 + MAX_CLUSTER + index)
     }
 
     /// Its time is 1 once the launch ahead of this one has ended.
     pub fn launch_ahead(self) -> Agent {
-        self.nth(6, 0)
+        self.after_warps(0)
     }
 
     /// Its time is the number of a signal that stands for those which have been read from global memory.
     pub fn signals(self) -> Agent {
-        self.nth(6, 1)
+        self.after_warps(1)
     }
 
     /// Its time is the epoch of the block with this rank, which dates its accesses to global memory.
     pub fn block(self, rank: usize) -> Agent {
-        self.nth(6, 2 + rank)
+        self.after_warps(2 + rank)
     }
 
     /// Warps and their `cp.async` queues write through the generic proxy. Each has a twin whose time says how

@@ -6,6 +6,7 @@ use std::ops::Range;
 
 use super::banks::Passes;
 use super::barrier::{ClusterBarrier, NamedBarrier};
+use super::blackwell::{Commit, Operands, TensorMemory};
 use super::bulk::BulkLoad;
 use super::bytes::Bytes;
 use super::clock::{Agents, Clock};
@@ -30,6 +31,7 @@ const PATIENCE: u32 = 256;
 pub struct Block {
     pub shared: Bytes,
     pub shadow: Shadow,
+    pub tensor_memory: TensorMemory,
     pub barriers: [NamedBarrier; 16],
     pub live_warps: usize,
     /// Registers per thread that `setmaxnreg` has given up, summed over warps.
@@ -47,6 +49,7 @@ pub struct Block {
 /// Asynchronous work that ends by signalling an mbarrier.
 pub enum InFlight {
     Load(Box<BulkLoad>),
+    Commit(Box<Commit>),
     /// The lanes of `at` arrive once their `cp.async` copies up to this number are done.
     Arrival {
         at: At,
@@ -86,6 +89,8 @@ pub struct Cluster<'a> {
     #[expect(clippy::vec_box, reason = "the boxes move between here and the warps' queues")]
     pub landed_copies: Vec<Box<Copied>>,
     pub operands: (Left, Right),
+    /// The same for Blackwell's MMAs.
+    pub wide_operands: Operands,
     /// The state of the random schedule, if there is one.
     random: Option<u64>,
 }
@@ -93,11 +98,13 @@ pub struct Cluster<'a> {
 impl<'a> Cluster<'a> {
     pub fn new(grid: &'a Grid<'a>) -> Self {
         let (blocks, per_block) = (grid.launch.cluster as usize, grid.warps_per_block());
-        let agents = Agents { warps: blocks * per_block };
+        let agents =
+            Agents { warps: blocks * per_block, has_tensor_memory: grid.program.uses_tensor_memory() };
         let shared_bytes = (grid.program.header.static_shared_bytes + grid.launch.shared_bytes) as usize;
         let block = |_| Block {
             shared: Bytes::new(shared_bytes),
             shadow: Shadow::new(if grid.options.checks { shared_bytes } else { 0 }, agents),
+            tensor_memory: TensorMemory::new(agents),
             barriers: Default::default(),
             live_warps: 0,
             spare_registers: 0,
@@ -121,6 +128,7 @@ impl<'a> Cluster<'a> {
             recent: Cell::new(None),
             landed_copies: Vec::new(),
             operands: (Left::ZERO, Right::ZERO),
+            wide_operands: Operands::default(),
             random: None,
         };
         cluster.fill_presets(|preset| !preset.differs_between_clusters());
@@ -147,6 +155,7 @@ impl<'a> Cluster<'a> {
         for block in &mut self.blocks {
             block.shared.reset();
             block.shadow.clear();
+            block.tensor_memory.reset();
             block.exit_clock.clear();
             block.visits.clear();
             (block.epoch, block.triggered_early) = (0, false);
@@ -265,6 +274,7 @@ impl<'a> Cluster<'a> {
         });
         match self.in_flight.remove(chosen.unwrap_or(0)) {
             Some((barrier, InFlight::Load(load))) => self.complete_load(barrier, &load),
+            Some((barrier, InFlight::Commit(commit))) => self.complete_commit(barrier, &commit),
             Some((barrier, InFlight::Arrival { at, copies })) => {
                 self.arrive_after_copies(barrier, at, copies)
             }

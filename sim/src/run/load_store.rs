@@ -228,7 +228,8 @@ impl Cluster<'_> {
             let (at, part) = (at.lane(lane), lane * total..(lane + 1) * total);
             let (block, offset) =
                 self.locate_shared(at, transfer.address.space, addresses[lane], total, total)?;
-            let (index, _) = self.counted_write(at, block, offset..offset + total, barriers[lane])?;
+            let (index, _) =
+                self.counted_write(at, block, offset..offset + total, (barriers[lane], false))?;
             self.blocks[block].shared.write(offset, &payload.data[part.clone()], &payload.unwritten[part]);
             self.release_to(at, index);
             self.signal(at, index, 0, -(total as i64))?;

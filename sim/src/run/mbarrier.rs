@@ -168,6 +168,21 @@ impl Cluster<'_> {
         lanes(at.mask).try_for_each(|lane| self.signal(at.lane(lane), index, 1, 0))
     }
 
+    /// Notes that asynchronous work will signal an mbarrier, and returns an access that is over when its phase is.
+    pub fn signal_later(&mut self, at: At, index: usize) -> Checked<Access> {
+        let (agent, time) = (self.agents.mbarrier(index), self.mbarriers[index].phase + 1);
+        let access = Access { agent, time, ..self.access(at, Kind::Atomic) };
+        self.touch_mbarrier(at, index, access)?;
+        self.visit(at, self.mbarriers[index].block, access)?;
+        Ok(access)
+    }
+
+    /// The arrival of asynchronous work, after which all that `clock` knows has happened.
+    pub fn arrive_knowing(&mut self, at: At, index: usize, clock: &Clock) -> Checked {
+        self.mbarriers[index].gathering.join(clock);
+        self.signal(at, index, 1, 0)
+    }
+
     /// Counts arrivals, and bytes that are expected (positive) or have come (negative).
     pub fn signal(&mut self, at: At, index: usize, arrivals: i64, bytes: i64) -> Checked {
         let barrier = &mut self.mbarriers[index];

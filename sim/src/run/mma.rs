@@ -134,7 +134,7 @@ pub fn transpose(matrix: &Core) -> Core {
 }
 
 /// 8 rows of A, or all of B: a core for each 8 values of k.
-type Cores = [[[f32; 8]; 8]; 2];
+pub type Cores = [[[f32; 8]; 8]; 2];
 
 /// 8 rows of the product. Products of halves are exact in f32, so fusing the addition changes nothing.
 #[cfg(target_arch = "x86_64")]
@@ -151,7 +151,7 @@ fn rows_with_avx2(left: &Cores, right: &Cores) -> [[f32; 8]; 8] {
 }
 
 #[inline(always)]
-fn rows(left: &Cores, right: &Cores) -> [[f32; 8]; 8] {
+pub fn rows(left: &Cores, right: &Cores) -> [[f32; 8]; 8] {
     #[cfg(target_arch = "x86_64")]
     if crate::lanes::has_avx2() {
         // SAFETY: the CPU was just found to have both features.

@@ -3,6 +3,7 @@
 mod access;
 mod banks;
 mod barrier;
+mod blackwell;
 mod bulk;
 mod bytes;
 mod clock;

@@ -20,6 +20,7 @@ pub enum Flow {
 fn has_effect(op: &Op) -> bool {
     match op {
         Op::Mbarrier(_, action) => !matches!(action, Mbarrier::Test { .. }),
+        Op::Tcgen05(_) => true,
         _ => {
             matches!(op, Op::Store(_) | Op::AsyncStore(_) | Op::Atomic(_) | Op::Barrier(_) | Op::BulkCopy(_))
         }
@@ -155,6 +156,8 @@ impl Cluster<'_> {
             Op::Mma(mma) => self.mma(at, mma)?,
             Op::WgmmaFence => warp.registers.epoch += 1,
             Op::Wgmma(wgmma) => return self.wgmma(at, wgmma),
+            Op::ScaledMma(mma) => self.scaled_mma(at, mma)?,
+            Op::Tcgen05(instruction) => self.tcgen05(at, instruction)?,
         }
         Ok(Flow::Next)
     }
@@ -186,6 +189,9 @@ impl Cluster<'_> {
         let (rank, block) = (warp.block, &mut self.blocks[warp.block]);
         block.exit_clock.join(&warp.clock);
         block.live_warps -= 1;
+        if block.live_warps == 0 {
+            block.tensor_memory.expect_freed(at)?;
+        }
         if block.live_warps == 0
             && let Some(&visit) = block.visits.iter().find(|v| v.time > block.exit_clock.get(v.agent))
         {

@@ -1,5 +1,6 @@
 //! A warp: its registers, and where each of its lanes stands.
 
+use super::blackwell::Issued;
 use super::bytes::Bytes;
 use super::clock::Clock;
 use super::finding::At;
@@ -46,6 +47,8 @@ pub struct Warp {
     /// The live lanes, but for those that are executing now.
     pub paths: Vec<Path>,
     queues: [WorkQueue; 3],
+    /// Its work on tensor memory.
+    pub issued: Issued,
     /// The mbarrier tests that have failed since one of their barriers moved on. A test that fails twice puts its lanes to sleep.
     pub failed_tests: Vec<(Pc, usize)>,
     /// Where it has waited for `wgmma` so far, which must be where the rest of its warpgroup did.
@@ -67,6 +70,7 @@ impl Warp {
             live: 0,
             paths: Vec::new(),
             queues: Default::default(),
+            issued: Issued::default(),
             failed_tests: Vec::new(),
             wgmma_waits: Vec::new(),
             cluster_arrivals: 0,
@@ -82,6 +86,7 @@ impl Warp {
         self.clock.clear();
         self.failed_tests.clear();
         self.wgmma_waits.clear();
+        self.issued = Issued::default();
         self.paths = vec![Path { pc: 0, mask: live, wait: None }];
         (self.live, self.queues, self.cluster_arrivals) = (live, Default::default(), 0);
         (self.cluster_waits, self.register_count) = (0, register_count);

@@ -21,19 +21,19 @@ use crate::{Fault, Swizzle};
 /// Where a descriptor puts a matrix of 16-bit elements, whose "lines" are the rows of A or the columns of B.
 /// Two e4m3 values count as one element.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Layout {
-    start: u32,
-    leading: u32,
-    stride: u32,
-    swizzle: Swizzle,
-    transposed: bool,
+pub struct Layout {
+    pub start: u32,
+    pub leading: u32,
+    pub stride: u32,
+    pub swizzle: Swizzle,
+    pub transposed: bool,
 }
 
 impl Layout {
     /// The address of the 16 bytes that start at this line and k. They run along k, or if the matrix is
     /// transposed, along the lines. These are the ISA's canonical layouts.
     #[inline(always)]
-    fn chunk(&self, line: u32, k: u32) -> u32 {
+    pub fn chunk(&self, line: u32, k: u32) -> u32 {
         let (span, swizzled) = (self.swizzle.span(), self.swizzle != Swizzle::None);
         let offset = if !self.transposed {
             line / 8 * self.stride + line % 8 * span + k / 8 * if swizzled { 16 } else { self.leading }

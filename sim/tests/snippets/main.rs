@@ -4,6 +4,7 @@ mod arithmetic;
 mod faults;
 mod interface;
 mod races;
+mod tensor_memory;
 mod tensors;
 mod threads;
 
@@ -43,7 +44,8 @@ impl Run {
         let parameters = buffer.to_le_bytes();
         let mut launch = Launch::new([self.cluster, 1, 1], [self.threads, 1, 1], &parameters);
         (launch.shared_bytes, launch.cluster) = (1024, self.cluster);
-        let outcome = chip.launch(&Module::parse(&kernel(body))?, &launch)?;
+        let target = if self.options.compute_capability == (10, 0) { "sm_100a" } else { "sm_90a" };
+        let outcome = chip.launch(&Module::parse(&kernel(body).replace("sm_90a", target))?, &launch)?;
         let mut words = vec![[0; 4]; self.threads as usize];
         chip.read(buffer, words.as_flattened_mut())?;
         Ok((words.into_iter().map(u32::from_le_bytes).collect(), outcome))
