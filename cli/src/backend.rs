@@ -1,7 +1,7 @@
 //! `--backend` and `--arch`: choosing a device, and saying which it is.
 
 use clap::ValueEnum;
-use ferrofuse::{Arch, Device, Error, SimulatorOptions};
+use ferrofuse::{Arch, Device, Error, SimulatedCard, SimulatorOptions};
 
 use crate::failure::{Failure, Result};
 use crate::progress::Progress;
@@ -15,6 +15,12 @@ pub enum ArchName {
     /// The kernels for Hopper
     #[value(alias = "sm_90a")]
     Sm90a,
+    /// The NVFP4 GEMM for the B200, and sm80 for the rest; simulated, but never run on a GPU
+    #[value(alias = "sm_100a")]
+    Sm100a,
+    /// The same for the RTX 50 series
+    #[value(alias = "sm_120a")]
+    Sm120a,
 }
 
 impl From<ArchName> for Arch {
@@ -22,6 +28,8 @@ impl From<ArchName> for Arch {
         match name {
             ArchName::Sm80 => Self::Sm80,
             ArchName::Sm90a => Self::Sm90a,
+            ArchName::Sm100a => Self::Sm100a,
+            ArchName::Sm120a => Self::Sm120a,
         }
     }
 }
@@ -36,9 +44,9 @@ pub enum Backend {
     Sim,
 }
 
-/// Opens the device, and names it on standard error. `flops` is as for [`simulator`].
+/// Opens the device, and names it on standard error. `flops` is as for [`simulator_options`].
 pub fn open(backend: Backend, arch: Option<ArchName>, flops: Option<f64>) -> Result<Device> {
-    open_with(backend, arch, || simulator(flops))
+    open_with(backend, arch, || simulated_for(arch, simulator_options(flops)))
 }
 
 /// As [`open`], with the caller's own kind of simulator.
@@ -68,9 +76,24 @@ pub fn with_arch(device: &Device, arch: Option<ArchName>) -> Result<Device> {
     Ok(device.with_arch(arch.map_or(device.arch(), Arch::from))?)
 }
 
-/// A simulator that shows its progress. The CTAs of a persistent kernel all finish at the end, so a good
-/// estimate needs the tensor cores' `flops` in all.
+/// A simulated GPU that can run the kernels of `arch`.
+pub fn simulated_for(arch: Option<ArchName>, options: SimulatorOptions) -> Device {
+    Device::simulator(options.card(match arch {
+        None | Some(ArchName::Sm80 | ArchName::Sm90a) => SimulatedCard::Sm90,
+        Some(ArchName::Sm100a) => SimulatedCard::Sm100,
+        Some(ArchName::Sm120a) => SimulatedCard::Sm120,
+    }))
+}
+
+/// A simulated Hopper, with [`simulator_options`].
+#[cfg(test)]
 pub fn simulator(flops: Option<f64>) -> Device {
+    Device::simulator(simulator_options(flops))
+}
+
+/// The options of a simulator that shows its progress. The CTAs of a persistent kernel all finish at the end, so a good
+/// estimate needs the tensor cores' `flops` in all.
+pub fn simulator_options(flops: Option<f64>) -> SimulatorOptions {
     const STEPS: u64 = 10_000;
     let progress = Progress::new("simulating");
     let report = move |launch: ferrofuse::Progress<'_>| {
@@ -79,5 +102,5 @@ pub fn simulator(flops: Option<f64>) -> Device {
         progress.set(by_blocks.max(by_flops.min(STEPS - 1)), STEPS);
     };
     // The host's memory is the limit, and `run` checks that itself.
-    Device::simulator(SimulatorOptions::new().memory(1 << 40).progress(report))
+    SimulatorOptions::new().memory(1 << 40).progress(report)
 }

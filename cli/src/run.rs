@@ -83,7 +83,8 @@ pub fn run(operation: Operation) -> Result<()> {
 fn execute(job: &mut dyn Job, common: &Common) -> Result<()> {
     // Whatever the files' headers can show to be wrong is refused before any tensor is read.
     job.settle(common.dtype)?;
-    let simulator = backend::with_arch(&backend::simulator(None), common.arch)?;
+    let simulator = backend::simulated_for(common.arch, backend::simulator_options(None));
+    let simulator = backend::with_arch(&simulator, common.arch)?;
     let (_, uses) = plan(job, &simulator)?;
     let found: Vec<&Found> = uses.iter().filter_map(|it| it.input.found.as_ref()).collect();
     let output = Output::new(&common.out, found.iter().map(|found| &*found.checkpoint))?;

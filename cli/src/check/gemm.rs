@@ -12,7 +12,7 @@ use crate::random::Random;
 
 /// How an operand is stored.
 #[derive(Clone, Copy)]
-enum Format {
+pub enum Format {
     Dense,
     Nvfp4(ScaleLayout),
     Fp8(Fp8Scaling),
@@ -22,7 +22,7 @@ enum Format {
 }
 
 /// The formats of A and of the weights, their shapes without K, K, and any group offsets.
-struct Shapes<'a>([Format; 2], &'a [usize], &'a [usize], usize, &'a [i32]);
+pub struct Shapes<'a>(pub [Format; 2], pub &'a [usize], pub &'a [usize], pub usize, pub &'a [i32]);
 
 impl Shapes<'_> {
     /// A and the form, and `N` tensors of weights that keep the products near 1.
@@ -66,30 +66,30 @@ fn operand<T: Half>(
 }
 
 /// A bias or a residual.
-fn addend(shape: &[usize], seed: u64) -> Option<Input> {
+pub fn addend(shape: &[usize], seed: u64) -> Option<Input> {
     let mut random = Random::new(seed);
     Some(Tensor::from_fn(shape, || random.normal()).into())
 }
 
-fn dual<T: Half>(shapes: Shapes<'_>, options: DualGemm) -> Result<Box<dyn Job>> {
+pub fn dual<T: Half>(shapes: Shapes<'_>, options: DualGemm) -> Result<Box<dyn Job>> {
     let (gemm, [gate, up]) = shapes.draw::<T, 2>()?;
     let gemm = Gemm { batch_invariant: options.gemm.batch_invariant, repack: options.gemm.repack, ..gemm };
     Ok(Box::new(DualGemm { gemm, b1: Some(gate), b2: Some(up), ..options }))
 }
 
-fn gate_up<T: Half>(shapes: Shapes<'_>, options: DualGemm) -> Result<Box<dyn Job>> {
+pub fn gate_up<T: Half>(shapes: Shapes<'_>, options: DualGemm) -> Result<Box<dyn Job>> {
     let (gemm, [both]) = shapes.draw::<T, 1>()?;
     Ok(Box::new(DualGemm { gemm, gate_up: Some(both), ..options }))
 }
 
-fn linear<T: Half>(shapes: Shapes<'_>, options: Linear) -> Result<Box<dyn Job>> {
+pub fn linear<T: Half>(shapes: Shapes<'_>, options: Linear) -> Result<Box<dyn Job>> {
     let (gemm, [b]) = shapes.draw::<T, 1>()?;
     Ok(Box::new(Linear { gemm: Gemm { repack: options.gemm.repack, ..gemm }, b, ..options }))
 }
 
 const DENSE: [Format; 2] = [Format::Dense; 2];
 const NVFP4_WEIGHTS: [Format; 2] = [Format::Dense, Format::Nvfp4(ScaleLayout::Rows)];
-const BLOCKED: [Format; 2] = [Format::Nvfp4(ScaleLayout::Blocked); 2];
+pub const BLOCKED: [Format; 2] = [Format::Nvfp4(ScaleLayout::Blocked); 2];
 
 const FP8_BLOCKS: [Format; 2] = [Format::Dense, Format::Fp8(Fp8Scaling::Block)];
 const FP8_ROWS: [Format; 2] = [Format::Dense, Format::Fp8(Fp8Scaling::Row)];

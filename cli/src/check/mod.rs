@@ -1,11 +1,15 @@
 //! `ferrofuse check`: a small case of every kernel family, against its reference.
 
+mod blackwell;
 mod cases;
 mod experts;
 mod formats;
 mod gemm;
 mod helpers;
 mod layer;
+mod watchdog;
+
+use std::time::Duration;
 
 use ferrofuse::{Kernel, Plan, Stream};
 
@@ -16,6 +20,8 @@ use crate::precompile;
 use crate::text::{print_row, say};
 
 const WIDTHS: [usize; 3] = [50, 6, 11];
+/// A GPU runs each case in milliseconds, once its kernels are compiled.
+const GPU_TIMEOUT: Duration = Duration::from_secs(60);
 
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -25,11 +31,22 @@ pub struct Arguments {
     /// Use these kernels, rather than the best for the device
     #[arg(long)]
     arch: Option<ArchName>,
+    /// Give up on a case that runs this long, as one whose kernel hangs does [default: 60 on a GPU]
+    #[arg(long, value_name = "SECONDS", value_parser = seconds)]
+    timeout: Option<Duration>,
+}
+
+fn seconds(text: &str) -> std::result::Result<Duration, &'static str> {
+    let duration = text.parse().ok().and_then(|seconds| Duration::try_from_secs_f64(seconds).ok());
+    duration.filter(|duration| !duration.is_zero()).ok_or("it must be a positive number of seconds")
 }
 
 pub fn run(arguments: &Arguments) -> Result<()> {
     let device = backend::open(arguments.backend, arguments.arch, None)?;
     let (stream, mut jobs) = (device.stream()?, cases::jobs()?);
+    jobs.extend(blackwell::jobs(&device)?);
+    // The simulator finds a deadlock by itself.
+    let limit = arguments.timeout.or((!device.is_simulator()).then_some(GPU_TIMEOUT));
     jobs.iter_mut().try_for_each(|(_, job)| job.settle(None))?;
     if !device.is_simulator() {
         let plans = jobs.iter().filter_map(|(_, job)| job.call(&Target::plan(&device)).ok());
@@ -38,8 +55,8 @@ pub fn run(arguments: &Arguments) -> Result<()> {
 
     print_row(&["case", "result", "error/limit", "kernels"], &WIDTHS)?;
     let checks = [&helpers::CHECKS[..], &layer::CHECKS, &experts::CHECKS].concat();
-    let outcomes = (jobs.iter().map(|(name, job)| (*name, check_job(&**job, &stream))))
-        .chain(checks.iter().map(|(name, check)| (*name, check(&stream))));
+    let outcomes = (jobs.iter().map(|(name, job)| (*name, check_job(name, &**job, &stream, limit))))
+        .chain(checks.iter().map(|(name, check)| (*name, watchdog::within(limit, name, || check(&stream)))));
     let mut failed = 0;
     for (name, outcome) in outcomes {
         let (passed, share, kernels, reason) = match outcome {
@@ -67,7 +84,7 @@ pub fn run(arguments: &Arguments) -> Result<()> {
     Ok(print_row(&[format!("all {total} cases passed")], &[])?)
 }
 
-fn check_job(job: &dyn Job, stream: &Stream) -> Result<(Plan, Verdict)> {
-    let (plan, results) = job.call(&Target::run(stream))?;
+fn check_job(name: &str, job: &dyn Job, stream: &Stream, limit: Option<Duration>) -> Result<(Plan, Verdict)> {
+    let (plan, results) = watchdog::within(limit, name, || job.call(&Target::run(stream)))?;
     Ok((plan, job::verify(job, &results)?))
 }

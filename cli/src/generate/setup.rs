@@ -44,7 +44,7 @@ impl Setup {
 
     /// Opens the device and downloads the weights, unless they would not fit it together with such a decoder.
     pub fn prepare(&self, source: &Source, prompt_lens: &[usize], new_tokens: usize) -> Result<Device> {
-        let device = backend::open_with(self.backend, self.arch, simulator)?;
+        let device = backend::open_with(self.backend, self.arch, || simulator(self.arch))?;
         source.config().check_memory(&device, prompt_lens, new_tokens)?;
         let downloading = Progress::new("downloading");
         source.download(|done, total| downloading.set(done, total))?;
@@ -53,8 +53,8 @@ impl Setup {
 }
 
 /// The simulator's race checks belong to the tests; without them it is faster. The host's memory is the limit.
-fn simulator() -> Device {
-    Device::simulator(SimulatorOptions::new().memory(1 << 40).checks(false))
+fn simulator(arch: Option<ArchName>) -> Device {
+    backend::simulated_for(arch, SimulatorOptions::new().memory(1 << 40).checks(false))
 }
 
 pub fn load(device: &Device, source: &Source) -> Result<Model> {

@@ -10,10 +10,11 @@ use crate::text::say;
 
 /// The GPUs that the driver will compile a kernel for, its own first.
 pub fn targets(kernel: &Kernel) -> &'static [&'static str] {
-    if kernel.arch() == Arch::Sm90a {
-        &["sm_90a"]
-    } else {
-        &["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"]
+    match kernel.arch() {
+        Arch::Sm90a => &["sm_90a"],
+        Arch::Sm100a => &["sm_100a"],
+        Arch::Sm120a => &["sm_120a"],
+        _ => &["sm_80", "sm_86", "sm_89", "sm_90", "sm_100", "sm_120"],
     }
 }
 

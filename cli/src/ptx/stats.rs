@@ -17,7 +17,7 @@ use crate::text::{print_table, say};
 
 /// The columns of the table that count PTX instructions, and how those begin.
 const KINDS: [(&str, &[&str]); 4] = [
-    ("mma", &["wgmma.mma_async", "mma"]),
+    ("mma", &["wgmma.mma_async", "tcgen05.mma", "mma"]),
     ("global", &["ld.global", "st.global", "cp.async", "atom", "red"]),
     ("shared", &["ld.shared", "st.shared", "ldmatrix", "stmatrix"]),
     ("sync", &["bar", "mbarrier", "fence", "shfl"]),
@@ -50,7 +50,7 @@ fn kind_of(opcode: &str) -> String {
     let parts = Vec::from_iter(opcode.split('.').map(|part| part.split("::").next().unwrap_or(part)));
     match parts[..] {
         ["cp", "async", "bulk", ..] => parts[..3].join("."),
-        ["wgmma" | "mbarrier" | "cp", _, ..] => parts[..2].join("."),
+        ["wgmma" | "tcgen05" | "mbarrier" | "cp", _, ..] => parts[..2].join("."),
         [access @ ("ld" | "st"), ..] => {
             let space = parts.iter().find(|part| matches!(**part, "global" | "shared" | "param" | "local"));
             space.map_or(access.to_owned(), |space| format!("{access}.{space}"))

@@ -39,6 +39,27 @@ fn check_passes_with_each_family_of_kernels() {
 }
 
 #[test]
+fn check_simulates_the_gpu_that_blackwells_kernels_need() {
+    for (arch, gpu, kernels) in [
+        ("sm100a", "simulated sm_100, sm100a kernels", &["fp4_tcgen05_128x128", "fp4_tcgen05_128x64"][..]),
+        ("sm120a", "simulated sm_120, sm120a kernels", &["fp4_mma_128x64"]),
+    ] {
+        let table = Folder::new().run(&format!("check --backend sim --arch {arch}")).ends(0, &[gpu]).stdout;
+        assert!(kernels.iter().all(|kernel| table.contains(kernel)), "{table}");
+    }
+}
+
+/// No case can finish within a microsecond, so to `check` the first one hangs.
+#[test]
+fn check_ends_with_a_message_when_a_case_does_not() {
+    let folder = Folder::new();
+    folder
+        .run("check --backend sim --arch sm100a --timeout 0.000001")
+        .ends(1, &["`dual GEMM, f16`", "seems to hang"]);
+    folder.run("check --timeout 0").ends(2, &["positive number of seconds"]);
+}
+
+#[test]
 fn a_missing_gpu_is_a_failure_and_bad_usage_is_bad_input() {
     let folder = Folder::new();
     for line in ["check --backend cuda", "bench gemm-decode"] {

@@ -33,6 +33,7 @@ pub const FAMILIES: &[Family] = &[
     Family { name: "dequantizing", groups: super::gemm::dequantizing::kernels::GROUPS },
     Family { name: "streaming", groups: super::gemm::streaming::kernels::GROUPS },
     Family { name: "fp8", groups: super::gemm::fp8::kernels::GROUPS },
+    Family { name: "blackwell", groups: super::blackwell::kernels::GROUPS },
     Family { name: "attention", groups: super::attention::kernels::GROUPS },
     Family { name: "quantize", groups: super::quantize::kernels::GROUPS },
     Family { name: "repack", groups: super::repack::kernels::GROUPS },

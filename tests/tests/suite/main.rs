@@ -2,6 +2,7 @@
 
 mod attention;
 mod bad_index;
+mod blackwell;
 mod clusters;
 mod determinism;
 mod dual_gemm;
@@ -30,6 +31,7 @@ fn main() -> ExitCode {
         attention::register(suite);
         dual_gemm::register(suite);
         experts::register(suite);
+        blackwell::register(suite);
         clusters::register(suite);
         layer::register(suite);
         quantize::register(suite);

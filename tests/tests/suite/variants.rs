@@ -149,7 +149,9 @@ fn keep<C: Case>(
 }
 
 fn all_are_reached_on_the_simulator() -> Outcome {
-    let mut missing: Vec<String> = ferrofuse::kernels().map(label).collect();
+    // `blackwell::every_kernel_meets_every_epilogue` requires the same of the kernels that are opt-in.
+    let by_default = ferrofuse::kernels().filter(|kernel| matches!(kernel.arch(), Arch::Sm80 | Arch::Sm90a));
+    let mut missing: Vec<String> = by_default.map(label).collect();
     ensure!(!missing.is_empty(), "the library has no kernels");
     for (_, gpu, arch) in SIMULATED_PATHS {
         let found = search(&Target::simulated(gpu, arch)?)?;

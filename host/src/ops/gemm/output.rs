@@ -13,13 +13,20 @@ use crate::Activation;
 impl Problem {
     pub(super) fn output(&self, plan: &Plan, workspace: u64) -> Output {
         let partials = |(_, at): (_, Matrix)| Matrix { address: workspace + at.address, ..at };
+        Output {
+            partials: plan.finish.map_or(Matrix::zeroed(), partials),
+            ..self.unsplit_output(plan.slot_distance)
+        }
+    }
+
+    /// The epilogue of a kernel that writes C itself.
+    pub(super) fn unsplit_output(&self, slot_distance: u32) -> Output {
         let linear = Output {
             c: self.c.to_abi(self.c_dtype),
-            partials: plan.finish.map_or(Matrix::zeroed(), partials),
             factors: self.slots.each_ref().map(|slot| self.factor(slot)),
             biases: self.slots.each_ref().map(|slot| slot.bias.map_or(abi::Bias::zeroed(), Bias::to_abi)),
             n: self.n,
-            slot_distance: plan.slot_distance,
+            slot_distance,
             kind: EpilogueKind::Linear.into(),
             c_type: self.c_dtype.float_type().into(),
             ..Output::zeroed()

@@ -128,7 +128,8 @@ fn complete(
         Epilogue::Linear { .. } => (half.min(p.n), half),
         Epilogue::Heads { distance, .. } => (p.n / 2, distance),
     };
-    let (schedule, tiles) = schedule(p, device, &choice, columns, splits)?;
+    let (schedule, tiles) =
+        schedule(p, device, [choice.tile[0], choice.tile[1], choice.k_tile], columns, splits)?;
     let (arch, rows) = (choice.main_loop.kernel().arch(), u64::from(p.batch * p.m));
     let ctas = match choice.main_loop {
         MainLoop::Wgmma(..) | MainLoop::Fp8(..) => tiles.min(device.sm_count),
@@ -163,14 +164,14 @@ fn complete(
 }
 
 /// The schedule, and how many tiles it can have.
-fn schedule(
+pub(super) fn schedule(
     p: &Problem,
     device: &DeviceFacts,
-    choice: &Choice,
+    [tile_rows, tile_columns, k_tile]: [u32; 3],
     columns: u32,
     splits: u32,
 ) -> Result<(Schedule, u32)> {
-    let ([tile_rows, tile_columns], k_tiles) = (choice.tile, p.k.div_ceil(choice.k_tile));
+    let k_tiles = p.k.div_ceil(k_tile);
     let split_k_tiles = k_tiles.div_ceil(splits).max(1);
     let splits = k_tiles.div_ceil(split_k_tiles).max(1);
     let row_tiles =

@@ -1,6 +1,6 @@
 //! Where a checked GEMM goes: weights that no kernel reads are repacked, and then one planner takes the problem.
 
-use super::{Problem, plan};
+use super::{Problem, blackwell, plan};
 use crate::ops::formats::repack;
 use crate::ops::operation;
 use crate::ops::plan::WORKSPACE_ALIGN;
@@ -11,21 +11,27 @@ use crate::{DType, Kernel, Result};
 enum Route {
     /// The kernels that multiply in 16 bits, and widen any narrower operand.
     Float16(plan::Plan),
+    /// Blackwell's kernels, which multiply NVFP4 as it is.
+    Blackwell(blackwell::Plan),
 }
 
 impl Route {
     fn plan(problem: &Problem, device: &DeviceFacts) -> Result<Self> {
-        plan::plan(problem, device).map(Self::Float16)
+        match blackwell::plan(problem, device)? {
+            Some(plan) => Ok(Self::Blackwell(plan)),
+            None => plan::plan(problem, device).map(Self::Float16),
+        }
     }
 
     /// Every kernel that a route can name for activations and weights of these types.
     fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Result<Vec<&'static Kernel>> {
-        plan::kernels_for(a, weights, device)
+        Ok([plan::kernels_for(a, weights, device)?, blackwell::kernels_for(a, weights, device)].concat())
     }
 
     fn summary(&self) -> crate::Plan {
         match self {
             Self::Float16(plan) => plan.summary(),
+            Self::Blackwell(plan) => plan.summary(),
         }
     }
 
@@ -36,6 +42,7 @@ impl Route {
         unsafe {
             match self {
                 Self::Float16(plan) => problem.launch_plan(plan, workspace, launcher),
+                Self::Blackwell(plan) => plan.launch(problem, launcher),
             }
         }
     }

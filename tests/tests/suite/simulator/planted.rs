@@ -3,8 +3,10 @@
 //! An edit finds its place by a pattern, and applies to whatever kernels the planner chooses, so tuning a
 //! kernel does not disturb it. One that finds no place fails.
 
+mod blackwell;
+
 use anyhow::{Context, Result, bail, ensure};
-use ferrofuse::DType::Bf16;
+use ferrofuse::DType::{Bf16, Nvfp4};
 use ferrofuse::{Arch, Device, SimulatedCard, SimulatorOptions, testing};
 use ferrofuse_sim::Fault::{
     self, AccumulatorInFlight, Deadlock, Divergence, EarlyExit, Misaligned, MissingFence, OutOfBounds, Race,
@@ -20,11 +22,12 @@ use regex_lite::{Captures, Regex};
 const SCHEDULES: [Option<u64>; 3] = [None, Some(1), Some(2)];
 
 pub fn register(suite: &mut Suite) {
-    for fault in faults() {
+    for fault in faults().into_iter().chain(blackwell::faults()) {
         suite.once(&format!("{}::{}", name!(caught), fault.name), move || fault.is_caught());
     }
     use Subject::{Attention, Cluster, Gemm, GemmOnMma, ManyBlocks, OneTile, SplitAttention, WorkList};
-    for subject in [Gemm, OneTile, ManyBlocks, WorkList, GemmOnMma, Attention, SplitAttention, Cluster] {
+    let subjects = [Gemm, OneTile, ManyBlocks, WorkList, GemmOnMma, Attention, SplitAttention, Cluster];
+    for subject in subjects.into_iter().chain(blackwell::SUBJECTS) {
         suite.once(&format!("{}::{subject:?}", name!(unedited)), move || {
             SCHEDULES.into_iter().try_for_each(|seed| subject.run(seed, &str::to_owned))
         });
@@ -46,18 +49,39 @@ enum Subject {
     ManyBlocks,
     /// Attention on several SMs, whose CTAs draw tickets for the tiles of a ragged batch.
     WorkList,
+    /// An NVFP4 GEMM on sm_100a, whose blocked scales come by TMA.
+    Tcgen05,
+    /// The same with row-major scales, which lanes copy. Its tile is the narrow one.
+    Tcgen05RowScales,
+    /// The same with one tile and one K tile.
+    Tcgen05OneTile,
+    /// An NVFP4 GEMM on sm_120a.
+    ScaledMma,
 }
 
 impl Subject {
     fn run(self, seed: Option<u64>, edit: &dyn Fn(&str) -> String) -> Outcome {
-        let arch = if let Self::GemmOnMma = self { Arch::Sm80 } else { Arch::Sm90a };
+        let (card, arch) = match self {
+            Self::GemmOnMma => (SimulatedCard::Sm90, Arch::Sm80),
+            Self::Tcgen05 | Self::Tcgen05RowScales | Self::Tcgen05OneTile => {
+                (SimulatedCard::Sm100, Arch::Sm100a)
+            }
+            Self::ScaledMma => (SimulatedCard::Sm120, Arch::Sm120a),
+            _ => (SimulatedCard::Sm90, Arch::Sm90a),
+        };
         let sms = if let Self::Cluster | Self::ManyBlocks | Self::WorkList = self { 4 } else { 1 };
         let options = seed.into_iter().fold(SimulatorOptions::new().sm_count(sms), SimulatorOptions::seed);
-        let device = Device::simulator(options).with_arch(arch)?;
-        let target = Target { device, arch, card: Some(SimulatedCard::Sm90) };
+        let device = Device::simulator(options.card(card)).with_arch(arch)?;
+        let target = Target { device, arch, card: Some(card) };
         let gemm = |sizes| run_edited(&GemmCase::new((Bf16, Bf16, Bf16), sizes), &target, edit);
         let attention = |case| run_edited(&case, &target, edit);
+        let fp4 = |blocked, sizes| {
+            run_edited(&GemmCase { blocked, ..GemmCase::new((Nvfp4, Nvfp4, Bf16), sizes) }, &target, edit)
+        };
         match self {
+            Self::Tcgen05 => fp4(true, [128, 256, 1280]),
+            Self::Tcgen05RowScales | Self::ScaledMma => fp4(false, [128, 64, 1792]),
+            Self::Tcgen05OneTile => fp4(true, [128, 128, 256]),
             Self::Gemm => gemm([128, 256, 512]),
             Self::ManyBlocks => gemm([256, 256, 64]),
             Self::WorkList => attention(AttentionCase {
