@@ -14,7 +14,7 @@ use crate::abi::blackwell::{
 };
 use crate::gemm::schedule::Tiles;
 use crate::ptx::param::ParamAddress;
-use crate::ptx::warp::lane_id;
+use crate::ptx::warp::{lane_id, lane_id_here};
 use crate::ptx::{blackwell, cp_async, shared};
 use crate::tile::blackwell::{MMA_STEPS, Nvfp4Tile, SCALE_BLOCK_ROWS};
 use crate::tile::compiler::rolled;
@@ -124,7 +124,7 @@ impl<'a> Share<'a> {
             by_tma += self.rows() * ROW_VALUE_BYTES;
         } else {
             let (rows, bytes) = (self.row..operand.rows, k_tile * ROW_VALUE_BYTES..self.k / 2);
-            let mut loader = RowLoader::new(&operand.matrix.values, self.batch, rows, bytes, lane_id());
+            let mut loader = RowLoader::new(&operand.matrix.values, self.batch, rows, bytes, lane_id_here());
             // SAFETY: the ranges lie within the operand, and the caller's promise.
             unsafe { loader.load_next(to.values(), self.place.clone(), 32) };
         }
@@ -141,11 +141,11 @@ impl<'a> Share<'a> {
     /// As [`Self::copy_by_lanes`].
     #[inline(always)]
     unsafe fn copy_scales<const R: usize>(&self, to: Nvfp4Tile<R>, k_tile: u32) {
-        let matrix = &self.operand.matrix;
+        let (matrix, lane) = (&self.operand.matrix, lane_id_here());
         // The shared address of this lane's word, its global address, and how many of its scales exist.
         let word = #[inline(always)]
         |index: usize, step: u32| {
-            let (row, first) = (32 * index as u32 + lane_id(), k_tile * ROW_SCALE_BYTES + 4 * step);
+            let (row, first) = (32 * index as u32 + lane, k_tile * ROW_SCALE_BYTES + 4 * step);
             let exists = self.row + row < self.operand.rows;
             let valid = if exists { (self.k / 16).saturating_sub(first).min(4) } else { 0 };
             (
