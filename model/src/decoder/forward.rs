@@ -9,7 +9,7 @@ use super::attention::{WorkLists, attention};
 use super::cache::LayerCache;
 use super::memory::{Activations, Indices, Memory};
 use crate::config::{Family, Mixture};
-use crate::weights::{GateUp, Layer, Matrix, Model, Projection, Qkv, Tensor};
+use crate::weights::{GateUp, Layer, Model, Projection, Qkv, Tensor};
 
 /// Which rows a forward pass computes: one sequence's chunk of a prompt, or one token of every sequence.
 #[derive(Clone, Copy, Debug)]
@@ -52,12 +52,10 @@ pub(super) fn forward<T: Float16>(
         let call = attention(model, number, &mut activations, &cache, &indices, pass)?;
         work_lists.lend(config.layers[number].window, call).run(stream)?;
         let attended = flat(activations.attended.reborrow())?;
-        let o_proj =
-            Output { projection: &layer.o_proj, norm: &layer.output_norms[0], next: layer.mlp_start() };
-        forward.add(&mut activations.residual, attended.as_view(), o_proj)?;
+        forward.add(&mut activations.residual, &layer.o_proj, attended.as_view(), &layer.output_norms[0])?;
         match layer.router.as_ref().zip(config.mixture.as_ref()) {
             Some((router, mixture)) => forward.experts(layer, router, mixture, &mut activations)?,
-            None => forward.mlp(layer, model.layout.start_of(number + 1), &mut activations)?,
+            None => forward.mlp(layer, &mut activations)?,
         }
     }
     if pass.logits {
@@ -77,14 +75,6 @@ pub(super) struct Residual<'a, T> {
     /// What the next norm first adds to `x`, if `is_pending`. Gemma normalises it, so no GEMM can add it.
     pub pending: ViewMut<'a, T>,
     pub is_pending: bool,
-}
-
-/// The projection that ends attention or an MLP.
-struct Output<'a> {
-    projection: &'a Projection,
-    norm: &'a Option<Tensor>,
-    /// The weights of the GEMM that follows, which are prefetched.
-    next: &'a Matrix,
 }
 
 struct Forward<'a> {
@@ -107,7 +97,6 @@ impl<'a> Forward<'a> {
         let call = cache
             .projection(x, self.model.operand::<T>(&qkv.weight)?, q.reborrow(), self.indices.slots)?
             .rope(rope, self.indices.positions)
-            .prefetch(self.model.operand::<T>(&layer.o_proj.weight)?)
             .status(self.indices.status);
         let call = with(call, norm, |call, norm| call.rms_norm(norm));
         let call = with(call, self.bias::<T>(qkv)?, |call, bias| call.bias(bias));
@@ -145,7 +134,6 @@ impl<'a> Forward<'a> {
     fn mlp<T: Float16>(
         &self,
         layer: &Layer,
-        next: &Matrix,
         Activations { residual, gated, .. }: &mut Activations<'_, T>,
     ) -> Result<()> {
         let GateUp::Apart(gate, up) = &layer.gate_up else { unreachable!("only experts are fused") };
@@ -153,16 +141,11 @@ impl<'a> Forward<'a> {
         let (gate_weight, up_weight) =
             (self.model.operand::<T>(&gate.weight)?, self.model.operand::<T>(&up.weight)?);
         let call = DualGemm::new(x, gate_weight, up_weight, gated.reborrow())
-            .activation(self.model.config.activation)
-            .prefetch(self.model.operand::<T>(&layer.down_proj.weight)?);
+            .activation(self.model.config.activation);
         let call = with(call, self.bias::<T>(gate)?, DualGemm::gate_bias);
         let call = with(call, self.bias::<T>(up)?, DualGemm::up_bias);
         with(call, norm, DualGemm::rms_norm).run(self.stream)?;
-        self.add(
-            residual,
-            gated.as_view(),
-            Output { projection: &layer.down_proj, norm: &layer.output_norms[1], next },
-        )
+        self.add(residual, &layer.down_proj, gated.as_view(), &layer.output_norms[1])
     }
 
     /// Adds to each row of `x` the weighted MLPs of the experts that the router chooses for it.
@@ -195,19 +178,15 @@ impl<'a> Forward<'a> {
     fn add<T: Float16>(
         &self,
         residual: &mut Residual<'_, T>,
+        projection: &Projection,
         input: View<'_, T>,
-        Output { projection, norm, next }: Output<'_>,
+        norm: &Option<Tensor>,
     ) -> Result<()> {
-        let Residual { x, normed: projected, pending, is_pending } = residual;
-        let next = self.model.operand::<T>(next)?;
         let Some(norm) = norm else {
-            return self
-                .linear(input, projection, x.reborrow())?
-                .accumulate(true)
-                .prefetch(next)
-                .run(self.stream);
+            return self.linear(input, projection, residual.x.reborrow())?.accumulate(true).run(self.stream);
         };
-        self.linear(input, projection, projected.reborrow())?.prefetch(next).run(self.stream)?;
+        let Residual { normed: projected, pending, is_pending, .. } = residual;
+        self.linear(input, projection, projected.reborrow())?.run(self.stream)?;
         *is_pending = true;
         RmsNorm::new(projected.as_view(), self.model.norm::<T>(norm)?, pending.reborrow()).run(self.stream)
     }

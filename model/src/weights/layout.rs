@@ -74,14 +74,6 @@ pub(crate) struct Layer {
     pub down_proj: Projection,
 }
 
-impl Layer {
-    /// The weights that the MLP reads first.
-    pub fn mlp_start(&self) -> &Matrix {
-        let (GateUp::Apart(gate, _) | GateUp::Fused(gate, _)) = &self.gate_up;
-        &self.router.as_ref().unwrap_or(gate).weight
-    }
-}
-
 #[derive(Debug)]
 pub(crate) struct Layout {
     pub embed_tokens: Tensor,
@@ -112,15 +104,6 @@ impl Layout {
         };
         let Builder { named, bytes: dense_bytes, quantized, pairs, .. } = builder;
         Self { embed_tokens, layers, norm, lm_head, named, dense_bytes, quantized, pairs }
-    }
-
-    /// The weights that a layer reads first. Those of `lm_head` follow the last layer.
-    pub fn start_of(&self, layer: usize) -> &Matrix {
-        match self.layers.get(layer).map(|layer| &layer.qkv_proj) {
-            Some(Qkv::Stacked(qkv)) => &qkv.weight,
-            Some(Qkv::Apart(qkv)) => &qkv[0].weight,
-            None => &self.lm_head,
-        }
     }
 
     /// The name and the shape of each tensor that the checkpoint must hold.

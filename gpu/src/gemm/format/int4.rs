@@ -14,11 +14,22 @@ use crate::tile::{Float16, pack, unpack};
 
 pub struct Int4;
 
-/// What 32 codes are decoded with, each in both halves of a pair.
+/// The scales of a run's two halves. One that is stored as a whole word has its zero point in the upper 16 bits.
 #[derive(Clone, Copy)]
-pub struct Group {
-    scale: u32,
-    negated_zero_point: u32,
+pub struct Scales {
+    stored: StoredScales,
+    /// The zero point where none is stored, and else 0.
+    implied_zero_point: u32,
+    /// Whether they are of the 16-bit type that A is not.
+    are_foreign: bool,
+}
+
+#[inline(always)]
+const fn other(dtype: Dtype) -> Dtype {
+    match dtype {
+        Dtype::F16 => Dtype::Bf16,
+        Dtype::Bf16 => Dtype::F16,
+    }
 }
 
 /// The least float whose last place is 1, and 1 itself.
@@ -34,36 +45,28 @@ impl WeightFormat for Int4 {
     const BITS: u32 = 4;
     const HAS_COMMON_CASE: bool = true;
 
-    type Scales = [Group; 2];
+    type Scales = Scales;
 
     #[inline(always)]
     fn read_scales(row: &impl ScaleRow, k: u32) -> StoredScales {
         [row.number(k), row.number(k + 32)]
     }
 
-    /// A scale that is stored as a whole word has its zero point in the upper half. Otherwise that is 8.
     #[inline(always)]
-    fn scales<T: Float16>(stored: StoredScales, coding: &ScaleCoding) -> [Group; 2] {
-        let other = if T::DTYPE == Dtype::F16 { Dtype::Bf16 } else { Dtype::F16 };
-        let is_other = coding.float.get().narrow() == Some(other);
-        let negated_base = 0x8000 + constants(T::DTYPE).0 + if coding.is_wide() { 0 } else { 8 };
-        let group = |bits: u32| Group {
-            scale: low_twice(select(is_other, pack(T::DTYPE, unpack(other, bits)[0], 0.0), bits)),
-            negated_zero_point: low_twice(negated_base + (bits >> 16)),
-        };
-        [group(stored[0]), group(stored[1])]
+    fn scales<T: Float16>(stored: StoredScales, coding: &ScaleCoding) -> Scales {
+        let are_foreign = coding.float.get().narrow() == Some(other(T::DTYPE));
+        Scales { stored, implied_zero_point: if coding.is_wide() { 0 } else { 8 }, are_foreign }
     }
 
     #[inline(always)]
-    fn decode<T: Float16>(run: &Run, groups: &[Group; 2], piece: u32) -> Piece {
-        let (group, (base, one)) = (groups[piece as usize / 2], constants(T::DTYPE));
+    fn decode<T: Float16>(run: &Run, scales: &Scales, piece: u32) -> Piece {
+        let (bits, (base, one)) = (scales.stored[piece as usize / 2], constants(T::DTYPE));
+        let converted = pack(T::DTYPE, unpack(other(T::DTYPE), bits)[0], 0.0);
+        let scale = low_twice(select(scales.are_foreign, converted, bits));
+        let negated_zero_point = low_twice(0x8000 + base + scales.implied_zero_point + (bits >> 16));
         let pair = |codes: u32| {
             let biased = blend(both(0xf), codes, both(base));
-            multiply(
-                T::DTYPE,
-                multiply_add(T::DTYPE, biased, both(one), group.negated_zero_point),
-                group.scale,
-            )
+            multiply(T::DTYPE, multiply_add(T::DTYPE, biased, both(one), negated_zero_point), scale)
         };
         piece_of_nibbles(
             run,
@@ -73,27 +76,26 @@ impl WeightFormat for Int4 {
         )
     }
 
-    /// Zero points of 8, and scales below 1/2.
+    /// Zero points of 8, and scales of A's type below 1/2.
     #[inline(always)]
-    fn are_common<T: Float16>(groups: &[Group; 2]) -> bool {
-        let (half, eight) =
-            (if T::DTYPE == Dtype::F16 { 0x3800 } else { 0x3f00 }, both(0x8008 + constants(T::DTYPE).0));
-        (0..2).fold(true, |all, i| {
-            all & (groups[i].negated_zero_point == eight) & (groups[i].scale & 0x7fff < half)
-        })
+    fn are_common<T: Float16>(scales: &Scales) -> bool {
+        let half = if T::DTYPE == Dtype::F16 { 0x3800 } else { 0x3f00 };
+        let stored_eight = (8 - scales.implied_zero_point) << 16;
+        let is_common = |i: usize| (scales.stored[i] ^ stored_eight) & !0x8000 < half;
+        !scales.are_foreign & is_common(0) & is_common(1)
     }
 
     /// A code that ends at the lowest exponent bit reads as a tiny multiple of itself. One multiply-add then makes
     /// `code * scale - 8 * scale`, both of whose terms are exact.
     #[inline(always)]
-    fn decode_common<T: Float16>(run: &Run, groups: &[Group; 2], piece: u32) -> Piece {
+    fn decode_common<T: Float16>(run: &Run, scales: &Scales, piece: u32) -> Piece {
         // The code's lowest bit, -8, and two powers of two whose product undoes the tiny factor.
         let (bit, minus_eight, powers) = match T::DTYPE {
             Dtype::F16 => (7, 0xc800, [0x7800, 0x4400]),
             Dtype::Bf16 => (4, 0xc100, [0x7f00, 0x4080]),
         };
         let times = |value: u32, constant: u32| multiply(T::DTYPE, value, both(constant));
-        let scale = groups[piece as usize / 2].scale;
+        let scale = low_twice(scales.stored[piece as usize / 2]);
         let (factor, offset) = (times(times(scale, powers[0]), powers[1]), times(scale, minus_eight));
         let pair = |codes: u32, nibble: u32| {
             let placed =

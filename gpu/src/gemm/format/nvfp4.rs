@@ -4,13 +4,11 @@
 //! times a power of two, subnormals included. One packed multiplication by the group's scale then gives
 //! `value * scale / DECODE_DIVISOR`, which both 16-bit types hold exactly.
 
-use super::{
-    Piece, Run, ScaleRow, StoredScales, WeightFormat, both, multiply, multiply_add, piece_of_nibbles,
-};
+use super::{Piece, Run, ScaleRow, StoredScales, WeightFormat, both, multiply, piece_of_nibbles};
 use crate::abi::Dtype;
 use crate::abi::gemm::ScaleCoding;
 use crate::ptx::math::{blend, high_twice, low_twice};
-use crate::tile::Float16;
+use crate::tile::{Float16, e4m3};
 
 pub struct Nvfp4;
 
@@ -44,21 +42,14 @@ impl WeightFormat for Nvfp4 {
 /// The four e4m3 scales of `bytes`, each in both halves of a pair, ready for [`decode_values`].
 #[inline(always)]
 pub fn decode_scales(dtype: Dtype, bytes: u32) -> [u32; 4] {
-    let widen = |high_bytes: u32| {
-        let (scale, target, probe) = match dtype {
-            // The bits mean scale / 2^8, and 2^15 more is wanted.
-            Dtype::F16 => (blend(both(0x8000), high_bytes, high_bytes >> 1) & both(0xbf80), 0x7800, 0x7880),
-            // The bits mean scale / 2^120, and 2^119 times the scale is wanted.
-            Dtype::Bf16 => {
-                let bits = blend(both(0x8000), high_bytes, high_bytes >> 4) & both(0x87f0);
-                (multiply(dtype, bits, both(0x7b80)), 0x7b00, 0x7b10)
-            }
-        };
-        // The byte that means NaN reads as 480. With an eighth more, it alone overflows, and 0 * inf is NaN.
-        multiply_add(dtype, multiply(dtype, scale, both(probe)), 0, multiply(dtype, scale, both(target)))
-    };
-    let (even, odd) = (widen(bytes << 8), widen(bytes));
-    [low_twice(even), low_twice(odd), high_twice(even), high_twice(odd)]
+    // The codes' bits mean the value / 2^14 in f16, and / 2^126 in bf16. These factors leave `DECODE_DIVISOR` of that.
+    let factor = both(match dtype {
+        Dtype::F16 => 0x5800,
+        Dtype::Bf16 => 0x7b00,
+    });
+    let [low, high] = e4m3::widen(dtype, bytes);
+    let (low, high) = (multiply(dtype, low, factor), multiply(dtype, high, factor));
+    [low_twice(low), high_twice(low), low_twice(high), high_twice(high)]
 }
 
 /// The eight values of `codes`, scaled. Pair `i` holds values `i` and `i + 4`.

@@ -28,8 +28,6 @@ pub(crate) struct Gemm<'a> {
     pub group_offsets: Option<Region<'a>>,
     pub status: Option<Region<'a>>,
     pub batch_invariant: bool,
-    /// The weights of the call after this one.
-    pub next_weights: Option<Operand<'a>>,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -59,7 +57,6 @@ impl<'a> Gemm<'a> {
             group_offsets: None,
             status: None,
             batch_invariant: false,
-            next_weights: None,
         }
     }
 }
@@ -95,14 +92,6 @@ macro_rules! gemm_methods {
             /// happens within the GEMM's kernel, and otherwise in a launch before it.
             pub fn rms_norm(mut self, weights: $crate::NormWeights<'a>) -> Self {
                 self.0.norm = Some(weights);
-                self
-            }
-
-            /// Names the weights that the next GEMM will read; for a gated one, its gate. This is only a hint, and changes no
-            /// result. With few rows on Hopper, the kernel asks L2 for their first megabytes as it ends, so that memory
-            /// keeps working until the next one has started.
-            pub fn prefetch(mut self, next_weights: impl Into<$crate::Operand<'a>>) -> Self {
-                self.0.next_weights = Some(next_weights.into());
                 self
             }
 

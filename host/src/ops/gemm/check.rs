@@ -64,7 +64,6 @@ impl Gemm<'_> {
         }
         all.add(&[
             self.norm.as_ref().map(|norm| norm.argument("rms_norm")),
-            self.next_weights.as_ref().and_then(Operand::prefetched),
             self.alphas[0].argument(alphas[0]),
             self.alphas[1].argument(alphas[1]),
             self.slot_biases[0].as_ref().map(|bias| bias.input(SLOT_BIASES[0])),
@@ -119,10 +118,6 @@ impl Gemm<'_> {
             k: a_extent.columns,
             a,
             gather: None,
-            next_weights: self.next_weights.as_ref().and_then(Operand::prefetched).map(|codes| {
-                let addresses = codes.addresses();
-                [addresses.start, addresses.end]
-            }),
             norm: self.check_norm(a_extent.columns)?,
             slots: [slot(0)?, slot(1)?],
             shares_tensor: up.is_none(),

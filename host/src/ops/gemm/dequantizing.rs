@@ -45,7 +45,7 @@ impl Problem {
             output,
             schedule,
             whole_k_tiles: if weights.iter().all(is_aligned) { self.k / K_TILE } else { 0 },
-            unused: crate::ops::tuning::number("scales_ahead").unwrap_or(0),
+            unused: 0,
         })
     }
 

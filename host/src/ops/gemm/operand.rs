@@ -1,7 +1,7 @@
 //! A matrix in any of the formats that the GEMM reads.
 
 use super::problem::{self, Input};
-use crate::ops::formats::{Checked, Names, RepackedView, names};
+use crate::ops::formats::{Checked, Names, RepackedView};
 use crate::ops::nvfp4::GlobalScale;
 use crate::runtime::memory::{Argument, Region};
 use crate::{ArgumentKind, Buffer, DType, Float16, Fp8, Int4, Mxfp4, Nvfp4, Repacked, Result, View};
@@ -121,11 +121,6 @@ impl Operand<'_> {
             Format::Int4(tensor) => tensor.arguments(names),
             Format::Repacked(view) => view.arguments(names),
         }
-    }
-
-    /// The values that a call before this operand's own may prefetch: all of them, if they have no gaps.
-    pub(crate) fn prefetched(&self) -> Option<Argument<'_>> {
-        self.arguments(names!("prefetch"))[0].filter(|values| values.layout.is_contiguous())
     }
 
     pub(crate) fn check(&self, names: &Names) -> Result<Checked> {

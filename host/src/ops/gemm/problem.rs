@@ -40,8 +40,6 @@ pub(crate) struct Problem {
     pub groups: Option<Groups>,
     pub status: Option<u64>,
     pub batch_invariant: bool,
-    /// Where the weights of the next call start and end. They are readable.
-    pub next_weights: Option<[u64; 2]>,
 }
 
 /// Row `r` of A is row `indices[r]` of the operand.

@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use bytemuck::Zeroable;
-use ferrofuse_gpu::abi::gemm::streaming::Prefetch;
 use ferrofuse_gpu::abi::gemm::{
     FoldedNorm, Output, QuantizedSlot, ScaleCoding, StreamingLayout, StreamingParams, StreamingTile,
 };
@@ -26,6 +25,8 @@ const LEAST_STAGES: u32 = 5;
 const MOST_FRAGMENTS: u32 = StreamingTile::MAX_WARPS / 2;
 /// The most panels of A in a stage of 16-bit weights.
 const MOST_DENSE_PANELS: u32 = 8;
+/// The most quantised weights that a CTA has asked for and not received. It is enough to keep memory busy.
+const QUANTIZED_KIB_IN_FLIGHT: u32 = 64;
 /// A CTA lets the next launch start when it has this many bytes of weights left to ask for. Any sooner, and that
 /// launch's prefetches on idle SMs would compete with them.
 const TRIGGER_BYTES: u32 = 64 * 1024;
@@ -92,22 +93,6 @@ impl Problem {
         Ok((TensorMap(map), scales.address..scales.row(0, rows - 1) + bytes))
     }
 
-    /// What each of `ctas` prefetches for the next call. A launch whose weights `fit` in its rings has fetched them all
-    /// while it waits, so memory is idle for longer.
-    fn prefetch(&self, ctas: u32, fit: bool) -> Prefetch {
-        let [start, end] = self.next_weights.unwrap_or_default();
-        let most =
-            if fit { tuning::number("idle").unwrap_or(10) } else { tuning::number("ahead").unwrap_or(4) }
-                << 20;
-        let address = start.next_multiple_of(16);
-        let bytes = end.saturating_sub(address).min(most.into()) as u32;
-        Prefetch {
-            address,
-            lane_bytes: bytes / (32 * ctas) / 128 * 128,
-            is_late: (!fit && tuning::number("late") == Some(1)).into(),
-        }
-    }
-
     pub(super) fn streaming_params(
         &self,
         plan: &Plan,
@@ -143,6 +128,13 @@ impl Problem {
         let norm_addresses = self.norm.map_or(0..0, |norm| norm.addresses(self.k));
         let is_early = tuning::allows("early", 1)
             && launcher.may_read_early(&[gate, up, gate_scales.1, up_scales.1, norm_addresses]);
+        let in_flight = match self.slots[0].tensor.bits() {
+            16 => tuning::number("dense_flight").unwrap_or(layout.stages),
+            _ => (1024 * tuning::number("flight").unwrap_or(QUANTIZED_KIB_IN_FLIGHT)
+                / (2 * layout.slot_bytes()))
+            .max(2),
+        }
+        .min(layout.stages);
         Ok(StreamingParams {
             a: map(a.address, a.row_stride, [self.m, layout.token_rows], panels)?,
             weights: [first?, second?],
@@ -152,11 +144,8 @@ impl Problem {
             scales: [gate_scales.0, up_scales.0],
             slots,
             interleaves: self.slots[0].tensor.interleaves().into(),
-            in_flight: if self.slots[0].tensor.bits() == 16 {
-                tuning::number("dense_first").unwrap_or(layout.stages)
-            } else {
-                tuning::number("first").unwrap_or(2)
-            },
+            in_flight: [tuning::number("ramp").unwrap_or(in_flight), in_flight],
+            unused: 0,
             layout,
             norm: self.norm.map_or(FoldedNorm::zeroed(), |norm| FoldedNorm {
                 eps: norm.eps,
@@ -169,11 +158,12 @@ impl Problem {
             tiles,
             output_run: Divisor::new(output_run),
             weight_run: Divisor::new(weight_run),
-            early_stages: if is_early { layout.stages } else { 0 },
-            trigger_step: steps.saturating_sub(
-                tuning::number("trigger").unwrap_or(TRIGGER_BYTES) / (2 * layout.slot_bytes()),
-            ),
-            prefetch: self.prefetch(plan.ctas, steps <= layout.stages),
+            early_stages: if is_early {
+                tuning::number("early_stages").unwrap_or(in_flight).min(layout.stages)
+            } else {
+                0
+            },
+            trigger_step: steps.saturating_sub(TRIGGER_BYTES / (2 * layout.slot_bytes())),
             output,
             heads: if let Epilogue::Heads { heads, .. } = self.epilogue { heads } else { Zeroable::zeroed() },
         })
@@ -198,13 +188,7 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Option<Choice> {
     if !(is_plain && operands_suit && scales_suit(p) && norm_suits && p.k > 0 && p.k.is_multiple_of(k_step)) {
         return None;
     }
-    let mut layout = layout(p, tile, fragments(p, tile, device)?);
-    layout.stages = layout.stages.min(tuning::number("most").unwrap_or(u32::MAX));
-    if tuning::number("fit") == Some(1) {
-        let steps = p.least_columns().div_ceil(layout.columns()).div_ceil(device.sm_count)
-            * p.k_segments().div_ceil(layout.segments);
-        layout.stages = layout.stages.min(steps);
-    }
+    let layout = layout(p, tile, fragments(p, tile, device)?);
     Some(Choice {
         main_loop: MainLoop::Streaming(kernel, layout),
         tile: [tile.tokens, layout.columns()],
@@ -235,7 +219,7 @@ fn fragments(p: &Problem, tile: StreamingTile, device: &DeviceFacts) -> Option<u
         u64::from(waves) * u64::from(16 * fragments * tile.bits + 16 * (p.m + epilogue))
     };
     let weight_run = p.runs()[1];
-    (1..=MOST_FRAGMENTS)
+    (1..=tuning::number("wide").unwrap_or(MOST_FRAGMENTS))
         .filter(|&fragments| tuning::allows("fragments", fragments))
         .filter(|fragments| weight_run == ENDLESS || weight_run.is_multiple_of(8 * fragments))
         .min_by_key(|&fragments| bits_per_sm(fragments))
@@ -273,7 +257,7 @@ fn layout(p: &Problem, tile: StreamingTile, fragments: u32) -> StreamingLayout {
             stages: 0,
             has_norm,
         };
-        let room = tuning::number("ring").unwrap_or(tile.shared_bytes()) - layout.partial_bytes(tile);
+        let room = tile.shared_bytes() - layout.partial_bytes(tile);
         StreamingLayout { stages: room / (layout.stage_bytes() + ring_bytes(1)), ..layout }
     };
     let (k_segments, most) = (p.k_segments(), StreamingTile::MAX_WARPS / fragments);

@@ -64,7 +64,6 @@ pub struct QkvProjection<'a> {
     qk_norms: [Option<NormWeights<'a>>; 2],
     rotation: Option<Rotation<'a>>,
     status: Option<Region<'a>>,
-    next_weights: Option<Operand<'a>>,
 }
 
 impl<'a> QkvProjection<'a> {
@@ -112,7 +111,6 @@ impl<'a> QkvProjection<'a> {
             qk_norms: [None; 2],
             rotation: None,
             status: None,
-            next_weights: None,
         }
     }
 
@@ -140,12 +138,6 @@ impl<'a> QkvProjection<'a> {
         self
     }
 
-    /// Names the weights that the next GEMM will read, as [`Linear::prefetch`](crate::Linear::prefetch) does.
-    pub fn prefetch(mut self, next_weights: impl Into<Operand<'a>>) -> Self {
-        self.next_weights = Some(next_weights.into());
-        self
-    }
-
     /// Reports bad positions and slots in `status`.
     pub fn status(mut self, status: &'a Status) -> Self {
         self.status = Some(status.region());
@@ -170,8 +162,7 @@ impl<'a> QkvProjection<'a> {
         }
         let c = Region::placeholder(Layout::contiguous(&[x.shape()[0], n])?, x.dtype);
         let plain = Gemm::new(self.x, Weights::Linear(self.weights), c);
-        Gemm { a_names: X, norm: self.norm, bias: self.bias, next_weights: self.next_weights, ..plain }
-            .check()
+        Gemm { a_names: X, norm: self.norm, bias: self.bias, ..plain }.check()
     }
 }
 
@@ -186,7 +177,6 @@ impl Call for QkvProjection<'_> {
         all.add(&[
             Some(self.x.values(X)),
             Some(self.q.output("q")),
-            self.next_weights.as_ref().and_then(Operand::prefetched),
             self.norm.as_ref().map(|norm| norm.argument("rms_norm")),
             self.bias.as_ref().map(|bias| bias.input("bias")),
             self.qk_norms[0].as_ref().map(|norm| norm.argument(QK_NORMS[0])),

@@ -67,14 +67,6 @@ params! {
         pub adds_one: u32,
     }
 
-    /// The first bytes of the next launch's weights. Each lane of one warp in each CTA asks L2 for its share.
-    pub struct Prefetch {
-        pub address: u64,
-        /// A multiple of 16.
-        pub lane_bytes: u32,
-        pub is_late: u32,
-    }
-
     /// K is a positive multiple of 64.
     pub struct StreamingParams {
         /// Each is `[panels or segments, rows, 128 bytes]`.
@@ -88,7 +80,8 @@ params! {
         /// Whether the weights decode as pairs of elements `i` and `i + 4`.
         pub interleaves: u32,
         /// The most stages that are asked for and have not arrived, early ones aside. At least 1.
-        pub in_flight: u32,
+        pub in_flight: [u32; 2],
+        pub unused: u32,
         pub layout: StreamingLayout,
         pub norm: FoldedNorm,
         /// `layout.fragments`.
@@ -102,11 +95,10 @@ params! {
         pub output_run: Divisor,
         /// The same for the rows of the weights' maps. It is a multiple of a tile's columns.
         pub weight_run: Divisor,
-        /// The stages whose weights may load before the launch ahead has ended: all of them, or none.
+        /// The stages whose weights may load before the launch ahead has ended.
         pub early_stages: u32,
         /// How many stages a CTA fills before it lets the next launch start.
         pub trigger_step: u32,
-        pub prefetch: Prefetch,
         pub output: Output,
         pub heads: Heads,
     }

@@ -260,24 +260,6 @@ impl<'a, F: WeightFormat> ScaleLoader<'a, F> {
         scales
     }
 
-    /// Asks L2 for the scales that come after the next few K tiles' own, a line for each lane of a row.
-    #[inline(always)]
-    pub fn prefetch(&self) {
-        let ahead = self.p.unused * (1 + lane_id() % 4);
-        if ahead != 0 && self.k_tile + ahead < self.p.whole_k_tiles {
-            for slot in 0..2 {
-                // SAFETY: that K tile has scales.
-                unsafe {
-                    global::prefetch(global::indexed(
-                        self.cursors[slot],
-                        ahead,
-                        self.p.weights[0].coding.offset(K_TILE),
-                    ))
-                };
-            }
-        }
-    }
-
     #[inline(always)]
     fn load(&mut self) {
         if self.k_tile < self.p.whole_k_tiles {

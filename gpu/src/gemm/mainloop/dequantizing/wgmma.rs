@@ -142,7 +142,6 @@ unsafe fn consume<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
             |stage| loader.load_next(stage),
         );
     }
-    scales.prefetch();
     // SAFETY: launched as planned, and the tile is this CTA's.
     let epilogue = unsafe { Epilogue::new(&p.output, &p.schedule, tile) };
 

@@ -22,8 +22,7 @@ use crate::abi::gemm::{StreamingLayout, StreamingParams, StreamingTile};
 use crate::gemm::epilogue::Factors;
 use crate::gemm::format::WeightFormat;
 use crate::ptx::param::ParamAddress;
-use crate::ptx::warp::lane_id;
-use crate::ptx::{global, thread, tma};
+use crate::ptx::{thread, tma};
 use crate::tile::compiler::place_code_after_producers;
 use crate::tile::{
     Accumulator, Barrier, BarriersOnly, Cta, Float16, Ring, SharedMemory, StageRef, Team, Warp,
@@ -155,11 +154,6 @@ impl<F: WeightFormat> Kernel<'_, F> {
             }
             (step, early_stages) = (step.next(p), early_stages + 1);
         }
-        let has_all_weights = step.tile >= p.tiles;
-        if has_all_weights && p.prefetch.is_late == 0 {
-            // SAFETY: launched as planned.
-            unsafe { self.prefetch_next_weights() };
-        }
 
         thread::griddep_wait();
         let (mut step, mut count) = (Step::first(), 0);
@@ -168,7 +162,10 @@ impl<F: WeightFormat> Kernel<'_, F> {
         while step.tile < p.tiles {
             // Memory serves a burst of requests in any order. If the whole ring were asked for at once, its first stage
             // would arrive with its last, and decoding could not catch up.
-            while p.in_flight < p.layout.stages && count >= early_stages && count - arrived >= p.in_flight {
+            while p.in_flight[1] < p.layout.stages
+                && count >= early_stages
+                && count - arrived >= if arrived == 0 { p.in_flight[0] } else { p.in_flight[1] }
+            {
                 arrivals.wait();
                 arrived += 1;
             }
@@ -189,28 +186,6 @@ impl<F: WeightFormat> Kernel<'_, F> {
             (step, count) = (step.next(p), count + 1);
         }
         thread::griddep_launch_dependents();
-        if !has_all_weights && p.prefetch.is_late == 0 {
-            // SAFETY: launched as planned.
-            unsafe { self.prefetch_next_weights() };
-        }
-    }
-
-    /// Queues this CTA's share of the next launch's first weights behind its own.
-    ///
-    /// # Safety
-    /// Launched as planned.
-    #[inline(always)]
-    unsafe fn prefetch_next_weights(&self) {
-        let (prefetch, share) = (self.p.prefetch, lane_id() * thread::grid_dim_x() + thread::block_idx_x());
-        if prefetch.lane_bytes != 0 {
-            // SAFETY: the shares are aligned, and lie within those weights.
-            unsafe {
-                tma::prefetch(
-                    global::indexed(prefetch.address, share, prefetch.lane_bytes),
-                    prefetch.lane_bytes,
-                )
-            };
-        }
     }
 
     /// Tells a stage's barrier what to expect, and starts loading the weights, their scales, and the norm's weights.
@@ -320,10 +295,6 @@ impl<F: WeightFormat> Kernel<'_, F> {
                 warp.sync();
                 ring.release(stage_ref);
                 step.segment += p.layout.segments;
-            }
-            if p.prefetch.is_late != 0 && warp.index() == 0 && tile + thread::grid_dim_x() >= p.tiles {
-                // SAFETY: launched as planned.
-                unsafe { self.prefetch_next_weights() };
             }
             scale_rows.finish::<F, W>(&mut accumulator);
 
