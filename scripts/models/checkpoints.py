@@ -3,11 +3,10 @@
 import json
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedModel
 
 from expected import load, logits, write_expected
 from quantized import Keys, quantize
@@ -22,11 +21,12 @@ VISION: Keys = {
     "image_size": 8,
     "patch_size": 2,
 }
-# The least gap between the logits of a token's last chosen expert and the next. Rounding moves them by hundredths.
+# The least gap between the logits of a token's last chosen expert and the next. Rounding moves them by a few
+# hundredths.
 ROUTER_MARGIN = 0.15
 
 
-def randomise(model: Any) -> None:
+def randomise(model: PreTrainedModel) -> None:
     """Makes every tensor matter: transformers starts with norms of 1, no biases and flat attention."""
     family = model.config.model_type
     for name, tensor in model.named_parameters():
@@ -69,7 +69,12 @@ def write_weights(folder: Path, variant: Variant) -> Keys:
     """Writes an unquantised checkpoint, and returns the keys of its config in the older form."""
     keys = SIZES | variant.keys
     if variant.multimodal:
-        keys = {"model_type": "gemma3", "text_config": keys, "vision_config": VISION, "mm_tokens_per_image": 4}
+        keys = {
+            "model_type": "gemma3",
+            "text_config": keys,
+            "vision_config": VISION,
+            "mm_tokens_per_image": 4,
+        }
     # A config changes the dictionaries that it is given.
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**json.loads(json.dumps(keys))))
     randomise(model)
@@ -91,11 +96,11 @@ def write_weights(folder: Path, variant: Variant) -> Keys:
     return keys
 
 
-def draw(model: Any, count: int) -> list[int]:
+def draw(model: PreTrainedModel, count: int) -> list[int]:
     """Random tokens, for none of which a router's choice is so close that rounding could change it."""
     config, gaps = model.config.get_text_config(), []
 
-    def note_gaps(_router: torch.nn.Module, _input: Any, output: tuple[torch.Tensor, ...]) -> None:
+    def note_gaps(_router: torch.nn.Module, _input: object, output: tuple[torch.Tensor, ...]) -> None:
         best = output[0].topk(config.num_experts_per_tok + 1).values
         gaps.append(best[:, -2] - best[:, -1])
 

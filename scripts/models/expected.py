@@ -27,7 +27,9 @@ class Fp8Cache(DynamicCache):  # type: ignore[misc]
         super().__init__()
         self.scales = scales
 
-    def update(self, keys: torch.Tensor, values: torch.Tensor, layer: int, *rest: Any, **named: Any) -> Any:
+    def update(
+        self, keys: torch.Tensor, values: torch.Tensor, layer: int, *rest: object, **named: object
+    ) -> object:
         def rounded(heads: torch.Tensor, scales: list[float]) -> torch.Tensor:
             steps = torch.tensor(scales)[:, None, None]
             return ((heads / steps).clamp(-448, 448).to(torch.float8_e4m3fn).float() * steps).to(heads.dtype)

@@ -20,7 +20,9 @@ def main() -> None:
         "folder", type=Path, help="where to write; FERROFUSE_MODEL_FIXTURES names it to the tests"
     )
     parser.add_argument("--smollm2", metavar="MODEL", help="the folder or hub id of SmolLM2-135M-Instruct")
-    parser.add_argument("--only", metavar="PATTERN", default="", help="a regular expression for the names to make")
+    parser.add_argument(
+        "--only", metavar="PATTERN", default="", help="a regular expression for the names to make"
+    )
     arguments = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()

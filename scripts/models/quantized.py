@@ -36,7 +36,7 @@ class Scheme:
 
 def quantize(twin: Path, folder: Path, scheme: Scheme, extra: Tensors) -> None:
     """Writes the checkpoint in `twin` to `folder`, quantised, and leaves in `twin` what that stands for."""
-    places = {}
+    places: dict[str, str] = {}
     for path in sorted(twin.glob("*.safetensors")):
         stored, values = dict(extra), {name: it.clone() for name, it in load_file(path).items()}
         extra = {}
@@ -47,7 +47,9 @@ def quantize(twin: Path, folder: Path, scheme: Scheme, extra: Tensors) -> None:
             else:
                 stored[name] = tensor
         for to, tensors in ((folder, stored), (twin, values)):
-            save_file({name: it.contiguous() for name, it in tensors.items()}, to / path.name, {"format": "pt"})
+            save_file(
+                {name: it.contiguous() for name, it in tensors.items()}, to / path.name, {"format": "pt"}
+            )
         places |= dict.fromkeys(stored, path.name)
     if len(set(places.values())) > 1:
         (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
@@ -65,7 +67,9 @@ def coarser(scales: Tensor, most: float) -> Tensor:
 
 def largest(x: Tensor, rows: int, columns: int) -> Tensor:
     """The largest magnitude in each block of the last two dimensions."""
-    pooled = torch.nn.functional.max_pool2d(x.abs().reshape(-1, *x.shape[-2:]), (rows, columns), ceil_mode=True)
+    pooled = torch.nn.functional.max_pool2d(
+        x.abs().reshape(-1, *x.shape[-2:]), (rows, columns), ceil_mode=True
+    )
     return pooled.reshape(*x.shape[:-2], *pooled.shape[-2:])
 
 
@@ -104,7 +108,9 @@ def nvfp4(library: str, shared: bool = True) -> Packer:
             # These are gpt-oss's experts, [E, K, N].
             stored, values = pack("weight", x.mT)
             names = {"weight": name} | {f"weight_{it}": f"{name}_weight_{it}" for it in ("scale", "scale_2")}
-            return {to: stored[it].mT if stored[it].ndim else stored[it] for it, to in names.items()}, values.mT
+            return {
+                to: stored[it].mT if stored[it].ndim else stored[it] for it, to in names.items()
+            }, values.mT
         own = coarser(x.abs().max() / 2688, 4)
         factor = torch.tensor(1 / 2688) if shared and "self_attn" in name else own
         scales = (largest(x, 1, 16) / 6 / factor).clamp(2**-9, 448).to(FP8)
@@ -157,7 +163,11 @@ def int4(packing: str, size: int, dtype: torch.dtype, symmetric: bool = False) -
             stored["g_idx"] = torch.arange(x.shape[1], dtype=torch.int32) // group
             stored["bias"] = torch.zeros(x.shape[0], dtype=dtype)
         else:
-            stored = {"weight_packed": words(codes), "weight_scale": scales, "weight_shape": torch.tensor(x.shape)}
+            stored = {
+                "weight_packed": words(codes),
+                "weight_scale": scales,
+                "weight_shape": torch.tensor(x.shape),
+            }
             if not symmetric:
                 stored["weight_zero_point"] = words(zeros.T).T
         module = name.removesuffix("weight")
@@ -166,7 +176,7 @@ def int4(packing: str, size: int, dtype: torch.dtype, symmetric: bool = False) -
     return pack
 
 
-def compressed(packing: str, ignore: tuple[str, ...] = (), **weights: Any) -> Keys:
+def compressed(packing: str, ignore: tuple[str, ...] = (), **weights: object) -> Keys:
     """The config that compressed-tensors writes."""
     return {
         "quant_method": "compressed-tensors",
@@ -218,7 +228,15 @@ GPTQ = Scheme(
     targets=r"(_proj|lm_head)\.weight$",
 )
 INT4_TEXT = Scheme(
-    compressed("pack", ("re:vision_tower.*",), type="int", num_bits=4, strategy="group", group_size=32, actorder="weight"),
+    compressed(
+        "pack",
+        ("re:vision_tower.*",),
+        type="int",
+        num_bits=4,
+        strategy="group",
+        group_size=32,
+        actorder="weight",
+    ),
     int4("compressed-tensors", 32, torch.bfloat16, symmetric=True),
     targets=r"language_model.*_proj\.weight$",
 )

@@ -177,7 +177,9 @@ VARIANTS = {
         older_form=True,
         mistakes=[{"norm_topk_prob": True}],
     ),
-    "qwen3_moe_stacked_window": Variant(QWEN_MOE | QWEN_WINDOW, stacked=True, mistakes=[{"sliding_window": 6}]),
+    "qwen3_moe_stacked_window": Variant(
+        QWEN_MOE | QWEN_WINDOW, stacked=True, mistakes=[{"sliding_window": 6}]
+    ),
     "gpt_oss": Variant(
         GPT_OSS, older_form=True, mistakes=[{"layer_types": ["full_attention", "sliding_attention"]}]
     ),
@@ -203,6 +205,8 @@ VARIANTS = {
         {"model_type": "llama"}, scheme=quantized.FP8_MODELOPT, cache_scales=CACHE_SCALES
     ),
     "qwen3_apart_fp8_cache": Variant(
-        {"model_type": "qwen3", "head_dim": 64} | WIDE, scheme=quantized.NVFP4_OWN_SCALES, cache_scales=CACHE_SCALES
+        {"model_type": "qwen3", "head_dim": 64} | WIDE,
+        scheme=quantized.NVFP4_OWN_SCALES,
+        cache_scales=CACHE_SCALES,
     ),
 }

@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::fs::{self, File, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{FileExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 use ferrofuse_model::checkpoint::folder;
@@ -35,6 +35,13 @@ impl Folder {
         let path = out.canonicalize().unwrap_or_else(|_| out.components().collect());
         if path.symlink_metadata().is_ok() && !fs::read_dir(&path).is_ok_and(|mut it| it.next().is_none()) {
             refuse!("--out {} exists and is not an empty folder; it would be lost", out.display());
+        }
+        let device = |path: &Path| path.metadata().ok().map(|facts| facts.dev());
+        if device(&path).is_some_and(|own| Some(own) != device(folder(&path))) {
+            refuse!(
+                "--out {} is a mount point, which cannot be replaced; name a folder in it",
+                out.display()
+            );
         }
         let mut builder = tempfile::Builder::new();
         builder.prefix(".ferrofuse-").permissions(Permissions::from_mode(0o777));

@@ -182,9 +182,8 @@ fn compressed_weights(json: &Object) -> Result<Format> {
     match (bits, json.text("strategy")?, json.get("group_size").and_then(Value::as_u64)) {
         (8, None | Some("tensor"), _) => Ok(Format::Fp8(Fp8Scaling::Tensor)),
         (8, Some("channel"), _) => Ok(Format::Fp8(Fp8Scaling::Row)),
-        (8, Some("block"), _) => {
-            allow(json, "block_structure", &[json!([128, 128])]).map(|()| Format::Fp8(Fp8Scaling::Block))
-        }
+        (8, Some("block"), _) => allow(json, "block_structure", &[json!([128, 128]), json!("128x128")])
+            .map(|()| Format::Fp8(Fp8Scaling::Block)),
         (8, Some("group"), Some(128)) => Ok(Format::Fp8(Fp8Scaling::RowBlock)),
         (8, ..) => {
             Err(json.fault("strategy", "FP8 must be scaled by tensor, channel, block, or groups of 128"))

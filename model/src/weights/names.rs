@@ -31,8 +31,10 @@ const COMPANIONS: [&str; 9] = [
 ];
 
 /// These serve to quantise activations, which stay in 16 bits here.
-const FOR_ACTIVATIONS: [&str; 8] = [
+const FOR_ACTIVATIONS: [&str; 10] = [
+    "activation_scale",
     "input_scale",
+    "input_scale_ub",
     "input_global_scale",
     "input_zero_point",
     "output_scale",
