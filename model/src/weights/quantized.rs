@@ -12,6 +12,7 @@ use crate::config::Format;
 use crate::error::{Result, refuse};
 
 #[derive(Debug)]
+#[expect(clippy::large_enum_variant, reason = "each stands for megabytes of weights")]
 pub(super) enum Quantized {
     Fp8 { codes: Buffer<u8>, shape: Vec<usize>, scales: Buffer<f32>, scaling: Fp8Scaling },
     Repacked(Repacked),
