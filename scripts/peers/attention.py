@@ -28,11 +28,11 @@ class Tensors:
         self.problem, self.scale = problem, size**-0.5
         outer, inner = batch, keys
         self.table: torch.Tensor | None = None
-        self.lengths: torch.Tensor | None = None
+        # vLLM builds FlashAttention-3 only for calls that give lengths.
+        self.lengths = torch.full((batch,), keys, device="cuda", dtype=torch.int32)
         if problem["paged"]:
             outer, inner = batch * keys // problem["page"], problem["page"]
             self.table = torch.randperm(outer, device="cuda", dtype=torch.int32).view(batch, -1)
-            self.lengths = torch.full((batch,), keys, device="cuda", dtype=torch.int32)
         dtype = torch.float8_e4m3fn if problem["fp8"] else torch.bfloat16
         self.q = random(batch, problem["queries"], problem["q_heads"], size).to(dtype)
         self.k = random(outer, inner, heads, size).to(dtype)

@@ -143,6 +143,10 @@ fn mixtures() -> Vec<Case> {
         let offsets = Some(Random::new(0).routing(m, experts));
         gemm("grouped", Gemm { offsets, ..dual([m, n, k], Format::Bf16) })
     };
+    let down = |[experts, _, n, k]: [usize; 4], m| {
+        let offsets = Some(Random::new(0).routing(m, experts));
+        gemm("experts-down", Gemm { offsets, ..Gemm::new(GemmOp::Linear, [m, k, n], Format::Bf16) })
+    };
     let block = |set, [experts, top, n, k]: [usize; 4], tokens, format| {
         let (choices, repacked) = (Random::new(0).choices(tokens, experts, top), format == Format::Mxfp4);
         let problem = Problem::Experts(Experts { experts, n, k, format, repacked, choices });
@@ -153,6 +157,7 @@ fn mixtures() -> Vec<Case> {
     let shapes = [(MIXTRAL, 256), (MIXTRAL, 8192), (QWEN3_MOE, 256), (QWEN3_MOE, 8192)];
     let steps = [(QWEN3_MOE, Format::Bf16), (QWEN3_MOE, Format::Fp8), (GPT_OSS, Format::Mxfp4)];
     let mut cases = Vec::from(shapes.map(|(sizes, rows)| grouped(sizes, rows)));
+    cases.extend(shapes.map(|(sizes, rows)| down(sizes, rows)));
     cases.extend(shapes.map(|(sizes, rows)| block("experts-block", sizes, rows / sizes[1], Format::Bf16)));
     cases.extend(steps.map(|(sizes, format)| block("experts-step", sizes, 1, format)));
     cases
