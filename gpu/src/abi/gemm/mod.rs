@@ -116,7 +116,9 @@ params! {
         pub gather: Gather,
         /// Whether `residual` is set. The residual and C then have the operands' type, and K is not split.
         pub residual_by_tma: u32,
-        pub unused: u32,
+        /// Whether a warpgroup with no rows in a tile leaves it out. Otherwise it multiplies anyway, because CTAs that
+        /// keep in step share their operands in L2.
+        pub skips_empty_rows: u32,
     }
 
     pub struct MmaParams {

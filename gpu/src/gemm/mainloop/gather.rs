@@ -27,72 +27,71 @@ unsafe fn index(indices: u64, row: u32, row_end: u32) -> u32 {
     unsafe { global::ld_u32_or(indices + 4 * row as u64, row < row_end, 0) }
 }
 
-/// A warp that loads all the rows of a tile by itself. They are 16-byte aligned.
-pub struct GatheringWarp<'a, const M: usize, const WARPS: u32> {
+/// The warps that gather A for the wgmma kernel.
+pub const GATHERING_WARPS: u32 = 3;
+/// They take runs of 8 rows in rotation, so one warp's runs are this many rows apart.
+const RUN_DISTANCE: u32 = 8 * GATHERING_WARPS;
+
+/// One of those warps, and its share of a tile's rows, which are 16-byte aligned.
+pub struct GatheringWarp<'a, const M: usize> {
     warp: Warp,
     a: &'a Matrix,
+    /// The rows that the tile has.
     rows: u32,
-    /// Each lane holds the index of one row in every 32. Only the first half of these is used.
+    /// Each holds the indices of four runs, a row to a lane. Only the first few are used.
     indices: [u32; M],
 }
 
-impl<'a, const M: usize, const WARPS: u32> GatheringWarp<'a, M, WARPS> {
-    /// The most runs of 8 rows that a warp takes.
-    const RUNS: usize = (2 * M).div_ceil(WARPS as usize);
-
-    /// The first row of this warp's first run.
-    #[inline(always)]
-    fn first_row(warp: Warp) -> u32 {
-        if WARPS == 1 { 0 } else { 8 * warp.index() }
-    }
+impl<'a, const M: usize> GatheringWarp<'a, M> {
+    /// The most runs that a warp has.
+    const RUNS: usize = (2 * M).div_ceil(GATHERING_WARPS as usize);
+    const FOURS: usize = Self::RUNS.div_ceil(4);
 
     /// # Safety
-    /// Launched as planned, and `tile` exists.
+    /// Launched as planned, `tile` exists, and the warps are numbered from 0.
     #[inline(always)]
     pub unsafe fn new(warp: Warp, gather: &'a Gather, tile: &Tile) -> Self {
-        let mut indices = [0; M];
         let (lane, row_end) = (lane_id_here(), tile.row_end.min(tile.row + 16 * M as u32));
-        for four in 0..const { Self::RUNS.div_ceil(4) } {
-            let row = Self::first_row(warp) + 8 * WARPS * (4 * four as u32 + lane / 8) + lane % 8;
+        let mut indices = [0; M];
+        for four in 0..Self::FOURS {
+            let row = 8 * warp.index() + RUN_DISTANCE * (4 * four as u32 + lane / 8) + lane % 8;
             // SAFETY: the tile's rows have indices.
             indices[four] = unsafe { index(gather.indices, tile.row + row, row_end) };
         }
         Self { warp, a: &gather.a, rows: row_end - tile.row, indices }
     }
 
-    /// Starts copying `columns` of the tile's rows, padded with zeros to a K tile. Eight lanes take each row. Rows past
-    /// the tile's last keep what they held, since no result of theirs is stored.
+    /// Starts copying `columns` of the warp's rows, padded with zeros to a K tile. Eight lanes take each row, so a run is
+    /// two copies. Rows past the tile's last keep what they held, since no result of theirs is stored.
     ///
     /// # Safety
-    /// The columns lie within A, and nothing else touches `to` until the copies have been waited for.
+    /// The columns lie within A, and nothing else touches these rows of `to` until the copies have been waited for.
     #[inline(always)]
     pub unsafe fn load<T: Float16>(&self, to: Rows<T, M>, columns: Range<u32>) {
         let lane = lane_id_here();
-        let (lane_row, chunk) = (lane / 8, lane % 8);
-        let rows_left = as_written(self.rows.wrapping_sub(Self::first_row(self.warp) + lane_row)) as i32;
+        let (first_row, chunk) = (8 * self.warp.index() + lane / 8, lane % 8);
+        let rows_left = as_written(self.rows.wrapping_sub(first_row)) as i32;
         let column = columns.start + 8 * chunk;
         let (from, bytes) =
             (self.a.address + 2 * column as u64, 2 * columns.end.saturating_sub(column).min(8));
-        // Moving down by eight rows leaves the swizzle as it is.
-        let places = [0, 4]
-            .map(|row| as_written(to.chunk_address(0, Self::first_row(self.warp) + row + lane_row, chunk)));
-        for run in 0..const { Self::RUNS.div_ceil(4) } {
-            if self.rows <= 32 * WARPS * run as u32 {
+        // Moving down by whole runs leaves the swizzle as it is.
+        let places = [0, 4].map(|half| as_written(to.chunk_address(0, first_row + half, chunk)));
+        for four in 0..Self::FOURS {
+            // A `break` would keep the loop from being unrolled.
+            if self.rows <= RUN_DISTANCE * 4 * four as u32 {
                 continue;
             }
             let indices: [u32; 8] =
-                from_fn(|pass| self.warp.shuffle(self.indices[run], 4 * pass as u32 + lane_row));
-            for pass in 0..8 {
-                if 4 * run + pass / 2 >= Self::RUNS {
-                    continue;
+                from_fn(|copy| self.warp.shuffle(self.indices[four], 4 * copy as u32 + lane / 8));
+            for copy in 0..8 {
+                let (run, half) = (4 * four + copy / 2, copy % 2);
+                if run < Self::RUNS {
+                    let below = RUN_DISTANCE * run as u32;
+                    let exists = ((below + 4 * half as u32) as i32) < rows_left;
+                    let from = from + indices[copy] as u64 * self.a.row_stride;
+                    // SAFETY: the index names a row of A, and only bytes within `columns` are read.
+                    unsafe { cp_async::copy_if(places[half] + below * PANEL_ROW_BYTES, from, bytes, exists) };
                 }
-                let row = 8 * WARPS * (4 * run + pass / 2) as u32 + 4 * (pass % 2) as u32;
-                let (to, from) = (
-                    places[pass % 2] + row / 8 * 8 * PANEL_ROW_BYTES,
-                    from + indices[pass] as u64 * self.a.row_stride,
-                );
-                // SAFETY: the index names a row of A, and only bytes within `columns` are read.
-                unsafe { cp_async::copy_if(to, from, bytes, (row as i32) < rows_left) };
             }
         }
     }

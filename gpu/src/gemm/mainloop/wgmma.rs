@@ -9,7 +9,7 @@
 
 use core::mem::offset_of;
 
-use super::gather::GatheringWarp;
+use super::gather::{GATHERING_WARPS, GatheringWarp};
 use super::residual::ResidualTile;
 use crate::abi::TensorMap;
 use crate::abi::gemm::{Consumers, K_TILE, WgmmaParams, WgmmaTile};
@@ -33,7 +33,7 @@ const RESIDUAL_MAP: usize = offset_of!(WgmmaParams, residual);
 /// The fragments of 16 along K in a stage.
 const K_FRAGMENTS: usize = K_TILE as usize / 16;
 /// The warps before the consumers. The first is the producer, and the others give up their registers, and may gather A.
-const PRODUCER_WARPS: u32 = 4;
+const PRODUCER_WARPS: u32 = 1 + GATHERING_WARPS;
 
 shared_struct! {
     /// One K tile of the operands.
@@ -108,10 +108,8 @@ pub(super) unsafe fn run_with<'a, T: Float16, const M: usize, const N: usize, co
             }
             tma::prefetch_map(maps.generic(WEIGHT_MAPS[0]));
             tma::prefetch_map(maps.generic(WEIGHT_MAPS[1]));
-            kernel.ring.init_for_producers(
-                1 + kernel.gathers() as u32 * if p.gather.a.batch_stride & 48 == 0 { 1 } else { 3 },
-                shape.warps_per_stage(),
-            );
+            let producers = if kernel.gathers() { 1 + GATHERING_WARPS } else { 1 };
+            kernel.ring.init_for_producers(producers, shape.warps_per_stage());
         }
     }
     // SAFETY: the ring has no multicast.
@@ -140,11 +138,7 @@ pub(super) unsafe fn run_with<'a, T: Float16, const M: usize, const N: usize, co
                 kernel.produce(warp, tiles);
             } else if kernel.gathers() {
                 place_code_after_producers();
-                if p.gather.a.batch_stride & 48 == 0 {
-                    kernel.gather(warp.numbered_after(1), tiles);
-                } else {
-                    kernel.gather_together(warp.numbered_after(1), tiles);
-                }
+                kernel.gather(warp.numbered_after(1), tiles);
             }
         }
     }
@@ -160,81 +154,42 @@ where
         self.shape.consumers == Consumers::Cooperative && self.p.gather.indices != 0
     }
 
-    /// Fills A's share of every third stage. A warp waits for its own copies, because only then can it fence them for
-    /// wgmma. The other two have theirs in flight meanwhile.
+    /// Loads this warp's share of A into every stage. A copy can be fenced for wgmma only when it is complete, so the warp
+    /// marks a stage `lag` stages after it has started it. The consumers must be able to free that later one meanwhile.
     ///
     /// # Safety
     /// Launched as planned. The warps after the producer call it, numbered from 0, after the ring is published.
     #[inline(always)]
     unsafe fn gather(&self, warp: Warp, tiles: Tiles) {
-        const WARPS: u32 = PRODUCER_WARPS - 1;
-        assert!(self.shape.stages() >= WARPS);
-        // SAFETY: the warps walk the producer's stages in its order, and exactly one of them fills each.
-        let mut ring = unsafe { self.ring.producer() };
-        let (mut backwards, mut owner) = (false, 0);
-        for tile in tiles {
-            // SAFETY: launched as planned.
-            let rows = unsafe { GatheringWarp::<M, 1>::new(warp, &self.p.gather, &tile) };
-            for i in 0..tile.k_tiles {
-                if owner == warp.index() {
-                    let stage = ring.acquire();
-                    let k = K_TILE * (tile.first_k_tile + if backwards { tile.k_tiles - 1 - i } else { i });
-                    // SAFETY: the stage is acquired, and is marked only when all lanes' copies are complete and fenced.
-                    unsafe {
-                        rows.load(stage.a, k..self.p.schedule.k);
-                        cp_async::commit_group();
-                        cp_async::wait_group::<0>();
-                        if self.p.gather.a.batch_stride & 64 == 0 {
-                            tma::fence_proxy_async();
-                        }
-                        warp.sync();
-                        if warp.elect() {
-                            stage.mark_full();
-                        }
-                    }
-                } else {
-                    ring.skip_one();
-                }
-                owner = if owner + 1 == WARPS { 0 } else { owner + 1 };
-            }
-            backwards ^= self.p.schedule.serpentine_k != 0;
-        }
-    }
-
-    /// Fills a third of A's share of every stage, and marks a stage once it has started the copies of later ones.
-    ///
-    /// # Safety
-    /// As [`Self::gather`].
-    #[inline(always)]
-    unsafe fn gather_together(&self, warp: Warp, tiles: Tiles) {
-        let lag = (self.p.gather.a.batch_stride / 16) as u32 & 3;
-        let lag = lag.min(self.shape.stages() - 2);
-        // SAFETY: the warp walks the producer's stages in its order, and marks each when its copies are fenced.
-        let (mut ring, mut landed) = unsafe { (self.ring.producer(), self.ring.producer()) };
+        let lag = match self.shape.stages() {
+            ..4 => 1,
+            4..8 => 2,
+            8.. => 4,
+        };
+        // SAFETY: the warp walks the producer's stages in its order, and marks each that it has acquired once.
+        let (mut started, mut complete) = unsafe { (self.ring.producer(), self.ring.producer()) };
         let mut backwards = false;
         for tile in tiles {
             // SAFETY: launched as planned.
-            let rows = unsafe { GatheringWarp::<M, 3>::new(warp, &self.p.gather, &tile) };
+            let rows = unsafe { GatheringWarp::<M>::new(warp, &self.p.gather, &tile) };
             for i in 0..tile.k_tiles + lag {
                 if i < tile.k_tiles {
                     let k = K_TILE * (tile.first_k_tile + if backwards { tile.k_tiles - 1 - i } else { i });
                     // SAFETY: the stage is acquired.
-                    unsafe { rows.load(ring.acquire().a, k..self.p.schedule.k) };
+                    unsafe { rows.load(started.acquire().a, k..self.p.schedule.k) };
                 }
                 cp_async::commit_group();
                 if i >= lag {
-                    if lag == 1 {
-                        cp_async::wait_group::<1>()
-                    } else {
-                        cp_async::wait_group::<2>()
+                    match lag {
+                        1 => cp_async::wait_group::<1>(),
+                        2 => cp_async::wait_group::<2>(),
+                        _ => cp_async::wait_group::<4>(),
                     }
-                    if self.p.gather.a.batch_stride & 64 == 0 {
-                        tma::fence_proxy_async();
-                    }
+                    tma::fence_proxy_async();
                     warp.sync();
                     // SAFETY: the stage was acquired above, and all lanes' copies into it are complete and fenced.
                     unsafe {
-                        let stage = landed.acquire_unchecked();
+                        let stage = complete.acquire_unchecked();
                         if warp.elect() {
                             stage.mark_full();
                         }
@@ -353,9 +308,8 @@ where
                     ring.skip(tile.k_tiles);
                     continue;
                 }
-            } else if self.p.schedule.is_grouped() && first_row >= tile.row_end {
-                // A group's last tile is often half empty, and then this warpgroup only frees the stages. Without
-                // groups it multiplies anyway, because CTAs that keep in step share their weights in L2.
+            } else if self.p.skips_empty_rows != 0 && first_row >= tile.row_end {
+                // A small group's last tile is often half empty, and then this warpgroup only frees the stages.
                 for _ in 0..tile.k_tiles {
                     let stage = ring.wait();
                     warp.sync();

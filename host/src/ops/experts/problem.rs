@@ -103,8 +103,7 @@ impl Problem {
             ..gemm
         };
         let mut gather = Some(Gather { indices: row_tokens, source_rows: choices.tokens });
-        let mut x =
-            Matrices { matrix_stride: tuning::number("gather").map_or(0, |it| 8 * u64::from(it)), ..self.x };
+        let mut x = self.x;
         let copy = tuning::number("copy").map(|_| {
             let out = Matrices { address: reserve(2 * rows * results.row_stride), ..results };
             (gather, x) = (None, out);

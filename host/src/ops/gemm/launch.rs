@@ -107,7 +107,8 @@ impl Problem {
         Ok(WgmmaParams {
             residual: residual.unwrap_or(TensorMap::zeroed()),
             residual_by_tma: residual.map_or(0, |_| crate::ops::tuning::number("residual").unwrap_or(2)),
-            unused: 0,
+            skips_empty_rows: crate::ops::tuning::number("skip")
+                .unwrap_or(self.groups.is_some_and(|groups| self.m / groups.count < 2 * tile.rows).into()),
             a: if gather.indices == 0 {
                 map(self.a.matrix(), [self.k, self.m, self.batch], [abi::K_TILE, a_rows / tile.a_boxes()])?
             } else {
