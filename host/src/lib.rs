@@ -25,7 +25,7 @@
 //! | Mixtures of experts | [`Experts`], [`Route`] |
 //! | Attention | [`Attention`], [`Merge`] |
 //! | The rest of a decoder | [`Embedding`], [`RmsNorm`], [`Rope`], [`CacheAppend`], [`Sample`], [`Advance`] |
-//! | NVFP4 | [`Quantize`], [`Dequantize`] |
+//! | Quantising | [`Quantize`] and [`Dequantize`] for NVFP4, [`QuantizeFp8`] |
 //!
 //! A GEMM's weights have 16 bits, or are [`Fp8`], [`Nvfp4`], [`Mxfp4`] or [`Int4`] as checkpoints store them. The 4-bit
 //! ones can be [`Repacked`].

@@ -53,9 +53,10 @@ struct Queue {
     tail: Arc<Mutex<Option<Tail>>>,
     /// The workspace of calls that bring none.
     scratch: Mutex<Option<Buffer<u8>>>,
-    /// The owner of `raw`, if that is `cust`.
+    /// The owner of `raw`, if that is `cust`. Its type is hidden, or else every executable would link its `Drop`, and so
+    /// need a driver to start.
     #[cfg(feature = "cuda")]
-    lender: Option<Arc<cust::stream::Stream>>,
+    lender: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Stream {
