@@ -1,4 +1,4 @@
-//! The further GEMMs of `check` for Blackwell's kernels. Between them they take each tile, each way in which an operand
+//! The further GEMMs of `check` for Blackwell's kernels. Between them they take each kernel, each way in which an operand
 //! can be loaded, and each ring more than once around.
 
 use ferrofuse::{Arch, Device, ScaleLayout, bf16, f16};
@@ -19,7 +19,7 @@ pub fn jobs(device: &Device) -> Result<Vec<Case>> {
     let silu = DualGemm::default;
     let interleaved = DualGemm { activation: ActivationName::GeluTanh, interleaved: true, ..silu() };
     let added = Linear { bias: addend(&[3, 200], 1), residual: addend(&[180, 200], 2), ..Linear::default() };
-    let logits = Linear { out_dtype: Some(FloatName::F32), ..Linear::default() };
+    let to = |float: FloatName| Linear { out_dtype: Some(float), ..Linear::default() };
     let offsets = [0, 141, 141, 180];
     Ok(vec![
         (
@@ -27,8 +27,8 @@ pub fn jobs(device: &Device) -> Result<Vec<Case>> {
             dual::<f16>(Shapes(BLOCKED, &[130], &[wide], 1312, &[]), silu())?,
         ),
         (
-            "FP4 dual GEMM, wide tiles, row-major scales",
-            dual::<bf16>(Shapes(ROWS, &[130], &[wide], 1280, &[]), silu())?,
+            "FP4 linear, wide tiles, row-major scales, bf16",
+            linear::<bf16>(Shapes(ROWS, &[130], &[2 * wide], 1280, &[]), to(FloatName::Bf16))?,
         ),
         ("FP4 dual GEMM, narrow tiles", dual::<f16>(Shapes(BLOCKED, &[100], &[narrow], 1792, &[]), silu())?),
         ("FP4 dual GEMM, unaligned rows", dual::<bf16>(Shapes(ROWS, &[70], &[75], 560, &[]), silu())?),
@@ -41,6 +41,9 @@ pub fn jobs(device: &Device) -> Result<Vec<Case>> {
             "FP4 linear, grouped, bias, residual",
             linear::<bf16>(Shapes(ROWS, &[180], &[3, 200], 512, &offsets), added)?,
         ),
-        ("FP4 linear, 1 row, f32 output", linear::<f16>(Shapes(BLOCKED, &[1], &[333], 1024, &[]), logits)?),
+        (
+            "FP4 linear, 1 row, f32 output",
+            linear::<f16>(Shapes(BLOCKED, &[1], &[333], 1024, &[]), to(FloatName::F32))?,
+        ),
     ])
 }

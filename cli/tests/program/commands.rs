@@ -40,12 +40,10 @@ fn check_passes_with_each_family_of_kernels() {
 
 #[test]
 fn check_simulates_the_gpu_that_blackwells_kernels_need() {
-    for (arch, gpu, kernels) in [
-        ("sm100a", "simulated sm_100, sm100a kernels", &["fp4_tcgen05_128x128", "fp4_tcgen05_128x64"][..]),
-        ("sm120a", "simulated sm_120, sm120a kernels", &["fp4_mma_128x64"]),
-    ] {
+    for (arch, gpu) in [("sm100a", "simulated sm_100"), ("sm120a", "simulated sm_120")] {
         let table = Folder::new().run(&format!("check --backend sim --arch {arch}")).ends(0, &[gpu]).stdout;
-        assert!(kernels.iter().all(|kernel| table.contains(kernel)), "{table}");
+        let kernels = Vec::from_iter(ferrofuse::kernels().filter(|kernel| kernel.arch().to_string() == arch));
+        assert!(!kernels.is_empty() && kernels.iter().all(|kernel| table.contains(kernel.name())), "{table}");
     }
 }
 

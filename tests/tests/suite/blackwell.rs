@@ -7,7 +7,7 @@ use ferrofuse::DType::{Bf16, F16, Nvfp4};
 use ferrofuse::reference::nvfp4::dequantize;
 use ferrofuse::{Arch, Device, SimulatedCard, SimulatorOptions};
 use ferrofuse_tests::attention::AttentionCase;
-use ferrofuse_tests::dual_gemm::{Epilogue, Factor, Form, GemmCase, Packing};
+use ferrofuse_tests::dual_gemm::{Epilogue, Factor, Form, GemmCase, Packing, Scheme};
 use ferrofuse_tests::{Case, Layout, Loaded, Outcome, Suite, Target, check_all, every, name, skip};
 use itertools::iproduct;
 
@@ -143,6 +143,7 @@ fn other_calls_keep_the_sm80_kernels(target: &Target) -> Outcome {
     on_sm80(&GemmCase::new((Bf16, Bf16, Bf16), [5, 24, 64]), target)?;
     on_sm80(&GemmCase::new((Bf16, Nvfp4, Bf16), [5, 24, 64]), target)?;
     on_sm80(&fp4([5, 24, 0]), target)?;
+    on_sm80(&GemmCase { scheme: Scheme { repacked: true, ..Scheme::DEFAULT }, ..fp4([5, 24, 64]) }, target)?;
     on_sm80(&AttentionCase::new(&[(3, 20)]), target)
 }
 

@@ -126,20 +126,23 @@ struct Planted {
     blamed: &'static [&'static str],
 }
 
+/// The fault of replacing every match of `pattern`.
+fn edited(
+    name: &'static str,
+    subject: Subject,
+    pattern: &'static str,
+    replacement: &'static str,
+    fault: Fault,
+    blamed: &'static [&'static str],
+) -> Planted {
+    Planted { name, subject, pattern, replacement, before: "", fault, blamed }
+}
+
 fn faults() -> Vec<Planted> {
     use Subject::{Attention, Cluster, Gemm, GemmOnMma, ManyBlocks, OneTile, SplitAttention, WorkList};
     const TRY_WAIT: &str = r"(mbarrier\.try_wait\.parity\S+ (\S+), \[[^\]]+\]), ([^;]+);";
     const TMA: &str = "cp.async.bulk.tensor";
     const WGMMA: &str = "wgmma.mma_async";
-    let edited = |name, subject, pattern, replacement, fault, blamed| Planted {
-        name,
-        subject,
-        pattern,
-        replacement,
-        before: "",
-        fault,
-        blamed,
-    };
     // Something harmless takes the place of an instruction, in case it has a guard.
     let removed = |name, subject, pattern, fault, blamed| {
         edited(name, subject, pattern, "nanosleep.u32 0;", fault, blamed)

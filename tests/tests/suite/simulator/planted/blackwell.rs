@@ -2,8 +2,8 @@
 
 use ferrofuse_sim::Fault::{AccumulatorInFlight, Deadlock, MissingFence, Race, TensorMemory};
 
-use super::Planted;
 use super::Subject::{self, ScaledMma, Tcgen05, Tcgen05OneTile, Tcgen05RowScales};
+use super::{Planted, edited};
 
 pub const SUBJECTS: [Subject; 4] = [Tcgen05, Tcgen05RowScales, Tcgen05OneTile, ScaledMma];
 
@@ -13,15 +13,6 @@ pub fn faults() -> Vec<Planted> {
     const ARRIVE: &str = "mbarrier.arrive.shared::cta.b64 _, $1;";
     const HOLD: &str = r"cp\.async\.mbarrier\.arrive[^;]+;";
     const NOTHING: &str = "nanosleep.u32 0;";
-    let edited = |name, subject, pattern, replacement, fault, blamed| Planted {
-        name,
-        subject,
-        pattern,
-        replacement,
-        before: "",
-        fault,
-        blamed,
-    };
     vec![
         edited(
             "tcgen05_read_before_commit",
