@@ -159,7 +159,7 @@ impl<'a> ExtendedTask<'a> {
                 ))
             }),
             // SAFETY: as in `v_scale`.
-            k_scale: unsafe { e4m3::head_scale(&extensions.k_scales, self.task.head) },
+            factors: [unsafe { e4m3::head_scale(&extensions.k_scales, self.task.head) }; 2],
         };
         (mask, unseen)
     }
@@ -212,10 +212,17 @@ pub struct ExtendedMask {
     tree: [HiddenKeys; 2],
     places: [i32; 2],
     slopes: [f32; 2],
-    k_scale: f32,
+    /// Of the dot products with an FP8 cache.
+    factors: [f32; 2],
 }
 
 impl ExtendedMask {
+    /// Multiplies each row's dot products with an FP8 cache by one more factor.
+    #[inline(always)]
+    pub fn scale_rows(&mut self, factors: [f32; 2]) {
+        self.factors = [self.factors[0] * factors[0], self.factors[1] * factors[1]];
+    }
+
     /// Turns the dot products with the `16 * N` keys from `first_key` on into scores, and hides those that it must.
     #[inline(always)]
     pub fn apply<const N: usize>(
@@ -226,7 +233,7 @@ impl ExtendedMask {
         scores: &mut Accumulator<N>,
     ) {
         if extensions.is_fp8 != 0 {
-            scores.scale_rows([self.k_scale; 2]);
+            scores.scale_rows(self.factors);
         }
         let lane_key = first_key + lane_column();
         let mut mask = TileMask::ALL;

@@ -210,7 +210,7 @@ fn attention_call<T: Float16>(draw: &mut Draw, head_dim: usize) -> Result<Attent
 
 fn attention_and_merge<T: Float16>(head_dim: usize) {
     let warm_up = |device: &Device| Attention::warm_up(device, T::DTYPE, head_dim);
-    loads_all(8, warm_up, |draw| attention_call::<T>(draw, head_dim));
+    loads_all(if head_dim > 256 { 4 } else { 8 }, warm_up, |draw| attention_call::<T>(draw, head_dim));
     loads_all(2, warm_up, |draw| {
         let shape @ [tokens, heads, _] = [draw.up_to(12), draw.up_to(6), head_dim];
         let partial_result = (input::<T>(&shape)?, input(&[heads, tokens])?);

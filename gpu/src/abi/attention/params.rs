@@ -191,14 +191,15 @@ params! {
         pub k: Heads,
         pub v: Heads,
         pub common: Common,
-        pub extensions: Extensions,
-        pub page_prefetch: PagePrefetch,
         /// CTAs in a cluster. Each takes a split of one task's keys, which are then not split in any other way.
         pub cluster: Divisor,
         pub read_indices: Code<ReadIndices>,
         /// The head size of Q and K.
         pub head_dim: u32,
         pub padding: u32,
+        /// What most launches never read comes last, since each cache line of parameters costs a miss.
+        pub page_prefetch: PagePrefetch,
+        pub extensions: Extensions,
     }
 
     /// Turns lengths on the device into work lists.

@@ -1,30 +1,46 @@
 //! The two MMAs on a key tile, for each type that its stage can hold.
 //!
-//! An FP8 cache is widened to the type of Q, which is exact, in one of two places. With few rows each key serves one warp,
-//! so the stage holds codes, and that warp widens them in registers. With more rows, the CTA widens each key tile once, in
-//! shared memory.
+//! An FP8 cache is widened, which is exact, in one of two places. With few rows each key serves one warp, so the stage holds
+//! codes, and that warp widens them in registers. That is cheapest to f16, so Q is brought to f16 too. With more rows, the
+//! CTA widens each key tile once, in shared memory, to the type of Q.
 
 use core::array::from_fn;
 
+use crate::abi::Dtype;
 use crate::abi::attention::MmaTile;
 use crate::ptx::warp::lane_id;
 use crate::ptx::{math, shared, thread};
 use crate::tile::{
-    Accumulator, E4M3, Element, Float16, LeftFragment, Operand, RightFragment, SharedTile, Warp, e4m3,
-    lane_column, lane_row,
+    Accumulator, E4M3, Element, F16, Float16, LeftFragment, Operand, RightFragment, SharedTile, Warp, e4m3,
+    lane_column, lane_row, pack, unpack,
 };
 
 /// What K and V are in shared memory, where Q is `T`.
 pub trait Staged<T: Float16>: Element {
-    /// Sixteen rows of Q, as [`Self::add_scores`] takes them.
-    fn queries<const M: usize, const D: usize>(warp: Warp, q: SharedTile<T, M, D>, m: usize)
-    -> Operand<T, D>;
+    /// The type that the MMAs multiply.
+    type Factor: Float16;
+
+    /// Sixteen rows of Q, as [`Self::add_scores`] takes them, and what the scores of each of this lane's two rows must then
+    /// be multiplied by.
+    fn queries<const M: usize, const D: usize>(
+        warp: Warp,
+        q: SharedTile<T, M, D>,
+        m: usize,
+    ) -> (Operand<Self::Factor, D>, [f32; 2]);
+
+    /// One fragment of Q, for tiles that keep it in shared memory.
+    fn query_fragment<const M: usize, const D: usize>(
+        warp: Warp,
+        q: SharedTile<T, M, D>,
+        m: usize,
+        d: usize,
+    ) -> LeftFragment<Self::Factor>;
 
     /// `scores += q kᵀ`.
     fn add_scores<const M: usize, const N: usize, const D: usize>(
         warp: Warp,
         scores: &mut [Accumulator<N>; M],
-        q: impl Fn(usize, usize) -> LeftFragment<T>,
+        q: impl Fn(usize, usize) -> LeftFragment<Self::Factor>,
         k: SharedTile<Self, N, D>,
     );
 
@@ -32,19 +48,31 @@ pub trait Staged<T: Float16>: Element {
     fn add_output<const M: usize, const N: usize, const D: usize>(
         warp: Warp,
         output: &mut [Accumulator<D>; M],
-        probabilities: &[Operand<T, N>; M],
+        probabilities: &[Operand<Self::Factor, N>; M],
         v: SharedTile<Self, N, D>,
     );
 }
 
 impl<T: Float16> Staged<T> for T {
+    type Factor = T;
+
     #[inline(always)]
     fn queries<const M: usize, const D: usize>(
         warp: Warp,
         q: SharedTile<T, M, D>,
         m: usize,
-    ) -> Operand<T, D> {
-        q.operand(warp, m)
+    ) -> (Operand<T, D>, [f32; 2]) {
+        (q.operand(warp, m), [1.0; 2])
+    }
+
+    #[inline(always)]
+    fn query_fragment<const M: usize, const D: usize>(
+        warp: Warp,
+        q: SharedTile<T, M, D>,
+        m: usize,
+        d: usize,
+    ) -> LeftFragment<T> {
+        q.left_fragment(warp, m, d)
     }
 
     #[inline(always)]
@@ -72,24 +100,49 @@ impl<T: Float16> Staged<T> for T {
 /// columns, so Q is read in the same way. In V it gets two, which go to different MMAs: the first group of each fragment
 /// of the output holds its even columns, and the second its odd ones.
 impl<T: Float16> Staged<T> for E4M3 {
+    type Factor = F16;
+
     #[inline(always)]
-    fn queries<const M: usize, const D: usize>(_: Warp, q: SharedTile<T, M, D>, m: usize) -> Operand<T, D> {
+    fn queries<const M: usize, const D: usize>(
+        warp: Warp,
+        q: SharedTile<T, M, D>,
+        m: usize,
+    ) -> (Operand<F16, D>, [f32; 2]) {
         assert!(m < M);
-        let (row, column) = (16 * m as u32 + lane_row(), 2 * lane_column());
-        Operand(from_fn(|d| {
-            let (panel, chunk) = (d as u32 / 4, d as u32 % 4 * 2 + column / 8);
-            // SAFETY: the fragment is in bounds, and the tile's holder may read it.
-            let four =
-                |row: u32| unsafe { shared::ld_v2(q.chunk_address(panel, row, chunk) + column % 8 * 2) };
-            LeftFragment::from_rows(four(row), four(row + 8))
-        }))
+        let (column, mut operand, mut factors) = (2 * lane_column(), Operand::ZERO, [1.0; 2]);
+        for r in 0..2 {
+            let (row, mut pairs) = (16 * m as u32 + lane_row() + 8 * r as u32, [[0; 2]; D]);
+            for d in 0..D {
+                let address =
+                    q.chunk_address(d as u32 / 4, row, d as u32 % 4 * 2 + column / 8) + column % 8 * 2;
+                // SAFETY: the fragment is in bounds, and the tile's holder may read it.
+                pairs[d] = unsafe { shared::ld_v2(address) };
+            }
+            if T::DTYPE == Dtype::Bf16 {
+                factors[r] = row_to_f16(warp, &mut pairs);
+            }
+            for group in 0..2 * D {
+                operand.set_pair(r, group, pairs[group / 2][group % 2]);
+            }
+        }
+        (operand, factors)
+    }
+
+    #[inline(always)]
+    fn query_fragment<const M: usize, const D: usize>(
+        _: Warp,
+        _: SharedTile<T, M, D>,
+        _: usize,
+        _: usize,
+    ) -> LeftFragment<F16> {
+        unreachable!("a tile that keeps codes has Q in registers")
     }
 
     #[inline(always)]
     fn add_scores<const M: usize, const N: usize, const D: usize>(
         warp: Warp,
         scores: &mut [Accumulator<N>; M],
-        q: impl Fn(usize, usize) -> LeftFragment<T>,
+        q: impl Fn(usize, usize) -> LeftFragment<F16>,
         k: SharedTile<E4M3, N, D>,
     ) {
         for d in 0..D / 2 {
@@ -97,8 +150,7 @@ impl<T: Float16> Staged<T> for E4M3 {
                 // SAFETY: the warp is converged, and the tile's holder may read it.
                 let codes = unsafe { shared::ldmatrix(two_fragments(k, n, d)) };
                 for half in 0..2 {
-                    let right =
-                        from_fn(|i| RightFragment::from_pairs(e4m3::widen(T::DTYPE, codes[2 * half + i])));
+                    let right = from_fn(|i| RightFragment::from_pairs(widen_to_f16(codes[2 * half + i])));
                     for m in 0..M {
                         warp.mma(&mut scores[m], n, q(m, 2 * d + half), right);
                     }
@@ -111,7 +163,7 @@ impl<T: Float16> Staged<T> for E4M3 {
     fn add_output<const M: usize, const N: usize, const D: usize>(
         warp: Warp,
         output: &mut [Accumulator<D>; M],
-        probabilities: &[Operand<T, N>; M],
+        probabilities: &[Operand<F16, N>; M],
         v: SharedTile<E4M3, N, D>,
     ) {
         for n in 0..N {
@@ -120,8 +172,7 @@ impl<T: Float16> Staged<T> for E4M3 {
                 let codes = unsafe { shared::ldmatrix_trans(two_fragments(v, n, d)) };
                 for half in 0..2 {
                     // A word holds two columns of two keys, and a pair must hold two keys of one column.
-                    let pairs: [_; 2] =
-                        from_fn(|i| e4m3::widen(T::DTYPE, math::prmt(codes[2 * half + i], 0, 0x3120)));
+                    let pairs: [_; 2] = from_fn(|i| widen_to_f16(math::prmt(codes[2 * half + i], 0, 0x3120)));
                     let right =
                         from_fn(|parity| RightFragment::from_pairs([pairs[0][parity], pairs[1][parity]]));
                     for m in 0..M {
@@ -131,6 +182,35 @@ impl<T: Float16> Staged<T> for E4M3 {
             }
         }
     }
+}
+
+/// Turns this lane's share of a row from bf16 to f16, divided by the power of two that it returns. That brings the row's
+/// largest value to the top of f16's range, so every value within 2^-31 of it stays exact.
+#[inline(always)]
+fn row_to_f16<const D: usize>(warp: Warp, pairs: &mut [[u32; 2]; D]) -> f32 {
+    const BIAS: u32 = 127;
+    const TOP: u32 = 14;
+    let (power_of_two, mut largest) = (|biased: u32| f32::from_bits(biased << 23), 0.0);
+    for i in 0..2 * D {
+        let [first, second] = unpack(Dtype::Bf16, pairs[i / 2][i % 2]);
+        largest = math::max(largest, math::max(first.abs(), second.abs()));
+    }
+    let divisor = (warp.max::<4>(largest).to_bits() >> 23).max(TOP + 1) - TOP;
+    let factor = power_of_two(2 * BIAS - divisor);
+    for i in 0..2 * D {
+        let [first, second] = unpack(Dtype::Bf16, pairs[i / 2][i % 2]);
+        pairs[i / 2][i % 2] = pack(Dtype::F16, first * factor, second * factor);
+    }
+    power_of_two(divisor)
+}
+
+/// [`e4m3::widen`] to f16. On Hopper, ptxas then folds the choice of a half into the conversion.
+#[inline(always)]
+fn widen_to_f16(codes: u32) -> [u32; 2] {
+    if thread::HOPPER {
+        return [math::cvt_f16x2_e4m3x2(codes), math::cvt_f16x2_e4m3x2(math::high_twice(codes))];
+    }
+    e4m3::widen(Dtype::F16, codes)
 }
 
 /// The address that this lane gives `ldmatrix` for fragments `2 * d` and `2 * d + 1` of fragment row `n`.

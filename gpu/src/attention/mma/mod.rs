@@ -21,7 +21,7 @@ use super::extensions::ExtendedTask;
 use super::mask::Mask;
 use super::softmax::Softmax;
 use super::task::{SharedTask, Task};
-use crate::abi::attention::{MmaParams, MmaTile};
+use crate::abi::attention::{MmaParams, MmaTile, probability_gain_log2};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::{cp_async, thread};
 use crate::tile::compiler::rolled;
@@ -141,8 +141,9 @@ pub unsafe fn run<
     let has_rows = task.token_and_head(common, first_row).0 < task.item.q_len;
     let mask = Mask::new(common, &task, first_row, shape.warp_rows);
     // SAFETY: a warp's rows lie within the query tile.
-    let (q_rows, mut q_registers) = (unsafe { shared.q.rows::<M>(warp_row) }, [Operand::<T, D>::ZERO; M]);
-    let (mut softmax, mut output) = ([Softmax::<T>::EMPTY; M], [Accumulator::<V>::ZERO; M]);
+    let (q_rows, mut q_registers) =
+        (unsafe { shared.q.rows::<M>(warp_row) }, [Operand::<C::Factor, D>::ZERO; M]);
+    let (mut softmax, mut output) = ([Softmax::<C::Factor>::EMPTY; M], [Accumulator::<V>::ZERO; M]);
     let (mut carry, mut shelf) = ([Carry::NONE; M], InRegisters::EMPTY);
 
     let mut first_key = task.keys.start;
@@ -158,7 +159,11 @@ pub unsafe fn run<
         // run while both are on their way.
         if shape.q_in_registers() && first_key == task.keys.start {
             for m in 0..M {
-                q_registers[m] = C::queries(warp, q_rows, m);
+                let factors;
+                (q_registers[m], factors) = C::queries(warp, q_rows, m);
+                if let (Some((mask, _)), true) = (&mut extended_mask, shape.keeps_codes()) {
+                    mask.scale_rows(factors);
+                }
             }
             cta.sync();
         }
@@ -174,12 +179,16 @@ pub unsafe fn run<
             // S = Q Kᵀ
             let mut scores = [Accumulator::<N>::ZERO; M];
             let q = |m: usize, d: usize| {
-                if shape.q_in_registers() { q_registers[m].0[d] } else { q_rows.left_fragment(warp, m, d) }
+                if shape.q_in_registers() {
+                    q_registers[m].0[d]
+                } else {
+                    C::query_fragment(warp, q_rows, m, d)
+                }
             };
             C::add_scores(warp, &mut scores, q, k);
 
             // P = exp(S - max), for 16 rows at a time. Where the maximum rises, O is rescaled.
-            let mut probabilities = [Operand::<T, N>::ZERO; M];
+            let mut probabilities = [Operand::<C::Factor, N>::ZERO; M];
             for m in 0..M {
                 if let Some((mask, _)) = &extended_mask {
                     mask.apply(common, &p.extensions, first_key + warp_key, &mut scores[m]);
@@ -227,8 +236,15 @@ pub unsafe fn run<
     }
     let (task, first_row) = recall(shape, shared.task, 0);
     if shape.key_warps() > 1 {
+        // Partial results carry the gain of `T`'s probabilities, whichever type the MMAs took.
+        let gain = |dtype| (1 << probability_gain_log2(dtype)) as f32;
+        let (mut statistics, regain) = (softmax[0].whole_rows(warp), gain(T::DTYPE) / gain(C::Factor::DTYPE));
+        if regain != 1.0 {
+            output[0].scale_rows([regain; 2]);
+            (statistics[0].sum, statistics[1].sum) = (statistics[0].sum * regain, statistics[1].sum * regain);
+        }
         // SAFETY: every CTA of the cluster comes here, and the barrier above ended this one's use of its stages.
-        unsafe { reduce::store(shape, p, (warp, cta), &task, &softmax[0], &output[0]) };
+        unsafe { reduce::store::<T, V>(shape, p, (warp, cta), &task, statistics, &output[0]) };
     } else if has_rows {
         for m in 0..M {
             let (rows, statistics) = ((task, first_row + 16 * m as u32), softmax[m].whole_rows(warp));

@@ -7,7 +7,7 @@ use super::{corner_of_warp, start};
 use crate::abi::MOST_CLUSTER_BLOCKS;
 use crate::abi::attention::{Common, MmaParams, MmaTile};
 use crate::attention::partial::{Partial, Place};
-use crate::attention::softmax::{Row, Softmax};
+use crate::attention::softmax::Row;
 use crate::attention::task::Task;
 use crate::ptx::warp::lane_id;
 use crate::ptx::{global, shared};
@@ -30,7 +30,7 @@ pub unsafe fn store<T: Float16, const D: usize>(
     p: &MmaParams,
     (warp, cta): (Warp, Cta),
     task: &Task,
-    softmax: &Softmax<T>,
+    statistics: [Row; 2],
     output: &Accumulator<D>,
 ) {
     let (common, cluster) = (&p.common, start::cluster(shape, p));
@@ -49,7 +49,7 @@ pub unsafe fn store<T: Float16, const D: usize>(
         if in_cluster {
             exchange.open(warp, pieces);
         }
-        partials.write(warp, softmax.whole_rows(warp), output);
+        partials.write(warp, statistics, output);
         cta.sync();
         if in_cluster {
             exchange.wait_for_cluster();

@@ -10,7 +10,7 @@ use itertools::iproduct;
 use super::DECODE_AND_PREFILL;
 
 pub fn register(suite: &mut Suite) {
-    register!(suite.each_path: head_sizes, every_code_is_widened_exactly, with_the_masks);
+    register!(suite.each_path: head_sizes, every_code_is_widened_exactly, with_the_masks, queries_of_any_size);
     register!(suite.gpu_only: model_sizes);
 }
 
@@ -51,6 +51,23 @@ fn every_code_is_widened_exactly(target: &Target) -> Outcome {
             let (found, wanted) = (out.get(index), inputs.v[index % 256]);
             found == wanted || found.is_nan() && wanted.is_nan()
         })
+    })
+}
+
+/// Decode multiplies in f16, whose range a bf16 query may be far outside of.
+fn queries_of_any_size(target: &Target) -> Outcome {
+    check_all([1e-25f32, 1e25], |size| {
+        let case = AttentionCase {
+            d: 128,
+            heads: (3, 1),
+            fp8: Some(Scales::Single),
+            scale: Some(0.1 / size),
+            ..AttentionCase::new(&[(1, 90)])
+        };
+        let mut inputs = case.inputs();
+        let sizes = [size, 0.0, size / 1e9].into_iter();
+        inputs.q.chunks_mut(128).zip(sizes).for_each(|(head, size)| head.iter_mut().for_each(|x| *x *= size));
+        case.check_with(target, &inputs).map(drop)
     })
 }
 
