@@ -225,6 +225,7 @@ impl MmaTile {
     /// The kernel table evaluates this for each tile, so a tile that the kernel cannot run fails the build.
     pub const fn shared_bytes(self) -> u32 {
         let pass = self.rows_per_pass();
+        assert!(self.passes() <= 8, "each of a row's threads locates one pass");
         assert!(pass.is_multiple_of(8), "a thread's rows must share their swizzle");
         assert!((self.rows < pass || self.rows.is_multiple_of(pass)) && self.keys.is_multiple_of(pass));
         assert!(

@@ -13,10 +13,7 @@ use crate::attention::extensions::HiddenKeys;
 use crate::attention::sequence::{self, Faults};
 use crate::attention::task::Task;
 use crate::ptx::{cp_async, global, thread};
-use crate::tile::{Element, Float16, SharedTile};
-
-/// The most passes that a key tile takes.
-const MOST_PASSES: usize = 8;
+use crate::tile::{Element, Float16, SharedTile, Warp};
 
 /// One thread's share of one row: a chunk of 16 bytes in each panel.
 #[derive(Clone, Copy)]
@@ -171,14 +168,16 @@ pub unsafe fn queries<T: Float16, const ROWS: usize, const D: usize>(
     }
 }
 
-/// One thread's part in loading a task's keys, tile by tile. Its methods take the tile and the task that it was made for.
-/// If it held the tile, LLVM could not unroll the loops over `pages`, and would put all of it in local memory.
+/// One thread's share in loading a task's keys, tile by tile. Its methods take the tile and the task that it was made for.
+///
+/// Finding a row of a paged cache takes many instructions. So each of a row's eight threads *locates* the row of a different
+/// pass, and they pass the addresses round.
 pub struct KeyLoader<'a> {
     p: &'a MmaParams,
     /// The first key of the next tile.
     next_key: u32,
-    /// The pages of this thread's rows of that tile.
-    pages: [u32; MOST_PASSES],
+    /// The page of the row that this thread locates in that tile.
+    page: u32,
     /// Keys that load as zeros, because a tree mask hides them from the whole query tile.
     pub unseen: HiddenKeys,
 }
@@ -188,27 +187,25 @@ impl<'a> KeyLoader<'a> {
     /// Launched as planned. The task's keys are within its sequence, and the page table may be read from now on.
     #[inline(always)]
     pub unsafe fn new(shape: MmaTile, p: &'a MmaParams, task: &Task) -> Self {
-        let mut loader =
-            Self { p, next_key: task.keys.start, pages: [0; MOST_PASSES], unseen: HiddenKeys::NONE };
+        let mut loader = Self { p, next_key: task.keys.start, page: 0, unseen: HiddenKeys::NONE };
         if p.common.pages.are_used() && shape.looks_ahead() {
-            loader.look_up_pages(shape, task, thread::thread_idx_x());
+            loader.look_up_page(shape, task, thread::thread_idx_x());
         }
         loader
     }
 
+    /// The key that this thread locates in the next tile, and whether that is one of the task's.
     #[inline(always)]
-    fn key(&self, shape: MmaTile, pass: u32, thread: u32) -> u32 {
-        self.next_key + shape.row_of(pass, thread)
+    fn own_key(&self, shape: MmaTile, task: &Task, thread: u32) -> (u32, bool) {
+        let key = self.next_key + shape.row_of(thread % 8, thread);
+        (key, (thread % 8 < shape.passes()) & (key < task.keys.end))
     }
 
     #[inline(always)]
-    fn look_up_pages(&mut self, shape: MmaTile, task: &Task, thread: u32) {
-        for pass in 0..shape.passes() {
-            let key = self.key(shape, pass, thread);
-            // SAFETY: the contract of `new`; this is called only if there are pages.
-            self.pages[pass as usize] =
-                unsafe { sequence::page_of(&self.p.common.pages, task.item.batch, key, key < task.keys.end) };
-        }
+    fn look_up_page(&mut self, shape: MmaTile, task: &Task, thread: u32) {
+        let (key, is_wanted) = self.own_key(shape, task, thread);
+        // SAFETY: the contract of `new`; this is called only if there are pages.
+        self.page = unsafe { sequence::page_of(&self.p.common.pages, task.item.batch, key, is_wanted) };
     }
 
     /// Starts loading the next tile of K and V, if there is one.
@@ -218,7 +215,7 @@ impl<'a> KeyLoader<'a> {
     #[inline(always)]
     pub unsafe fn load_next<C: Element, const KEYS: usize, const W: usize>(
         &mut self,
-        shape: MmaTile,
+        (shape, warp): (MmaTile, Warp),
         task: &Task,
         stage: SharedTile<C, KEYS, W>,
     ) {
@@ -227,41 +224,46 @@ impl<'a> KeyLoader<'a> {
         }
         let (p, thread) = (self.p, thread::thread_idx_here());
         let (item, pages) = (&task.item, &p.common.pages);
-        let (keys, values) = (own_chunks(&p.k, task.head, thread), own_chunks(&p.v, task.head, thread));
-        let unseen = self.unseen;
         let copy = #[inline(always)]
-        |pass: u32, key: u32, exists: bool, rows: (u64, u64)| {
-            let share = RowShare::new(shape, pass, thread, exists & !unseen.contains(key));
+        |pass: u32, exists: bool, rows: (u64, u64)| {
             // SAFETY: a row exists only if its key is the task's and its page is good, and the caller's promise.
-            unsafe { share.copy_key((shape, p), rows, stage) };
+            unsafe { RowShare::new(shape, pass, thread, exists).copy_key((shape, p), rows, stage) };
         };
         if !pages.are_used() {
-            let (token, rows) = (item.k_start + self.key(shape, 0, thread), shape.rows_per_pass() as u64);
+            let (keys, values) = (own_chunks(&p.k, task.head, thread), own_chunks(&p.v, task.head, thread));
+            let (token, rows) =
+                (item.k_start + self.next_key + shape.row_of(0, thread), shape.rows_per_pass() as u64);
             let (mut k, mut v) = (keys.at(item.batch, token, 0), values.at(item.batch, token, 0));
             for pass in 0..shape.passes() {
-                let key = self.key(shape, pass, thread);
-                copy(pass, key, key < task.keys.end, (k, v));
+                let key = self.next_key + shape.row_of(pass, thread);
+                copy(pass, (key < task.keys.end) & !self.unseen.contains(key), (k, v));
                 (k, v) =
                     (global::base(k + rows * p.k.token_stride), global::base(v + rows * p.v.token_stride));
             }
             self.next_key += shape.keys;
             return;
         }
+
         if !shape.looks_ahead() {
-            self.look_up_pages(shape, task, thread);
+            self.look_up_page(shape, task, thread);
         }
-        let mut any_is_bad = false;
+        let ((key, is_wanted), page) = (self.own_key(shape, task, thread), self.page);
+        let (slot, first_lane) = (pages.size.split(key).1, thread % 32 / 8 * 8);
+        let (k, v) = (p.k.at(page, slot, task.head), p.v.at(page, slot, task.head));
+        let existing = warp.ballot((page < pages.count) & !self.unseen.contains(key)) >> first_lane;
         for pass in 0..shape.passes() {
-            let (key, page) = (self.key(shape, pass, thread), self.pages[pass as usize]);
-            let slot = pages.size.split(key).1;
-            copy(pass, key, page < pages.count, (keys.at(page, slot, 0), values.at(page, slot, 0)));
-            any_is_bad |= (key < task.keys.end) & (page >= pages.count);
+            let own_chunk = |row: u64| {
+                let word = |word: u64| warp.shuffle(word as u32, first_lane + pass) as u64;
+                (word(row) | word(row >> 32) << 32) + (thread % 8 * 16) as u64
+            };
+            let k = own_chunk(k);
+            copy(pass, existing >> pass & 1 != 0, (k, if shape.v_column() == 0 { k } else { own_chunk(v) }));
         }
         // SAFETY: the launch ahead has ended.
-        unsafe { Faults::when(any_is_bad, status::PAGE_ID).report(&p.common.lengths) };
+        unsafe { Faults::when(is_wanted & (page >= pages.count), status::PAGE_ID).report(&p.common.lengths) };
         self.next_key += shape.keys;
         if shape.looks_ahead() {
-            self.look_up_pages(shape, task, thread);
+            self.look_up_page(shape, task, thread);
         }
     }
 }

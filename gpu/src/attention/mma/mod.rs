@@ -127,7 +127,7 @@ pub unsafe fn run<
         // SAFETY: the launch ahead has ended, and the ring gives a free stage.
         ring.fill(
             #[inline(always)]
-            |stage| unsafe { loader.load_next(shape, &task, stage) },
+            |stage| unsafe { loader.load_next((shape, warp), &task, stage) },
         );
     };
     for _ in rolled(0..shape.stages - 1) {
