@@ -102,8 +102,8 @@ impl<'a> SharedScaleRow<'a> {
 impl ScaleRow for SharedScaleRow<'_> {
     #[inline(always)]
     fn bytes<const COUNT: u32>(&self, k: u32) -> u32 {
-        // SAFETY: the contract of `new`.
         if COUNT == 4 {
+            // SAFETY: the contract of `new`.
             unsafe { shared::ld_u32(self.address + self.coding.offset(k)) }
         } else {
             self.rest_of_word(k)
