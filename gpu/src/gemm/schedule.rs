@@ -91,6 +91,13 @@ impl<'a> Tiles<'a> {
         Self { schedule, warp, next: thread::block_idx_x(), groups_passed: 0, tiles_passed: 0 }
     }
 
+    /// The tile with this number, in place of the CTA's next one. The numbers that are asked for must not fall.
+    #[inline(always)]
+    pub fn numbered(&mut self, number: u32) -> Option<Tile> {
+        self.next = number;
+        self.next()
+    }
+
     /// Has the first warp of the grid report bad offsets. Their groups count as empty.
     #[inline(always)]
     pub fn report_bad_offsets(&self) {

@@ -96,6 +96,11 @@ fn draw_all(target: &Target) -> Result<Found> {
         offer(&mut found, target, merge.shape.iter().product(), true, merge)?;
         offer(&mut found, target, quantize.shape.iter().product(), true, quantize)?;
     }
+    // Swapped operands pay only for rows just above a tile's, and a long K.
+    for (dtype, epilogue) in iproduct!(HALF_TYPES, [Epilogue::Silu, Epilogue::Gated]) {
+        let case = GemmCase::new((dtype, dtype, dtype), [265, target.scaled(7160, 200), 1032]);
+        offer_gemm(&mut found, target, epilogue, case.with_epilogue(epilogue))?;
+    }
     // The small kernels of a layer have one form each, which any case reaches.
     offer(&mut found, target, 0, true, NormCase::draw(0))?;
     offer(&mut found, target, 0, true, QuantizeFp8Case::draw(0, 8192))?;

@@ -11,8 +11,8 @@ pub enum Consumers {
     /// Two take whole tiles alternately, so that one's epilogue runs under the other's MMAs. A must have at least a
     /// tile's rows.
     PingPong,
-    /// Each has 64 columns of every tile, and the operands are swapped. A launch's tiles have any of
-    /// [`WgmmaTile::SWAPPED_ROWS`], and A must have at least as many. It serves only gated GEMMs.
+    /// Each has 64 columns of every tile, and the operands are swapped. A launch's tiles may have fewer rows than the
+    /// kernel's, in steps of 16, and A must have at least as many. It serves only gated GEMMs.
     Swapped,
 }
 
@@ -25,8 +25,8 @@ pub struct WgmmaTile {
 }
 
 impl WgmmaTile {
-    /// The rows that the tiles of a swapped launch can have. Other tiles serve 64 and 128.
-    pub const SWAPPED_ROWS: [u32; 7] = [80, 96, 112, 144, 160, 176, 192];
+    /// The fewest rows that a tile of a swapped launch can have.
+    pub const LEAST_SWAPPED_ROWS: u32 = 80;
 
     const fn is_swapped(self) -> bool {
         matches!(self.consumers, Consumers::Swapped)

@@ -2,10 +2,10 @@
 //!
 //! It computes `W Aᵀ`, so the rows of A, here called *tokens*, lie along wgmma's N. That goes in steps of 16 rather
 //! than 64. The producer and the ring are those of [`wgmma`](super::wgmma). Each consumer warpgroup has 64 columns of
-//! both slots, and the launch chooses how many tokens a tile has.
+//! both slots, and there is a main loop for each number of tokens that a tile can have.
 
 use super::wgmma::{Kernel, Stage, run_with};
-use crate::abi::gemm::{WgmmaParams, WgmmaTile};
+use crate::abi::gemm::{Schedule, WgmmaParams, WgmmaTile};
 use crate::gemm::epilogue::{Epilogue, SwappedColumns};
 use crate::gemm::schedule::{Tile, Tiles};
 use crate::ptx::param::ParamAddress;
@@ -20,7 +20,7 @@ const BOTH: usize = 2 * N;
 /// The kernel.
 ///
 /// # Safety
-/// Launched as planned: A has at least a tile's rows, and these are one of [`WgmmaTile::SWAPPED_ROWS`].
+/// Launched as planned: A has at least a tile's rows, and a wave holds whole columns of tiles.
 #[inline(always)]
 pub unsafe fn run<T: Float16>(shape: WgmmaTile, p: &WgmmaParams, maps: ParamAddress) {
     assert!(shape.rows == 16 * M as u32 && shape.columns == 16 * N as u32);
@@ -29,14 +29,17 @@ pub unsafe fn run<T: Float16>(shape: WgmmaTile, p: &WgmmaParams, maps: ParamAddr
         // SAFETY: the producer walks the same tiles, so it fills every stage that is waited for, and `multiply` releases
         // a stage only after its MMA has ended.
         let (warpgroup, mut ring) = unsafe { (Warpgroup::of(warp), kernel.ring.consumer(warp)) };
+        let mut wave = 0;
         for tile in tiles {
+            let tile = evened(&p.schedule, tile, &mut wave);
             let (ring, columns) = (&mut ring, columns_of(kernel, &tile, warp));
             // Comparisons that LLVM could see through would become a jump table, which ptxas takes to be divergent.
-            let has_rows = |rows: u32| keep_polarity(p.a_rows == rows);
+            let has_rows = |rows: u32| keep_polarity((tile.row_end - tile.row).next_multiple_of(16) == rows);
             match () {
                 _ if has_rows(80) => columns.store::<T, 5>(&multiply(warpgroup, ring, tile.k_tiles)),
                 _ if has_rows(96) => columns.store::<T, 6>(&multiply(warpgroup, ring, tile.k_tiles)),
                 _ if has_rows(112) => columns.store::<T, 7>(&multiply(warpgroup, ring, tile.k_tiles)),
+                _ if has_rows(128) => columns.store::<T, 8>(&multiply(warpgroup, ring, tile.k_tiles)),
                 _ if has_rows(144) => columns.store::<T, 9>(&multiply(warpgroup, ring, tile.k_tiles)),
                 _ if has_rows(160) => columns.store::<T, 10>(&multiply(warpgroup, ring, tile.k_tiles)),
                 _ if has_rows(176) => columns.store::<T, 11>(&multiply(warpgroup, ring, tile.k_tiles)),
@@ -48,6 +51,20 @@ pub unsafe fn run<T: Float16>(shape: WgmmaTile, p: &WgmmaParams, maps: ParamAddr
     };
     // SAFETY: the caller's promise.
     unsafe { run_with(shape, p, maps, consume) }
+}
+
+/// The tile that a CTA takes in place of the schedule's, in its wave number `wave`. That is then counted on.
+///
+/// The rows are divided evenly, in fragments of 16, so some tiles are a fragment shorter than the schedule's. The last is
+/// not. Each wave rotates the tiles of a column by one, which gives every CTA its share of the short ones.
+#[inline(always)]
+pub(super) fn evened(schedule: &Schedule, tile: Tile, wave: &mut u32) -> Tile {
+    // There is one band.
+    let (row_tiles, fragments) = (schedule.band, schedule.m.div_ceil(16));
+    let index = row_tiles.split(schedule.tile_rows.quotient(tile.row) + *wave).1;
+    *wave += 1;
+    let first_row = |index: u32| 16 * row_tiles.quotient(index * fragments);
+    Tile { row: first_row(index), row_end: first_row(index + 1).min(schedule.m), ..tile }
 }
 
 #[inline(always)]

@@ -10,7 +10,7 @@
 use core::mem::offset_of;
 
 use super::gather::{GATHERING_WARPS, GatheringWarp};
-use super::residual::ResidualTile;
+use super::swapped;
 use crate::abi::TensorMap;
 use crate::abi::gemm::{Consumers, K_TILE, WgmmaParams, WgmmaTile};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
@@ -20,15 +20,14 @@ use crate::ptx::param::ParamAddress;
 use crate::ptx::{cp_async, thread, tma};
 use crate::tile::compiler::{place_code_after_producers, rolled};
 use crate::tile::{
-    Accumulator, Array, Barrier, Consumer, Cta, Float16, InShared, PingPong, Ring, SharedMemory, SharedTile,
-    StageRef, StoreBuffer, Team, Warp, Warpgroup, Width, shared_struct,
+    Accumulator, Array, Barrier, Consumer, Cta, Float16, PingPong, Ring, SharedMemory, SharedTile, StageRef,
+    StoreBuffer, Team, Warp, Warpgroup, Width, shared_struct,
 };
 
 const A_MAP: usize = offset_of!(WgmmaParams, a);
 const WEIGHT_MAPS: [usize; 2] =
     [offset_of!(WgmmaParams, weights), offset_of!(WgmmaParams, weights) + size_of::<TensorMap>()];
 const C_MAP: usize = offset_of!(WgmmaParams, c);
-const RESIDUAL_MAP: usize = offset_of!(WgmmaParams, residual);
 
 /// The fragments of 16 along K in a stage.
 const K_FRAGMENTS: usize = K_TILE as usize / 16;
@@ -46,9 +45,9 @@ shared_struct! {
 
 /// What the producer and the consumers both know.
 pub(super) struct Kernel<'a, T: Float16, const M: usize, const N: usize, const MMA_N: usize> {
-    shape: WgmmaTile,
+    pub shape: WgmmaTile,
     pub p: &'a WgmmaParams,
-    maps: ParamAddress,
+    pub maps: ParamAddress,
     pub ring: Ring<Stage<T, M, MMA_N>>,
     /// One for each consumer warp.
     store_buffers: Array<StoreBuffer<N>>,
@@ -208,9 +207,11 @@ where
     unsafe fn produce(&self, warp: Warp, mut tiles: Tiles) {
         // SAFETY: each stage that is acquired below is filled by one lane, once all have reached the election.
         let mut ring = unsafe { self.ring.producer() };
-        let mut backwards = false;
-        for tile in &mut tiles {
-            let stages_residual = self.stages_residual(&tile);
+        let (mut backwards, mut wave) = (false, 0);
+        for mut tile in &mut tiles {
+            if self.shape.consumers == Consumers::Swapped {
+                tile = swapped::evened(&self.p.schedule, tile, &mut wave);
+            }
             for i in 0..tile.k_tiles {
                 let stage = ring.acquire();
                 let k_tile = tile.first_k_tile + if backwards { tile.k_tiles - 1 - i } else { i };
@@ -218,41 +219,15 @@ where
                     // SAFETY: this thread alone fills the stage, which is acquired.
                     unsafe { self.load(stage, &tile, k_tile * K_TILE) };
                 }
-                if stages_residual && self.p.residual_by_tma == 2 {
-                    // SAFETY: that is what a staged residual is.
-                    unsafe { ResidualTile::<M, N>::prefetch(&self.p.output, &tile, i) };
-                }
             }
-            for slot in 0..if stages_residual { 2 } else { 0 } {
-                let stage = ring.acquire();
-                let at = [tile.column + slot * self.p.output.slot_distance, tile.row, tile.batch];
-                if warp.elect() {
-                    // SAFETY: this thread alone fills the stage, and only this CTA writes those elements of C.
-                    unsafe {
-                        stage.expect(ResidualTile::<M, N>::BYTES);
-                        Self::residual_in(stage).load(self.maps.generic(RESIDUAL_MAP), at, stage.full);
-                    }
-                }
+            if self.stages_residual(&tile) {
+                // SAFETY: this warp is the ring's producer.
+                unsafe { self.load_residual(warp, &mut ring, &tile) };
             }
             // The next tile then starts at the end of K where this one stopped, which is the freshest in L2.
             backwards ^= self.p.schedule.serpentine_k != 0;
         }
         tiles.report_bad_offsets();
-    }
-
-    /// Whether the tile's residual follows its K tiles through the ring. C may be its own residual, so a tile loads only
-    /// rows that are its own.
-    #[inline(always)]
-    fn stages_residual(&self, tile: &Tile) -> bool {
-        self.shape.stages_residual()
-            && (self.p.residual_by_tma != 0) & (tile.row + self.shape.rows <= tile.row_end)
-    }
-
-    #[inline(always)]
-    fn residual_in(stage: StageRef<Stage<T, M, MMA_N>>) -> ResidualTile<M, N> {
-        assert!(ResidualTile::<M, N>::BYTES <= Stage::<T, M, MMA_N>::BYTES);
-        // SAFETY: A starts the stage.
-        unsafe { ResidualTile::at(stage.a.row_address(0, 0)) }
     }
 
     /// Starts loading the operands from column `k` on.
@@ -331,8 +306,7 @@ where
                     )
                 }
             };
-            let stages_residual = self.stages_residual(&tile);
-            if self.shape.has_linear_epilogue() && (!stages_residual || self.p.residual_by_tma == 3) {
+            if self.shape.has_linear_epilogue() {
                 rows(0).prefetch_residual();
             }
             let accumulators =
@@ -340,7 +314,7 @@ where
             for slab in 0..SLABS {
                 let residual = #[inline(always)]
                 || Self::take_residual(warp, &mut ring);
-                self.store(warp, rows(slab), &accumulators[slab], (stages_residual, residual));
+                self.store(warp, rows(slab), &accumulators[slab], (self.stages_residual(&tile), residual));
             }
         }
         ping_pong.finish(next_warpgroup);
@@ -373,16 +347,6 @@ where
         let accumulators = accumulators.wait();
         ring.release(previous);
         accumulators
-    }
-
-    /// A warp's rows of the residual that is next in the ring.
-    #[inline(always)]
-    fn take_residual(warp: Warp, ring: &mut Consumer<Stage<T, M, MMA_N>>) -> [[u32; 4]; N] {
-        let stage = ring.wait();
-        let fragments = Self::residual_in(stage).read(warp);
-        warp.sync();
-        ring.release(stage);
-        fragments
     }
 
     /// Applies the epilogue to a warp's rows.

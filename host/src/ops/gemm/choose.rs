@@ -10,8 +10,8 @@ use ferrofuse_gpu::abi::gemm::{
 use ferrofuse_gpu::abi::table::Tiled;
 use ferrofuse_gpu::abi::{Dtype, MOST_CLUSTER_BLOCKS};
 
-use super::fp8;
 use super::problem::Problem;
+use super::{fp8, swapped};
 use crate::ops::cost::{self, Cheapest, L2_RATE, Load};
 use crate::ops::memo::Memo;
 use crate::ops::tuning;
@@ -129,6 +129,10 @@ pub(super) struct Choice {
 }
 
 impl Choice {
+    pub fn is_swapped(&self) -> bool {
+        matches!(self.main_loop, MainLoop::Wgmma(_, tile) if tile.consumers == Consumers::Swapped)
+    }
+
     /// Whether the splits of K are the CTAs of a cluster, which add them up without another launch.
     pub fn clustered(&self) -> bool {
         matches!(self.main_loop, MainLoop::Dequantizing(kernel, _) if kernel.arch() == Arch::Sm90a)
@@ -175,20 +179,13 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)>
         dtype: p.a.dtype().computed_as(),
         format,
         fp8_scale_columns: p.fp8_scale_columns(device.arch),
-        may_swap: may_swap(p),
+        may_swap: p.may_swap(),
         is_gated: p.is_gated(),
         batch_invariant: p.batch_invariant,
         arch,
         device: *device,
     };
     Memo::recall(&CHOSEN, shape, cheapest)
-}
-
-/// The swapped kernel has one epilogue, which stores pairs of the operands' type.
-fn may_swap(p: &Problem) -> bool {
-    let c = p.c.to_abi(p.c_dtype);
-    let stores_pairs = p.c_dtype == p.a.dtype() && c.alignment() >= 4 && p.n.is_multiple_of(2);
-    stores_pairs && c.row_stride < 1 << 32 && p.groups.is_none() && !p.batch_invariant
 }
 
 fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
@@ -218,7 +215,10 @@ fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
             MainLoop::Wgmma(kernel, tile) => search.wgmma(kernel, tile),
             MainLoop::Fp8(_, tile) if Some(tile.scale_columns) > p.fp8_scale_columns => {}
             MainLoop::Fp8(kernel, tile) => {
-                let (choice, load) = fp8::price(kernel, tile, p.m);
+                let row_tiles = u64::from(p.batch * p.m.div_ceil(tile.rows));
+                let tiles =
+                    p.groups.is_none().then(|| row_tiles * u64::from(p.columns.div_ceil(tile.columns)));
+                let (choice, load) = fp8::price(kernel, tile, [p.m, p.k], tiles, p.device.sm_count);
                 search.offer(choice, load);
             }
             MainLoop::Mma(kernel, tile) => search.mma(kernel, tile),
@@ -248,9 +248,7 @@ impl Search<'_> {
         };
         let tiles = row_tiles as f32 * p.columns.div_ceil(columns) as f32;
         let (k_tiles, slots) = (p.k.div_ceil(choice.k_tile), (device.sm_count * load.resident) as f32);
-        let is_swapped =
-            matches!(choice.main_loop, MainLoop::Wgmma(_, tile) if tile.consumers == Consumers::Swapped);
-        let most = if p.groups.is_some() || p.batch_invariant || is_swapped {
+        let most = if p.groups.is_some() || p.batch_invariant || choice.is_swapped() {
             1
         } else {
             (p.k / LEAST_SPLIT_K).clamp(1, MOST_SPLITS)
@@ -317,10 +315,11 @@ impl Search<'_> {
     }
 
     fn swapped(&mut self, kernel: TypedKernel<WgmmaParams>, tile: WgmmaTile) {
-        let (shape, weights) = (self.shape, 2.0 * tile.columns as f32);
-        let fits = |rows: &u32| shape.may_swap && *rows <= shape.m && tuning::allows("rows", *rows);
-        for rows in WgmmaTile::SWAPPED_ROWS.into_iter().filter(fits) {
-            let (tensor, loads) = (rows as f32 * weights / 32.0, 128.0 * (weights + rows as f32) / L2_RATE);
+        let p = self.shape;
+        let column_tiles = p.batch as f32 * p.columns.div_ceil(tile.columns) as f32;
+        for (rows, load) in
+            swapped::heights(tile, p.m, column_tiles, p.device.sm_count).filter(|_| p.may_swap)
+        {
             let choice = Choice {
                 main_loop: MainLoop::Wgmma(kernel, tile),
                 tile: [rows, tile.columns],
@@ -328,8 +327,7 @@ impl Search<'_> {
                 shared_bytes: tile.shared_bytes(),
                 k_tile: abi::K_TILE,
             };
-            let (busy, epilogue) = (tensor.max(loads) + 0.29 * loads, rows as f32 * weights / 12.0 + 400.0);
-            self.offer(choice, Load::per_step(1, busy, 300.0, tile.stages() - 1, epilogue));
+            self.offer(choice, load);
         }
     }
 

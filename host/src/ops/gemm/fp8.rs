@@ -22,17 +22,36 @@ pub(super) fn main_loops(arch: Arch) -> impl Iterator<Item = MainLoop> {
     TypedKernel::untyped_tiles(kernels::WGMMA, arch).map(|(kernel, tile)| MainLoop::Fp8(kernel, tile))
 }
 
-/// How a tile is launched, and what a K tile of it costs if A has `m` rows.
-pub(super) fn price(kernel: TypedKernel<Fp8Params>, tile: Fp8Tile, m: u32) -> (Choice, Load) {
-    /// Cycles from the end of an MMA to the start of the warpgroup's next, apart from the arithmetic between them.
-    const TURNAROUND: f32 = 110.0;
-    let (rows, weights) = (tile.rows as f32, 2.0 * tile.columns as f32);
-    let (mmas, runs) = (weights / tile.mma_columns() as f32, weights / tile.scale_columns as f32);
-    let tensor = rows / 64.0 * mmas * (2.0 * tile.mma_columns() as f32).max(64.0 + tile.mma_columns() as f32);
-    // A warpgroup's MMAs and promotions do not overlap each other.
-    let one_warpgroup = tensor * 64.0 / rows + 0.6 * weights + 4.0 * runs + mmas * TURNAROUND;
+/// The tiles before the last wave, if cutting that one's in two lets it use more of the `ctas`.
+fn whole_tiles(tile: Fp8Tile, tiles: u64, ctas: u32) -> Option<u32> {
+    let last_wave = tiles % u64::from(ctas);
+    let halves =
+        tile.warpgroups() == 2 && tiles > last_wave && (1..=u64::from(ctas / 2)).contains(&last_wave);
+    // The halves' numbers must stay below 2^31.
+    (halves && tiles < 1 << 30 && crate::ops::tuning::allows("halves", 1))
+        .then_some((tiles - last_wave) as u32)
+}
+
+/// How a tile is launched, and what a K tile of it costs. A has `m` rows and `k` columns, and `tiles` is known unless
+/// there are groups.
+pub(super) fn price(
+    kernel: TypedKernel<Fp8Params>,
+    tile: Fp8Tile,
+    [m, k]: [u32; 2],
+    tiles: Option<u64>,
+    sm_count: u32,
+) -> (Choice, Load) {
+    /// The cycles that a warpgroup adds for each promotion, and for each K tile, beyond those of its MMAs.
+    const PROMOTION: f32 = 90.0;
+    const K_TILE_START: f32 = 110.0;
+    /// A warpgroup takes this much longer if no other's MMAs run under its promotions.
+    const ALONE: f32 = 1.2;
+    let (weights, width) = (2.0 * tile.columns as f32, tile.mma_columns() as f32);
+    let warpgroup = weights / width * ((2.0 * width).max(64.0 + width) + PROMOTION) + K_TILE_START;
     let loads = K_TILE as f32 * (weights + tile.rows.min(m) as f32) / L2_RATE;
-    let busy = tensor.max(one_warpgroup).max(loads) + 0.25 * loads;
+    let busy = (warpgroup * (tile.warpgroups() as f32).max(ALONE)).max(loads);
+    let is_halved = tiles.and_then(|tiles| whole_tiles(tile, tiles, sm_count)).is_some();
+    let saved = if is_halved { (busy - ALONE * warpgroup) * k.div_ceil(K_TILE) as f32 } else { 0.0 };
     let choice = Choice {
         main_loop: MainLoop::Fp8(kernel, tile),
         tile: [tile.rows, tile.columns],
@@ -40,7 +59,8 @@ pub(super) fn price(kernel: TypedKernel<Fp8Params>, tile: Fp8Tile, m: u32) -> (C
         shared_bytes: tile.shared_bytes(),
         k_tile: K_TILE,
     };
-    (choice, Load::per_step(1, busy, 300.0, tile.stages() - 1, rows * weights / 16.0 + 400.0))
+    let load = Load::per_step(1, busy, 300.0, tile.stages() - 1, tile.rows as f32 * weights / 16.0 + 400.0);
+    (choice, Load { once: -saved, ..load })
 }
 
 impl Input {
@@ -112,6 +132,8 @@ impl Problem {
         let [first, second] =
             slots.map(|slot| map(slot.matrix, [slot.rows, plan.schedule.batches], tile.columns));
         let c = self.store_map(plan, &output, launcher)?;
+        let is_plain = self.groups.is_none() && plan.finish.is_none();
+        let tiles = is_plain.then(|| u64::from(self.batch) * u64::from(plan.schedule.batch_tiles.get()));
         Ok(Fp8Params {
             a: map(self.a.matrix(), [self.m, self.batch], a_rows)?,
             weights: [first?, second?],
@@ -130,7 +152,7 @@ impl Problem {
             scales_by_column: (scales(&self.slots[0].tensor).rows_shift == 0).into(),
             store_by_tma: c.is_some().into(),
             a_rows,
-            lead: if self.groups.is_some() { 0 } else { crate::ops::tuning::number("lead").unwrap_or(1) },
+            whole_tiles: tiles.and_then(|tiles| whole_tiles(tile, tiles, plan.ctas)).unwrap_or(u32::MAX),
         })
     }
 }

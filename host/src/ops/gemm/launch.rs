@@ -95,20 +95,17 @@ impl Problem {
                 let is_usual =
                     dtype == self.a.dtype() && dtype == self.c_dtype && output.residual.suits_tma();
                 let box_sizes = [swizzle::box_columns(tile.columns), tile.rows];
-                (is_usual
-                    && tile.stages_residual()
-                    && tile.rows <= self.m
-                    && crate::ops::tuning::number("residual") != Some(0))
-                .then(|| map(output.residual, [self.n, self.m, self.batch], box_sizes))
-                .transpose()?
+                (is_usual && tile.stages_residual() && tile.rows <= self.m)
+                    .then(|| map(output.residual, [self.n, self.m, self.batch], box_sizes))
+                    .transpose()?
             }
             _ => None,
         };
         Ok(WgmmaParams {
             residual: residual.unwrap_or(TensorMap::zeroed()),
-            residual_by_tma: residual.map_or(0, |_| crate::ops::tuning::number("residual").unwrap_or(2)),
             skips_empty_rows: crate::ops::tuning::number("skip")
                 .unwrap_or(self.groups.is_some_and(|groups| self.m / groups.count < 2 * tile.rows).into()),
+            residual_by_tma: residual.is_some().into(),
             a: if gather.indices == 0 {
                 map(self.a.matrix(), [self.k, self.m, self.batch], [abi::K_TILE, a_rows / tile.a_boxes()])?
             } else {

@@ -16,6 +16,7 @@ mod problem;
 mod quantized;
 mod route;
 mod streaming;
+mod swapped;
 
 pub(crate) use call::{Gemm, Weights};
 pub use dual::{DualGemm, GateUpLayout};

@@ -132,6 +132,9 @@ fn complete(
         schedule(p, device, [choice.tile[0], choice.tile[1], choice.k_tile], columns, splits)?;
     let (arch, rows) = (choice.main_loop.kernel().arch(), u64::from(p.batch * p.m));
     let ctas = match choice.main_loop {
+        _ if choice.is_swapped() => {
+            tiles.min(super::swapped::most_ctas(p.m, choice.tile[0], device.sm_count))
+        }
         MainLoop::Wgmma(..) | MainLoop::Fp8(..) => tiles.min(device.sm_count),
         // Memory is the limit, so fewer CTAs with equal shares end sooner than more with unequal ones.
         MainLoop::Streaming(..) => tiles.div_ceil(tiles.div_ceil(device.sm_count)),

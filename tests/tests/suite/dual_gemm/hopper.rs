@@ -16,8 +16,8 @@ use super::in_every_form;
 
 pub fn register(suite: &mut Suite) {
     register!(suite.each_path:
-        swapped_operands_at_every_height, staged_residual_in_every_tile, fp8_scalings_in_every_tile,
-        fp8_blocks_across_gate_and_up);
+        swapped_tiles_of_two_heights, fp8_last_wave_in_halves,
+        staged_residual_in_every_tile, fp8_scalings_in_every_tile, fp8_blocks_across_gate_and_up);
 }
 
 /// For each tile of the kernels whose names hold `part`, the smallest of the cases that get it. They are made by `case`
@@ -48,15 +48,41 @@ fn smallest_for_each_tile(
     Ok(found)
 }
 
-/// The last tile is shifted up over the one before it, and the last columns are cut short.
-fn swapped_operands_at_every_height(target: &Target) -> Outcome {
+/// The tiles of a plain dual GEMM.
+fn tile_count(case: &GemmCase, plan: &Plan) -> usize {
+    case.sizes[0].div_ceil(plan.tile()[0]) * case.sizes[1].div_ceil(plan.tile()[1])
+}
+
+/// Some row tiles are a fragment shorter than the others, and CTAs take them in rotation over several waves.
+/// The last is shifted up over the one before it, and the last columns are cut short.
+fn swapped_tiles_of_two_heights(target: &Target) -> Outcome {
     let plain = |sizes| GemmCase::new((Bf16, Bf16, Bf16), sizes);
-    let found = smallest_for_each_tile(target, "swapped", target.scaled(1032, 328), plain, |_, _| true)?;
-    ensure!(found.len() >= 5, "only the tiles {:?} are reached", found.keys());
-    let cases = found.into_values().zip(0..).flat_map(|(case, seed)| {
-        let gated = GemmCase { seed, types: (F16, F16, F16), layout: Layout::Strided, ..case.clone() };
-        [case, gated.with_epilogue(Epilogue::Gated)]
+    let found = smallest_for_each_tile(target, "swapped", target.scaled(4104, 1032), plain, |case, plan| {
+        let (m, rows) = (case.sizes[0], plan.tile()[0]);
+        m.next_multiple_of(rows) - m >= 16 && tile_count(case, plan) > target.device.sm_count()
+    })?;
+    ensure!(found.len() >= 4, "only the tiles {:?} are reached", found.keys());
+    let cases = found.into_values().zip(0..).map(|(case, seed)| match seed % 2 {
+        0 => case,
+        _ => GemmCase { seed, types: (F16, F16, F16), layout: Layout::Strided, ..case }
+            .with_epilogue(Epilogue::Gated),
     });
+    check_cases(target, cases)
+}
+
+/// At most half of the SMs have a tile in the last wave, so its tiles are cut in two. A half may have no rows.
+fn fp8_last_wave_in_halves(target: &Target) -> Outcome {
+    let (plain, sms) = (|sizes| GemmCase::new((Fp8, Fp8, Bf16), sizes), target.device.sm_count());
+    let mut cases = Vec::new();
+    for last_rows in [1..=64, 65..=127] {
+        let found = smallest_for_each_tile(target, "gemm_fp8_128", 528, plain, |case, plan| {
+            let tiles = tile_count(case, plan);
+            last_rows.contains(&(case.sizes[0] % 128))
+                && tiles > sms
+                && (1..=sms / 2).contains(&(tiles % sms))
+        })?;
+        cases.extend(found.into_values());
+    }
     check_cases(target, cases)
 }
 

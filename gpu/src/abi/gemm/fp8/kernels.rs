@@ -9,7 +9,6 @@ kernels! {
         { fragments(TILE.mma_columns()) },
     >, {
         gemm_fp8_128x128 for Sm90a = Fp8Tile { rows: 128, columns: 128, scale_columns: 128 };
-        gemm_fp8_128x112 for Sm90a = Fp8Tile { rows: 128, columns: 112, scale_columns: 16 };
         gemm_fp8_128x64 for Sm90a = Fp8Tile { rows: 128, columns: 64, scale_columns: 64 };
         gemm_fp8_64x112 for Sm90a = Fp8Tile { rows: 64, columns: 112, scale_columns: 16 };
         gemm_fp8_64x64 for Sm90a = Fp8Tile { rows: 64, columns: 64, scale_columns: 64 };

@@ -39,8 +39,8 @@ params! {
         pub store_by_tma: u32,
         /// Rows of A that a tile loads: the tile's, or all there are.
         pub a_rows: u32,
-        /// The K tiles by which the first of two consumers runs ahead: fewer than the stages, and none with groups.
-        pub lead: u32,
+        /// The tiles before the last wave, if that one's are cut into halves of 64 rows. Else `u32::MAX`.
+        pub whole_tiles: u32,
     }
 }
 
@@ -78,11 +78,8 @@ impl Fp8Tile {
 
     pub const fn bounds(self) -> Bounds {
         let Self { rows, columns, scale_columns, .. } = self;
-        assert!(rows.is_multiple_of(64) && rows <= 192, "a warpgroup computes 64 rows");
-        assert!(
-            columns <= 128 && (rows <= 128 || columns <= 64),
-            "a consumer holds its accumulators and one product"
-        );
+        assert!(rows == 64 || rows == 128, "one or two warpgroups compute 64 rows each");
+        assert!(columns <= 128, "a consumer holds its accumulators and one product");
         assert!(
             scale_columns.is_multiple_of(16) && columns.is_multiple_of(scale_columns),
             "runs are whole fragments"

@@ -5,10 +5,12 @@
 //! ordinary instructions. One warpgroup promotes while the other's MMAs run.
 
 mod scales;
+mod tiles;
 
 use core::mem::offset_of;
 
 use scales::{ScaleBatch, Scales, scale_columns};
+use tiles::HalvedTiles;
 
 use crate::abi::gemm::fp8::{Fp8Params, Fp8Tile, K_TILE};
 use crate::abi::{Dtype, FloatType, TensorMap};
@@ -90,20 +92,16 @@ pub unsafe fn run<const M: usize, const N: usize, const BOTH: usize, const MMA_N
     // SAFETY: launched as planned, and earlier launches have ended. Each warpgroup takes one branch, and the producer's
     // gives up the registers that the consumers take.
     unsafe {
-        let tiles = Tiles::new(&p.schedule, warp);
+        let tiles = HalvedTiles::new(p, Tiles::new(&p.schedule, warp));
         if warp.index() >= PRODUCER_WARPS {
             place_code_after_producers();
-            match shape.warpgroups() {
-                2 => thread::setmaxnreg_inc::<232>(),
-                3 => thread::setmaxnreg_inc::<160>(),
-                _ => {}
+            if shape.warpgroups() > 1 {
+                thread::setmaxnreg_inc::<232>();
             }
             kernel.consume(warp.numbered_after(PRODUCER_WARPS), tiles);
         } else {
-            match shape.warpgroups() {
-                2 => thread::setmaxnreg_dec::<40>(),
-                3 => thread::setmaxnreg_dec::<32>(),
-                _ => {}
+            if shape.warpgroups() > 1 {
+                thread::setmaxnreg_dec::<40>();
             }
             if warp.index() == 0 {
                 kernel.produce(warp, tiles);
@@ -123,7 +121,7 @@ where
     /// # Safety
     /// Launched as planned. One warp calls it, after the ring is published.
     #[inline(always)]
-    unsafe fn produce(&self, warp: Warp, mut tiles: Tiles) {
+    unsafe fn produce(&self, warp: Warp, mut tiles: HalvedTiles) {
         // SAFETY: each stage that is acquired below is filled by one lane, once all have reached the election.
         let (mut ring, columns) = (unsafe { self.ring.producer() }, self.shape.columns);
         for tile in &mut tiles {
@@ -143,7 +141,7 @@ where
                 }
             }
         }
-        tiles.report_bad_offsets();
+        tiles.tiles.report_bad_offsets();
     }
 
     /// Fills in each stage's scales for the consumer warpgroup that has this warp's number.
@@ -151,7 +149,7 @@ where
     /// # Safety
     /// Launched as planned. A warp for each consumer calls it, numbered from 0, after the ring is published.
     #[inline(always)]
-    unsafe fn load_scales(&self, warp: Warp, tiles: Tiles) {
+    unsafe fn load_scales(&self, warp: Warp, tiles: HalvedTiles) {
         // SAFETY: it walks the producer's stages, and marks each one full once, after all lanes have written.
         let mut ring = unsafe { self.ring.producer() };
         for tile in tiles {
@@ -182,14 +180,19 @@ where
     /// # Safety
     /// Launched as planned. Every consumer warp calls it, numbered from 0, after the ring is published.
     #[inline(always)]
-    unsafe fn consume(&self, warp: Warp, tiles: Tiles) {
+    unsafe fn consume(&self, warp: Warp, tiles: HalvedTiles) {
         // SAFETY: the producer walks the same tiles, so it fills every stage that is waited for, and `multiply` releases
         // a stage only after its MMAs have ended.
         let (warpgroup, mut ring) = unsafe { (Warpgroup::of(warp), self.ring.consumer(warp)) };
         for tile in tiles {
             let first_row = self.first_loaded_row(&tile);
-            if self.p.schedule.is_grouped() && first_row + 64 * warpgroup.index() >= tile.row_end {
-                // A group's last tile is often half empty, and then this warpgroup only frees the stages.
+            // Without groups or halves every warpgroup multiplies, because CTAs that keep in step share their weights in L2.
+            let may_idle = self.p.schedule.is_grouped() | (self.p.whole_tiles != u32::MAX);
+            let is_idle = |warpgroup: u32| {
+                let top = first_row + 64 * warpgroup;
+                may_idle & (top.max(tile.row) >= tile.row_end.min(top + 64))
+            };
+            if is_idle(warpgroup.index()) {
                 for _ in 0..tile.k_tiles {
                     let stage = ring.wait();
                     warp.sync();
@@ -204,7 +207,9 @@ where
                 WarpRows::<N>::new(Epilogue::new(&self.p.output, &self.p.schedule, &tile), warp, row, 0)
             };
             rows.prefetch_residual();
-            let mut accumulators = self.multiply(warp, warpgroup, &mut ring, tile.k_tiles);
+            let staggers = self.shape.warpgroups() == 2
+                && !is_idle(0) & !is_idle(1) & (tile.k_tiles >= self.shape.stages());
+            let mut accumulators = self.multiply(warp, warpgroup, &mut ring, tile.k_tiles, staggers);
             // SAFETY: launched as planned.
             unsafe { scale_columns(self.p, &tile, warp, &mut accumulators) };
 
@@ -226,6 +231,9 @@ where
     }
 
     /// The main loop: `A Wᵀ` for a warpgroup's rows of one tile, with all the scales that vary along K or down A.
+    ///
+    /// If it `staggers`, the second warpgroup starts a K tile late, so that each one's epilogue runs under the other's
+    /// MMAs. Both then multiply this tile, and it has at least as many K tiles as the ring has stages.
     #[inline(always)]
     fn multiply(
         &self,
@@ -233,24 +241,20 @@ where
         warpgroup: Warpgroup,
         ring: &mut Consumer<Stage<M, BOTH>>,
         k_tiles: u32,
+        staggers: bool,
     ) -> [Accumulator<N>; 2] {
         let (mut accumulators, run) = ([Accumulator::<N>::ZERO; 2], self.shape.scale_columns as usize / 16);
-        // The second warpgroup starts a few K tiles late, so that each one's epilogue runs under the other's MMAs.
-        let lead =
-            if self.shape.warpgroups() == 2 && k_tiles >= self.shape.stages() { self.p.lead } else { 0 };
         let (second_may_start, is_first) = (Barrier::PingPong(1), warpgroup.index() == 0);
-        if (lead > 0) & !is_first {
-            // SAFETY: the first warpgroup arrives once for each tile. It cannot do so again before this one has released
-            // a stage of this tile, which has at least as many K tiles as the ring has stages.
+        if staggers & !is_first {
+            // SAFETY: the first warpgroup arrives once for this tile. It cannot do so for another before this one has
+            // released a stage of this tile.
             unsafe { second_may_start.sync(256) };
         }
-        let mut done = 0;
-        while done < k_tiles {
-            if is_first & (done == lead) & (lead > 0) {
-                // SAFETY: as above. The lead is shorter than the ring.
+        for k_tile in 0..k_tiles {
+            if staggers & is_first & (k_tile == 1) {
+                // SAFETY: as above.
                 unsafe { second_may_start.arrive(256) };
             }
-            done += 1;
             let stage = ring.wait();
             let scales = self.scales_of(stage, warpgroup.index());
             let row_scales = scales.of_rows(warp);
