@@ -101,11 +101,11 @@ pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
 
 /// The main loop and its splits, for a problem that has no norm or that streams.
 fn main_loop(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
-    /// With more rows than this, wgmma ends a little sooner than the streaming kernel, unless it needs more launches.
-    const MOST_ROWS_ON_MMA: u32 = 16;
+    // With more rows than this, wgmma ends a little sooner than the streaming kernel, unless it needs more launches.
+    let most_rows_on_mma = if p.slots[0].tensor.interleaves() { 8 } else { 16 };
     let Some(streaming) = streaming::choose(p, device) else { return choose::choose(p, device) };
     let saves_a_launch = p.norm.is_some() || matches!(p.epilogue, Epilogue::Heads { .. });
-    if p.m > MOST_ROWS_ON_MMA
+    if p.m > most_rows_on_mma
         && !saves_a_launch
         && let Ok(tiled @ (_, 1)) = choose::choose(p, device)
     {
