@@ -3,8 +3,6 @@
 //! Spans only widen a query's range of keys, since each holds the query's own place. A tree is a word of bits for each
 //! row. A lane keeps all of this for its two rows in registers, so the main loop reads no memory for it.
 
-use core::array::from_fn;
-
 use super::mask::{TileMask, columns_in};
 use super::task::Task;
 use crate::abi::attention::{Common, Extensions, KeyRange};
@@ -12,6 +10,15 @@ use crate::ptx::warp::lane_id;
 use crate::ptx::{global, math};
 use crate::tile::compiler::rolled;
 use crate::tile::{Accumulator, Warp, e4m3, lane_column, lane_row};
+
+/// A value for each of a lane's two rows. LLVM does not always inline `array::from_fn`.
+macro_rules! each_row {
+    (|$r:ident| $value:expr) => {{
+        let of_row = #[inline(always)]
+        |$r: usize| $value;
+        [of_row(0), of_row(1)]
+    }};
+}
 
 /// A task, with the extensions that apply to it.
 #[derive(Clone, Copy)]
@@ -39,7 +46,7 @@ impl<'a> ExtendedTask<'a> {
 
     /// The keys that a query sees, unless the tree hides them. It reads only the spans.
     #[inline(always)]
-    fn keys(self, token: u32) -> KeyRange {
+    pub fn keys(self, token: u32) -> KeyRange {
         let (item, place) = (&self.task.item, self.place(token));
         let mut keys = self.p.window.keys(token, item.q_len, item.k_len);
         for span in rolled(0..self.extensions.span_count) {
@@ -66,9 +73,9 @@ impl<'a> ExtendedTask<'a> {
 
     /// As [`Task::split_keys`]. It reads only the spans.
     #[inline(always)]
-    pub fn split_keys(self, rows: u32, granule: u32) -> KeyRange {
+    pub fn split_keys(self, rows: u32, granule: u32, align: impl Fn(u32) -> u32) -> KeyRange {
         let [first, last] = self.tokens(rows);
-        let start = self.keys(first).start;
+        let start = align(self.keys(first).start);
         self.task.split_of(KeyRange { start, end: self.keys(last).end.max(start) }, granule)
     }
 
@@ -132,15 +139,14 @@ impl<'a> ExtendedTask<'a> {
     #[inline(always)]
     pub fn mask(self, warp: Warp, rows: u32, first_row: u32) -> (ExtendedMask, HiddenKeys) {
         let (extensions, item) = (self.extensions, &self.task.item);
-        let own: [_; 2] =
-            from_fn(|r| self.task.token_and_head(self.p, first_row + lane_row() + 8 * r as u32));
+        let own = each_row!(|r| self.task.token_and_head(self.p, first_row + lane_row() + 8 * r as u32));
         let has_tree = extensions.tree.address != 0;
         let (tree, unseen) = if has_tree {
             self.tree(warp, rows, [own[0].0, own[1].0])
         } else {
             ([HiddenKeys::NONE; 2], HiddenKeys::NONE)
         };
-        let keys: [_; 2] = from_fn(|r| {
+        let keys = each_row!(|r| {
             let keys = self.keys(own[r].0);
             KeyRange { end: keys.end.min(self.task.keys.end), ..keys }
         });
@@ -149,9 +155,9 @@ impl<'a> ExtendedTask<'a> {
             seen_by_both: KeyRange { start: keys[1].start, end: keys[0].end.min(before_tree) },
             keys,
             tree,
-            places: from_fn(|r| self.place(own[r].0)),
+            places: each_row!(|r| self.place(own[r].0)),
             // SAFETY: every row's head exists, and has a slope if there are any.
-            slopes: from_fn(|r| unsafe {
+            slopes: each_row!(|r| unsafe {
                 f32::from_bits(global::ld_u32_or(
                     extensions.slopes + 4 * own[r].1 as u64,
                     extensions.slopes != 0,
@@ -194,9 +200,10 @@ impl HiddenKeys {
         } else {
             self.bits.unbounded_shl(distance.unsigned_abs())
         };
-        assert!(N <= 4);
+        // Only the `mma.sync` kernel takes trees, and its warps have at most 64 keys.
+        assert!(N <= 4 || self.bits == 0);
         let mut columns = 0;
-        for group in 0..2 * N {
+        for group in 0..(2 * N).min(8) {
             columns |= ((bits >> (8 * group)) as u32 & 3) << (2 * group);
         }
         columns
@@ -238,15 +245,15 @@ impl ExtendedMask {
         let lane_key = first_key + lane_column();
         let mut mask = TileMask::ALL;
         if (first_key < self.seen_by_both.start) | (first_key + 16 * N as u32 > self.seen_by_both.end) {
-            mask = TileMask::showing(from_fn(|r| {
+            mask = TileMask::showing(each_row!(|r| {
                 columns_in(self.keys[r], lane_key) & !self.tree[r].columns::<N>(lane_key)
             }));
         }
         mask.apply(&p.scoring, scores);
         if extensions.slopes != 0 {
             // Scores are yet to be multiplied by the scale.
-            let slopes: [_; 2] = from_fn(|r| -self.slopes[r] * math::rcp(p.scoring.scale));
-            let distances: [_; 2] = from_fn(|r| self.places[r].wrapping_sub(lane_key as i32) as f32);
+            let slopes = each_row!(|r| -self.slopes[r] * math::rcp(p.scoring.scale));
+            let distances = each_row!(|r| self.places[r].wrapping_sub(lane_key as i32) as f32);
             scores.for_each(|r, column, score| {
                 *score = math::fma(slopes[r], (distances[r] - column as f32).abs(), *score)
             });

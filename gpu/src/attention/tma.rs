@@ -108,7 +108,12 @@ impl<const N: usize> UsedRows<N> {
     /// For the task's key tile at `first_key`.
     #[inline(always)]
     pub fn new(p: &WgmmaParams, task: &Task, first_key: u32) -> Self {
-        let first_used = p.common.window.keys(0, task.item.q_len, task.item.k_len).start;
+        Self::starting_at(p.common.window.keys(0, task.item.q_len, task.item.k_len).start, task, first_key)
+    }
+
+    /// The same, if the first key that any query sees is `first_used`.
+    #[inline(always)]
+    pub fn starting_at(first_used: u32, task: &Task, first_key: u32) -> Self {
         Self(first_used.saturating_sub(first_key)..task.item.k_len.saturating_sub(first_key))
     }
 

@@ -7,26 +7,41 @@ kernels! {
     /// Attention with TMA and `wgmma`.
     tiled WGMMA(WgmmaParams, WgmmaTile) => crate::attention::wgmma::run::<
         T, { fragments(TILE.head_dim) }, { fragments(TILE.value_dim) }, { fragments(TILE.rows) },
-        { fragments(TILE.keys) },
+        { fragments(TILE.keys) }, { fragments(TILE.head_dim / 2) },
     >, {
-        attention_wgmma_d64_192x128 for Sm90a =
-            WgmmaTile { head_dim: 64, value_dim: 64, rows: 192, keys: 128, q_in_registers: false };
-        attention_wgmma_d64_128x128 for Sm90a =
-            WgmmaTile { head_dim: 64, value_dim: 64, rows: 128, keys: 128, q_in_registers: true };
-        attention_wgmma_d64_64x128 for Sm90a =
-            WgmmaTile { head_dim: 64, value_dim: 64, rows: 64, keys: 128, q_in_registers: true };
-        attention_wgmma_d96_192x96 for Sm90a =
-            WgmmaTile { head_dim: 96, value_dim: 96, rows: 192, keys: 96, q_in_registers: false };
-        attention_wgmma_d96_128x128 for Sm90a =
-            WgmmaTile { head_dim: 96, value_dim: 96, rows: 128, keys: 128, q_in_registers: true };
-        attention_wgmma_d128_128x128 for Sm90a =
-            WgmmaTile { head_dim: 128, value_dim: 128, rows: 128, keys: 128, q_in_registers: true };
-        attention_wgmma_d192_v128_128x128 for Sm90a =
-            WgmmaTile { head_dim: 192, value_dim: 128, rows: 128, keys: 128, q_in_registers: false };
-        attention_wgmma_d192_128x96 for Sm90a =
-            WgmmaTile { head_dim: 192, value_dim: 192, rows: 128, keys: 96, q_in_registers: false };
-        attention_wgmma_d256_128x64 for Sm90a =
-            WgmmaTile { head_dim: 256, value_dim: 256, rows: 128, keys: 64, q_in_registers: false };
+        attention_wgmma_d64_192x128 for Sm90a = WgmmaTile {
+            head_dim: 64, value_dim: 64, rows: 192, keys: 128, q_in_registers: false, is_extended: false,
+        };
+        attention_wgmma_d64_128x128 for Sm90a = WgmmaTile {
+            head_dim: 64, value_dim: 64, rows: 128, keys: 128, q_in_registers: true, is_extended: false,
+        };
+        attention_wgmma_d64_64x128 for Sm90a = WgmmaTile {
+            head_dim: 64, value_dim: 64, rows: 64, keys: 128, q_in_registers: true, is_extended: false,
+        };
+        attention_wgmma_d96_192x96 for Sm90a = WgmmaTile {
+            head_dim: 96, value_dim: 96, rows: 192, keys: 96, q_in_registers: false, is_extended: false,
+        };
+        attention_wgmma_d96_128x128 for Sm90a = WgmmaTile {
+            head_dim: 96, value_dim: 96, rows: 128, keys: 128, q_in_registers: true, is_extended: false,
+        };
+        attention_wgmma_d128_128x128 for Sm90a = WgmmaTile {
+            head_dim: 128, value_dim: 128, rows: 128, keys: 128, q_in_registers: true, is_extended: false,
+        };
+        attention_wgmma_d192_v128_128x128 for Sm90a = WgmmaTile {
+            head_dim: 192, value_dim: 128, rows: 128, keys: 128, q_in_registers: false, is_extended: false,
+        };
+        attention_wgmma_d192_128x96 for Sm90a = WgmmaTile {
+            head_dim: 192, value_dim: 192, rows: 128, keys: 96, q_in_registers: false, is_extended: false,
+        };
+        attention_wgmma_d256_128x64 for Sm90a = WgmmaTile {
+            head_dim: 256, value_dim: 256, rows: 128, keys: 64, q_in_registers: false, is_extended: false,
+        };
+        attention_wgmma_extended_d128_128x128 for Sm90a = WgmmaTile {
+            head_dim: 128, value_dim: 128, rows: 128, keys: 128, q_in_registers: false, is_extended: true,
+        };
+        attention_wgmma_extended_d256_128x64 for Sm90a = WgmmaTile {
+            head_dim: 256, value_dim: 256, rows: 128, keys: 64, q_in_registers: false, is_extended: true,
+        };
     }
 
     /// Attention whose values are the first columns of its keys, with TMA and `wgmma`.

@@ -184,6 +184,8 @@ params! {
         pub multicast: Code<Multicast>,
         /// Non-zero if a box of V can hold slots that no query sees. Those may be NaN.
         pub has_unused_slots: u32,
+        /// Only an extended tile reads these.
+        pub extensions: Extensions,
     }
 
     pub struct MmaParams {

@@ -16,6 +16,8 @@ pub struct WgmmaTile {
     pub keys: u32,
     /// Whether Q is kept in registers, which saves a third of the reads of shared memory in `Q Kᵀ`.
     pub q_in_registers: bool,
+    /// Whether it takes an FP8 cache, ALiBi and spans. No tile of this kernel takes a tree mask.
+    pub is_extended: bool,
 }
 
 /// The two phases of a consumer's work on a key tile.
@@ -40,9 +42,10 @@ impl WgmmaTile {
         Bounds { threads: 128 * (self.consumers() + 1), blocks: if self.consumers() == 1 { 2 } else { 1 } }
     }
 
-    /// Whether two CTAs may form a cluster with multicast. Those that share their SM with another do not.
+    /// Whether two CTAs may form a cluster with multicast. Those that share their SM with another do not, nor those
+    /// that rewrite their key tiles.
     pub const fn may_multicast(self) -> bool {
-        self.bounds().blocks == 1
+        self.bounds().blocks == 1 && !self.is_extended
     }
 
     /// The phase that the consumers go through in ping-pong order. It is the one that takes longer, so that one
@@ -65,10 +68,11 @@ impl WgmmaTile {
         tile_bytes(self.keys, self.head_dim) + tile_bytes(self.keys, self.value_dim)
     }
 
-    /// A second stage lets the next task's Q load early. If Q moves on to registers, one stage does that.
+    /// A second stage lets the next task's Q load early. If Q moves on to registers, one stage does that. An
+    /// extended kernel has more need of another key tile.
     pub const fn q_stages(self) -> u32 {
         let two_fit = 2 * self.q_bytes() + 2 * self.stage_bytes() <= self.room();
-        if two_fit && !self.q_in_registers { 2 } else { 1 }
+        if two_fit && !self.q_in_registers && !self.is_extended { 2 } else { 1 }
     }
 
     /// Stages of K, and as many of V.
@@ -77,12 +81,21 @@ impl WgmmaTile {
         if fit < 4 { fit } else { 4 }
     }
 
+    /// For K and for V, the barriers on which copies land that a producer warp goes over before the consumers get them.
+    pub const fn landing_stages(self) -> [u32; 2] {
+        if self.is_extended { [self.stages(); 2] } else { [0, 1] }
+    }
+
     /// The kernel table evaluates this for each tile, so a tile that the kernel cannot run fails the build.
     pub const fn shared_bytes(self) -> u32 {
+        assert!(!self.is_extended || self.head_dim == self.value_dim && self.head_dim.is_multiple_of(128));
         assert!(matches!(self.rows, 64 | 128 | 192), "one to three warpgroups have 64 rows each");
         assert!(self.keys <= 256, "each lane of the producer looks up one box of at least 8 keys");
         assert!(self.stages() >= 2, "one K and one V are read while the next ones load");
-        let barriers = ring_bytes(1 + Self::TASK_STAGES + self.q_stages() + 2 * self.stages());
+        let [landing_keys, landing_values] = self.landing_stages();
+        let barriers = ring_bytes(
+            landing_keys + landing_values + Self::TASK_STAGES + self.q_stages() + 2 * self.stages(),
+        );
         assert!(Self::TASK_STAGES * TASK_BYTES + barriers <= Self::CONTROL_BYTES);
         self.q_stages() * self.q_bytes() + self.stages() * self.stage_bytes() + Self::CONTROL_BYTES
     }

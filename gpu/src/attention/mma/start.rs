@@ -62,7 +62,7 @@ pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, Key
     let (mut task, faults) = unsafe { Task::find(common, place) };
     let keys = if shape.is_extended() {
         // SAFETY: a launch with spans is never early.
-        unsafe { ExtendedTask::new(common, &p.extensions, &task) }.split_keys(shape.rows, 16)
+        unsafe { ExtendedTask::new(common, &p.extensions, &task) }.split_keys(shape.rows, 16, |key| key)
     } else {
         task.split_keys(common, shape.rows, 16, |key| key)
     };

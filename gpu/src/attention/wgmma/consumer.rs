@@ -9,9 +9,11 @@
 
 use super::schedule::last_key_tile;
 use super::{FIRST_TILES_THREADS, Pipeline};
-use crate::abi::attention::{Common, Phase, WgmmaTile};
+use crate::abi::Matrix;
+use crate::abi::attention::{Common, Extensions, Phase, WgmmaTile};
 use crate::attention::carry::{Carry, InResult, segment_ends};
 use crate::attention::epilogue;
+use crate::attention::extensions::{ExtendedMask, ExtendedTask};
 use crate::attention::mask::{Mask, TileMask};
 use crate::attention::softmax::{Rescale, Softmax};
 use crate::attention::task::{SharedTask, Task};
@@ -44,7 +46,7 @@ pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, co
             |phase| PingPong::new(warpgroup, if shape.ping_pong() == phase { shape.consumers() } else { 1 });
         (
             warpgroup,
-            Tasks { ring: pipeline.tasks.consumer(warp), shape, p, warp },
+            Tasks { ring: pipeline.tasks.consumer(warp), shape, p, extensions: &pipeline.p.extensions, warp },
             Queries::new(pipeline.queries.consumer(warp), shape, warp),
             pipeline.keys.consumer(warp),
             pipeline.values.consumer(warp),
@@ -76,7 +78,7 @@ pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, co
     let k = keys.wait();
     mma_ping_pong.wait();
     let first_scores = queries.start_qk(warpgroup, k, Accumulator::ZERO);
-    if warpgroup.index() == 0 {
+    if warpgroup.index() == 0 && !shape.is_extended {
         // SAFETY: there is a task, so the warp that loads V is the barrier's other party.
         unsafe { Barrier::FirstTiles.arrive(FIRST_TILES_THREADS) };
     }
@@ -84,7 +86,7 @@ pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, co
     let mut scores = first_scores.wait();
     keys.release(k);
     queries.release_if_done(&tile);
-    mask.apply(&p.scoring, &mut scores);
+    tasks.apply(mask, &tile, &mut scores);
     let (mut softmax, mut output, mut carry) = (Softmax::EMPTY, Accumulator::<V>::ZERO, Carry::NONE);
     update_softmax(&mut softmax, &mut scores);
 
@@ -121,7 +123,7 @@ pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, co
             let mask = tasks.mask(&tile);
             keys.release(k);
             queries.release_if_done(&tile);
-            mask.apply(&p.scoring, &mut scores);
+            tasks.apply(mask, &tile, &mut scores);
             (v, next_output, update_softmax(&mut softmax, &mut scores))
         } else {
             // The stream has ended, and only the last P V is left.
@@ -165,6 +167,8 @@ struct KeyTile {
     /// Where the task's keys start.
     task_start: u32,
     mask: Mask,
+    /// It takes the place of `mask` in an extended kernel.
+    extended_mask: Option<ExtendedMask>,
 }
 
 impl KeyTile {
@@ -184,6 +188,7 @@ struct Tasks<'a> {
     ring: Consumer<SharedTask>,
     shape: WgmmaTile,
     p: &'a Common,
+    extensions: &'a Extensions,
     warp: Warp,
 }
 
@@ -207,12 +212,37 @@ impl Tasks<'_> {
             first_key: last_key_tile(self.shape, task.keys),
             task_start: task.keys.start,
             mask: Mask::new(self.p, &task, first_row, 16),
+            extended_mask: self.shape.is_extended.then(
+                #[inline(always)]
+                || {
+                    let treeless = Extensions {
+                        tree: Matrix { address: 0, ..self.extensions.tree },
+                        ..*self.extensions
+                    };
+                    // SAFETY: launched as planned, and even the task that ends the stream names a sequence and a head that exist.
+                    unsafe { ExtendedTask::new(self.p, &treeless, &task) }
+                        .mask(self.warp, self.shape.rows, first_row)
+                        .0
+                },
+            ),
         }
     }
 
     #[inline(always)]
     fn mask<const N: usize>(&self, tile: &KeyTile) -> TileMask<N> {
+        if self.shape.is_extended {
+            return TileMask::ALL;
+        }
         tile.mask.of_tile(self.p, tile.first_key, || self.read(tile.task))
+    }
+
+    /// Turns the dot products of a key tile into its masked scores.
+    #[inline(always)]
+    fn apply<const N: usize>(&self, mask: TileMask<N>, tile: &KeyTile, scores: &mut Accumulator<N>) {
+        match &tile.extended_mask {
+            Some(extended) => extended.apply(self.p, self.extensions, tile.first_key, scores),
+            None => mask.apply(&self.p.scoring, scores),
+        }
     }
 
     #[inline(always)]
@@ -229,6 +259,12 @@ impl Tasks<'_> {
         softmax: &Softmax<T>,
         output: &mut Accumulator<D>,
     ) {
+        if self.shape.is_extended && self.extensions.is_fp8 != 0 {
+            let task = last.task.read();
+            // SAFETY: launched as planned, and the task is one of the schedule's.
+            let v_scale = unsafe { ExtendedTask::new(self.p, self.extensions, &task) }.v_scale();
+            output.scale_rows([v_scale; 2]);
+        }
         // SAFETY: launched as planned, and each warp has its own 16 rows of the task.
         unsafe { epilogue::store(self.p, self.warp, self.read(last.task), softmax, output) };
         self.warp.sync();

@@ -3,10 +3,13 @@
 //! CTAs are persistent, and their warps are specialised. The first warpgroup is the [`producer`]: one warp finds the
 //! CTA's tasks and loads their Q, one loads K, and one loads V. Each further warpgroup is a [`consumer`], and computes
 //! 64 rows of the query tile. The two sides meet only in four rings of shared memory: tasks, Q, K and V.
+//!
+//! The extended tiles add FP8 caches, ALiBi and spans. They load K and V by [`staging`].
 
 mod consumer;
 mod producer;
 mod schedule;
+mod staging;
 
 use self::producer::Tensor;
 use super::prefetch;
@@ -32,8 +35,8 @@ struct Pipeline<'a, T, const D: usize, const V: usize, const R: usize, const N: 
     keys: Ring<SharedTile<T, N, D>>,
     values: Ring<SharedTile<T, N, V>>,
     tasks: Ring<SharedTask>,
-    /// The warp that loads V waits here for a tile whose unused rows it must zero before the consumers see it.
-    value_fixup: Ring<BarriersOnly>,
+    /// For K and for V, where a producer warp waits for a tile that it must go over before the consumers see it.
+    landed: [Ring<BarriersOnly>; 2],
 }
 
 impl<'a, T: Float16, const D: usize, const V: usize, const R: usize, const N: usize>
@@ -49,7 +52,10 @@ impl<'a, T: Float16, const D: usize, const V: usize, const R: usize, const N: us
         Self {
             tile,
             p,
-            value_fixup: Ring::new(memory.array(1), memory),
+            landed: [
+                Ring::new(memory.array(tile.landing_stages()[0]), memory),
+                Ring::new(memory.array(tile.landing_stages()[1]), memory),
+            ],
             tasks: Ring::new(tasks, memory),
             queries: Ring::new(queries, memory),
             keys: Ring::new(keys, memory).with_multicast(p.multicasts(tile)),
@@ -67,9 +73,10 @@ impl<'a, T: Float16, const D: usize, const V: usize, const R: usize, const N: us
         if warp.elect() {
             // SAFETY: one thread comes here, before the rings are published.
             unsafe {
-                self.value_fixup.init(1);
+                self.landed[0].init(1);
+                self.landed[1].init(1);
                 // The warps that load K and V read the tasks too.
-                self.tasks.init(consumer_warps + 2);
+                self.tasks.init(consumer_warps + 2 + self.tile.is_extended as u32);
                 self.queries.init(consumer_warps);
                 self.keys.init(consumer_warps);
                 self.values.init(consumer_warps);
@@ -83,12 +90,19 @@ impl<'a, T: Float16, const D: usize, const V: usize, const R: usize, const N: us
     }
 }
 
-/// The kernel.
+/// The kernel. `H` is half of `D`.
 ///
 /// # Safety
 /// Launched as planned, and `maps` is the address of `p`.
 #[inline(always)]
-pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, const N: usize>(
+pub unsafe fn run<
+    T: Float16,
+    const D: usize,
+    const V: usize,
+    const R: usize,
+    const N: usize,
+    const H: usize,
+>(
     tile: WgmmaTile,
     p: &WgmmaParams,
     maps: ParamAddress,
@@ -132,17 +146,26 @@ pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, co
             place_code_after_producers();
             match tile.consumers() {
                 1 => thread::setmaxnreg_inc::<216>(),
+                2 if tile.is_extended => thread::setmaxnreg_inc::<224>(),
                 2 => thread::setmaxnreg_inc::<232>(),
                 _ => thread::setmaxnreg_inc::<160>(),
             }
             consumer::run(pipeline, warp.numbered_after(PRODUCER_WARPS));
         } else {
             match tile.consumers() {
+                2 if tile.is_extended => thread::setmaxnreg_dec::<56>(),
                 1 | 2 => thread::setmaxnreg_dec::<40>(),
                 _ => thread::setmaxnreg_dec::<32>(),
             }
             if warp.index() == 0 {
                 producer::post_tasks(pipeline, maps, warp);
+            } else if tile.is_extended {
+                match warp.index() {
+                    1 => staging::copy::<T, D, V, R, N, H>(pipeline, maps, warp),
+                    index => {
+                        staging::make_ready(pipeline, warp, if index == 2 { Tensor::K } else { Tensor::V })
+                    }
+                }
             } else if warp.index() == 1 {
                 producer::load_key_tiles(pipeline, pipeline.keys, maps, warp, Tensor::K);
             } else if warp.index() == 2 {

@@ -6,7 +6,7 @@ use super::schedule::{find_task, last_key_tile};
 use super::{FIRST_TILES_THREADS, Pipeline};
 use crate::abi::attention::WgmmaParams;
 use crate::abi::swizzle::PANEL_COLUMNS;
-use crate::attention::task::SharedTask;
+use crate::attention::task::{SharedTask, Task};
 use crate::attention::tma::{Source, UsedRows};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::lane_id_here;
@@ -15,8 +15,8 @@ use crate::tile::compiler::rolled;
 use crate::tile::{Barrier, Float16, InShared, Ring, SharedTile, StageRef, Team, Warp};
 
 const Q_MAP: usize = offset_of!(WgmmaParams, q);
-const K_MAP: usize = offset_of!(WgmmaParams, k);
-const V_MAP: usize = offset_of!(WgmmaParams, v);
+pub const K_MAP: usize = offset_of!(WgmmaParams, k);
+pub const V_MAP: usize = offset_of!(WgmmaParams, v);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tensor {
@@ -125,6 +125,41 @@ unsafe fn gather_queries<T: Float16, const R: usize, const D: usize>(
     }
 }
 
+/// Visits the key tiles of all the CTA's tasks, in the consumers' order, with the first key of each.
+///
+/// # Safety
+/// The rings are published, and the warp is one of those that the ring of tasks counts on. It calls this once.
+#[inline(always)]
+pub unsafe fn for_each_key_tile<
+    T: Float16,
+    const D: usize,
+    const V: usize,
+    const R: usize,
+    const N: usize,
+>(
+    pipeline: Pipeline<T, D, V, R, N>,
+    warp: Warp,
+    mut visit: impl FnMut(&Task, u32),
+) {
+    // SAFETY: each task is released after its last tile.
+    let mut tasks = unsafe { pipeline.tasks.consumer(warp) };
+    let (mut posted, mut keys_done) = (tasks.wait(), 0);
+    loop {
+        let task = posted.read();
+        if !task.exists() {
+            break;
+        }
+        let first_key = last_key_tile(pipeline.tile, task.keys) - keys_done;
+        visit(&task, first_key);
+        keys_done += pipeline.tile.keys;
+        if first_key == task.keys.start {
+            warp.sync();
+            tasks.release(posted);
+            (posted, keys_done) = (tasks.wait(), 0);
+        }
+    }
+}
+
 /// Loads every task's tiles of K, or of V, into that tensor's `ring`.
 ///
 /// # Safety
@@ -147,35 +182,30 @@ pub unsafe fn load_key_tiles<
 ) {
     let (tile, p, is_v) = (pipeline.tile, pipeline.p, tensor == Tensor::V);
     let map = maps.generic(if is_v { V_MAP } else { K_MAP });
-    // SAFETY: this warp alone fills its ring, and releases each task after the task's last tile. Only the warp for V
-    // uses `value_fixup`, where it waits for its own copy before it starts another, so no release is needed.
-    let (mut ring, mut tasks, mut untidy) =
-        unsafe { (ring.producer(), pipeline.tasks.consumer(warp), pipeline.value_fixup.consumer(warp)) };
+    // SAFETY: this warp alone fills its ring. Only the warp for V uses `landed`, where it waits for its own copy before
+    // it starts another, so no release is needed. The first task is there from the start, and is released below.
+    let (mut ring, mut untidy, first_task) =
+        unsafe { (ring.producer(), pipeline.landed[1].consumer(warp), pipeline.tasks.stages().get(0)) };
 
-    let (mut posted, mut keys_done) = (tasks.wait(), 0);
     // The first V is not needed yet, and across the whole GPU it would compete with the first K for memory.
-    if is_v && posted.read().exists() {
+    if is_v && first_task.read().exists() {
         // SAFETY: the caller's promise.
         unsafe { Barrier::FirstTiles.sync(FIRST_TILES_THREADS) };
     }
-    loop {
-        let task = posted.read();
-        if !task.exists() {
-            break;
-        }
-        let first_key = last_key_tile(tile, task.keys) - keys_done;
+    let load = #[inline(always)]
+    |task: &Task, first_key: u32| {
         // SAFETY: the tile is one of the task's.
-        let source = unsafe { Source::locate(p, &task, first_key) };
+        let source = unsafe { Source::locate(p, task, first_key) };
         let stage = ring.acquire();
 
         // Rows of V that are not in use are cleared before the consumers hear of the tile.
-        let used = UsedRows::new(p, &task, first_key);
+        let used = UsedRows::new(p, task, first_key);
         let is_untidy = is_v & (p.has_unused_slots != 0) & !used.are_all();
         // SAFETY: the stage is acquired. The copy's bytes count on one barrier, which expects them. The CTAs of a cluster
         // have the same keys, so they agree on which tiles each loads for itself.
         unsafe {
             let full = if is_untidy { untidy.peek().full } else { stage.full };
-            source.copy((p, map, p.multicasts(tile) & !is_untidy), warp, &task, *stage, full);
+            source.copy((p, map, p.multicasts(tile) & !is_untidy), warp, task, *stage, full);
         }
         if is_untidy {
             untidy.wait();
@@ -188,13 +218,8 @@ pub unsafe fn load_key_tiles<
                 unsafe { stage.mark_full() };
             }
         }
-
-        keys_done += tile.keys;
-        if first_key == task.keys.start {
-            warp.sync();
-            tasks.release(posted);
-            (posted, keys_done) = (tasks.wait(), 0);
-        }
-    }
+    };
+    // SAFETY: the caller's promise.
+    unsafe { for_each_key_tile(pipeline, warp, load) };
     ring.drain();
 }

@@ -3,6 +3,7 @@
 use core::mem::offset_of;
 
 use crate::abi::attention::{KeyRange, Multicast, Run, Schedule, Tickets, WgmmaParams, WgmmaTile};
+use crate::attention::extensions::ExtendedTask;
 use crate::attention::task::Task;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::lane_id;
@@ -76,7 +77,13 @@ pub unsafe fn find_task(
 
     // Two neighbouring query tiles go through all the keys that either of them sees.
     let rows = tile.rows << p.multicast_is(tile, Multicast::Tiles) as u32;
-    task.keys = task.split_keys(&p.common, rows, tile.keys, |key| key - p.key_alignment.split(key).1);
+    let align = |key: u32| key - p.key_alignment.split(key).1;
+    task.keys = if tile.is_extended {
+        // SAFETY: the task names a sequence that exists, and the launch ahead has ended.
+        unsafe { ExtendedTask::new(&p.common, &p.extensions, &task) }.split_keys(rows, tile.keys, align)
+    } else {
+        task.split_keys(&p.common, rows, tile.keys, align)
+    };
     let own_of_two =
         |index: u32, multicast| if p.multicast_is(tile, multicast) { 2 * index + cta % 2 } else { index };
     (task.head, task.item.tile) =

@@ -97,7 +97,8 @@ impl Problem {
         Window::new(side(self.window_left), side(self.window_right), side(self.chunk))
     }
 
-    /// Whether TMA can load Q, K and V. It copies 8 rows at least, and cannot describe an empty tensor.
+    /// Whether the kernels that use TMA can serve the call. TMA copies 8 rows at least, and cannot describe an empty
+    /// tensor. Nor can it leave out the single keys that a tree hides.
     fn suits_tma(&self) -> bool {
         let strides = [self.q, self.k, self.v]
             .map(|heads| heads.batch_stride.max(heads.token_stride).max(heads.head_stride));
@@ -105,7 +106,8 @@ impl Problem {
             Keys::Paged { pages, .. } => pages.count > 0 && pages.size.is_multiple_of(8),
             _ => true,
         };
-        self.max_kv_len > 0 && pages_suit && strides.iter().all(|&stride| stride < 1 << 39)
+        let has_tree = self.extensions.is_some_and(|extensions| extensions.tree.address != 0);
+        !has_tree && self.max_kv_len > 0 && pages_suit && strides.iter().all(|&stride| stride < 1 << 39)
     }
 
     /// The cheapest kernel for `batch`, with its splits: `splits` if given.
@@ -145,6 +147,12 @@ impl Shape {
             match main_loop {
                 MainLoop::Mma(kernel, tile) => offer(self.mma(kernel, tile)),
                 _ if !self.suits_tma => {}
+                // The rows of an extended tile must have one key head's scales.
+                MainLoop::Wgmma(kernel, tile) if tile.is_extended => {
+                    if self.batch.q_len * group > DECODE_ROWS {
+                        offer(tma_tiles::wgmma(kernel, tile, group));
+                    }
+                }
                 MainLoop::Wgmma(kernel, tile) => {
                     let has_rows = self.batch.q_len * group > DECODE_ROWS;
                     let packs = group > 1 && tuning::number("pack").map_or(has_rows, |pack| pack == 1);

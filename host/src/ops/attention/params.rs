@@ -129,8 +129,11 @@ impl Problem {
         common: Common,
         launcher: &Launcher<'_>,
     ) -> Result<abi::WgmmaParams> {
-        let map = |heads: Heads, sizes: [u32; 4], box_rows: u32| {
-            let heads = heads.to_abi(2);
+        // TMA takes FP8 codes as pairs.
+        let cache_bytes = if self.is_fp8() { 1 } else { 2 };
+        let map = |heads: Heads, element_bytes: u32, mut sizes: [u32; 4], box_rows: u32| {
+            let heads = heads.to_abi(element_bytes.into());
+            sizes[0] = sizes[0] * element_bytes / 2;
             launcher.tile_map(
                 heads.address,
                 sizes,
@@ -146,9 +149,9 @@ impl Problem {
         };
         let queries = self.q_offsets.map_or(self.max_q_len, |offsets| offsets.total);
         Ok(abi::WgmmaParams {
-            q: map(self.q, [self.head_dim, queries, self.q_heads, self.batch], pass.choice.rows)?,
-            k: map(self.k, [self.head_dim, tokens, self.kv_heads, outer], box_keys)?,
-            v: map(self.v, [self.v_head_dim, tokens, self.kv_heads, outer], box_keys)?,
+            q: map(self.q, 2, [self.head_dim, queries, self.q_heads, self.batch], pass.choice.rows)?,
+            k: map(self.k, cache_bytes, [self.head_dim, tokens, self.kv_heads, outer], box_keys)?,
+            v: map(self.v, cache_bytes, [self.v_head_dim, tokens, self.kv_heads, outer], box_keys)?,
             common,
             q_rows: self.q.to_abi(2),
             group: Divisor::new(self.group() / pass.choice.packing),
@@ -157,6 +160,7 @@ impl Problem {
             q_columns: self.head_dim,
             multicast: pass.multicast.into(),
             has_unused_slots: self.has_unused_slots().into(),
+            extensions: self.extensions.unwrap_or(Zeroable::zeroed()),
         })
     }
 

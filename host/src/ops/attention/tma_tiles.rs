@@ -14,14 +14,15 @@ impl Needs {
     pub fn tma_variants(self, arch: Arch) -> impl Iterator<Item = MainLoop> {
         let (dtype, sizes) = (self.dtype.computed_as(), |tile: WgmmaTile| (tile.head_dim, tile.value_dim));
         let fits = move |&(k, v): &(u32, u32)| k >= self.head_dim && v >= self.v_head_dim;
-        let all = TypedKernel::tiled(kernels::WGMMA, arch, dtype);
+        let all = TypedKernel::tiled(kernels::WGMMA, arch, dtype)
+            .filter(move |(_, tile)| tile.is_extended == self.is_extended);
         let least = all.clone().map(|(_, tile)| sizes(tile)).filter(fits).min();
         let wgmma = all.filter(move |&(_, tile)| Some(sizes(tile)) == least);
         let mla = TypedKernel::tiled(kernels::MLA, arch, dtype).filter(move |(_, tile)| {
-            self.v_in_k && least.is_none() && fits(&(tile.head_dim(), tile.value_dim))
+            self.v_in_k && !self.is_extended && least.is_none() && fits(&(tile.head_dim(), tile.value_dim))
         });
         let wgmma = wgmma.map(|(kernel, tile)| MainLoop::Wgmma(kernel, tile));
-        wgmma.chain(mla.map(|(kernel, tile)| MainLoop::Mla(kernel, tile))).filter(move |_| !self.is_extended)
+        wgmma.chain(mla.map(|(kernel, tile)| MainLoop::Mla(kernel, tile)))
     }
 }
 
@@ -32,7 +33,8 @@ pub(super) fn wgmma(kernel: TypedKernel<WgmmaParams>, tile: WgmmaTile, packing: 
     // MMAs, and more of it with a third warpgroup.
     let (tensor, softmax) = (scores * columns / 1024.0, scores / 16.0);
     let exposed = if tile.consumers() > 2 { 0.45 } else { 0.9 } * (softmax / tensor).powi(2);
-    let busy = tensor + exposed * softmax + 80.0;
+    // An extended tile does more for each score, and one warp goes over each tile of K or V.
+    let busy = (tensor + exposed * softmax + 80.0) * if tile.is_extended { 1.3 } else { 1.0 };
     let (resident, overhead) = (tile.bounds().blocks, tile.rows as f32 * columns / 10.0);
     // CTAs that share an SM have no ping-pong. With one, the consumers end one after another.
     let load = if resident > 1 {

@@ -2,11 +2,11 @@
 
 use anyhow::ensure;
 use ferrofuse::{Arch, DType};
-use ferrofuse_tests::attention::{AttentionCase, Keys};
+use ferrofuse_tests::attention::{AttentionCase, Keys, Scales};
 use ferrofuse_tests::{Case, Layout, Outcome, Suite, Target, check_all, register, skip};
 
 pub fn register(suite: &mut Suite) {
-    register!(suite.each_path: latent_decode, latent_options, packed_heads, shared_caches, long_ranges);
+    register!(suite.each_path: latent_decode, latent_options, packed_heads, shared_caches, long_ranges, extensions);
 }
 
 /// Checks cases that must be planned with a kernel whose name holds `part`.
@@ -85,6 +85,28 @@ fn shared_caches(target: &Target) -> Outcome {
         ..AttentionCase::new(&[(128, 500)]).with_keys(kind)
     });
     check_on(target, "wgmma", cases)
+}
+
+/// Long queries with an FP8 cache, ALiBi and spans. Spans reach before the window, where other slots hold NaN.
+fn extensions(target: &Target) -> Outcome {
+    let lengths = [(target.scaled(1500, 130), target.scaled(2000, 520))];
+    let base =
+        AttentionCase { d: 128, heads: (4, 2), causal: true, spare: (0, 20), ..AttentionCase::new(&lengths) };
+    let (window, fp8) = ((Some(100), None), Some(Scales::PerHead));
+    let cases = [
+        AttentionCase { fp8, ..base.clone().with_keys(Keys::Paged(16)) },
+        AttentionCase {
+            fp8,
+            d: 256,
+            dv: Some(144),
+            dtype: DType::F16,
+            window,
+            ..base.clone().with_keys(Keys::Cache)
+        },
+        AttentionCase { alibi: true, d: 80, splits: Some(2), ..base.clone() },
+        AttentionCase { spans: 3, window, invariant: true, ..base.with_keys(Keys::Paged(16)) },
+    ];
+    check_on(target, "wgmma_extended", cases)
 }
 
 /// Beyond 8,192 keys, part of the output waits in memory. The running maximum goes on rising meanwhile.
