@@ -24,14 +24,17 @@ fn shuffle_xor(warp: Warp, partial: Partial, mask: u32) -> Partial {
 pub unsafe fn run(p: &CombineParams) {
     // SAFETY: the loops below have the same bounds in all threads of the CTA.
     let warp = unsafe { Warp::current() };
-    let (scale, lanes) = (p.scoring.scale_log2, 1 << p.lane_bits);
+    let scale = p.scoring.scale_log2;
     let (batch, cta) = p.ctas_per_sequence.split(thread::block_idx_x());
-    let (lane, chunks_per_cta) = (thread::thread_idx_x() & (lanes - 1), HELPER_THREADS >> p.lane_bits);
     let (split, first_partial) = (Split::new(0, p.splits), batch * p.splits * p.q_len);
     let uniform = Item { batch, q_len: p.q_len, split, first_partial, ..Item::END };
     // SAFETY: `attention_prepare` wrote an item for each sequence. It ended before the launch ahead passed its own wait.
     let item = if p.sequences == 0 { uniform } else { unsafe { sequence::load_item(p.sequences, batch) } };
     let splits = item.split.count();
+    // A sequence of a work list may have far fewer splits than the most that were planned for.
+    let lane_bits = p.lane_bits.min(u32::BITS - (splits.saturating_sub(1) / IN_FLIGHT).leading_zeros());
+    let lanes = 1 << lane_bits;
+    let (lane, chunks_per_cta) = (thread::thread_idx_x() & (lanes - 1), HELPER_THREADS >> lane_bits);
     let chunks = if splits > 1 { item.q_len * p.output.heads * p.chunks.get() } else { 0 };
 
     // Few sequences of a work list are split, and the other CTAs leave while the launch ahead still runs. The first one stays,
@@ -44,7 +47,7 @@ pub unsafe fn run(p: &CombineParams) {
     thread::griddep_launch_dependents();
     while first_chunk < chunks {
         // Threads past the last chunk or split load that one again, so that no load stands under a branch.
-        let number = first_chunk + (thread::thread_idx_x() >> p.lane_bits);
+        let number = first_chunk + (thread::thread_idx_x() >> lane_bits);
         let (row, chunk) = p.chunks.split(number.min(chunks - 1));
         let (token, head) = p.heads.split(row);
         let place = Place { token, head, chunk };
@@ -63,7 +66,7 @@ pub unsafe fn run(p: &CombineParams) {
             });
             first_split += IN_FLIGHT * lanes;
         }
-        for bit in 0..p.lane_bits {
+        for bit in 0..lane_bits {
             let other = shuffle_xor(warp, all, 1 << bit);
             all = Partial::sum::<2>(2, scale, |i| if i == 0 { all } else { other });
         }

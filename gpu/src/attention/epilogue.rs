@@ -148,7 +148,12 @@ unsafe fn store_normalised<T: Float16, const D: usize>(
         // SAFETY: every row's head exists, and one lane stores the LSE of a token that does.
         unsafe { finish_row((&p.output, &p.scoring, T::DTYPE), item, (token, head), rows[r], stores_lse) }
     };
-    output.scale_rows([finish(0), finish(1)]);
+    // A persistent kernel's tensor cores wait for this, so the usual call takes the shortest way.
+    let mut factors = [rows[0].normaliser(T::DTYPE), rows[1].normaliser(T::DTYPE)];
+    if p.output.sinks | p.output.half_sinks | p.output.lse.address != 0 {
+        factors = [finish(0), finish(1)];
+    }
+    output.scale_rows(factors);
     let fragments = output.packed(T::DTYPE);
 
     // Shuffles give each lane 16 contiguous bytes of one row, for each fragment.

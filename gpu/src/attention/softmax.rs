@@ -79,6 +79,13 @@ impl Row {
         factors
     }
 
+    /// The factor that normalises the row's output if it has no sink. It is exactly that of [`Self::finish`].
+    #[inline(always)]
+    pub fn normaliser(self, dtype: Dtype) -> f32 {
+        let undo_gain = power_of_half(probability_gain_log2(dtype));
+        if self.sum == 0.0 { 0.0 } else { undo_gain * rcp(self.sum * undo_gain) }
+    }
+
     /// The factor that normalises the row's output, and its LSE. With no sink, `sink` is -inf.
     #[inline(always)]
     pub fn finish(self, scoring: &Scoring, dtype: Dtype, sink: f32) -> (f32, f32) {
@@ -168,11 +175,15 @@ impl<T: Float16> Softmax<T> {
         let stays = |r: usize| !outgrows(bounds[r], rows[r]) & (offsets[r].abs() <= LARGEST_OFFSET);
         let mut is_needed = warp.any(!(stays(0) & stays(1)));
         if is_needed {
-            let lane_max = if uses_bounds { scores.reduce_rows(max) } else { bounds };
+            let of_rows = |lanes: [f32; 2]| [warp.max::<4>(lanes[0]), warp.max::<4>(lanes[1])];
+            let mut tile_max = of_rows(bounds);
+            // A bound above zero is the largest score itself.
+            if uses_bounds && warp.any((tile_max[0] == 0.0) | (tile_max[1] == 0.0)) {
+                tile_max = of_rows(scores.reduce_rows(max));
+            }
             let mut subtracted = [0.0; 2];
             for r in 0..2 {
-                let tile_max = warp.max::<4>(lane_max[r]);
-                let max = if outgrows(tile_max, rows[r]) { tile_max } else { rows[r].max };
+                let max = if outgrows(tile_max[r], rows[r]) { tile_max[r] } else { rows[r].max };
                 factors[r] = rescale_factor(rows[r].max, max, scale);
                 rows[r] = Row { max, sum: rows[r].sum * factors[r] };
                 let offset_fits = offset(max).abs() <= LARGEST_OFFSET;

@@ -6,7 +6,7 @@ use super::sequence::{self, Faults};
 use super::task::Task;
 use crate::abi::attention::WgmmaParams;
 use crate::abi::status;
-use crate::ptx::warp::lane_id_here;
+use crate::ptx::warp::lane_id;
 use crate::ptx::{mbarrier, thread};
 use crate::tile::{Float16, InShared, SharedTile, Warp};
 
@@ -28,7 +28,7 @@ impl<const N: usize> Source<N> {
     /// Launched as planned, and the launch ahead has ended. `first_key` starts a key tile of the task, or follows its last.
     #[inline(always)]
     pub unsafe fn locate(p: &WgmmaParams, task: &Task, first_key: u32) -> Self {
-        let (p, row) = (&p.common, lane_id_here() * p.box_keys.get());
+        let (p, row) = (&p.common, lane_id() * p.box_keys.get());
         if !p.pages.are_used() {
             return Self { first_key, outer: task.item.batch };
         }
@@ -89,7 +89,7 @@ impl<const N: usize> Source<N> {
                 }
             }
         }
-        let token = p.common.pages.size.split(first_key + lane_id_here() * box_keys).1;
+        let token = p.common.pages.size.split(first_key + lane_id() * box_keys).1;
         while index * box_keys < Self::KEYS {
             let of_box = |value: u32| warp.uniform(warp.shuffle(value, index));
             copy_box(index * box_keys, of_box(token), of_box(outer));

@@ -32,54 +32,59 @@ fn own_note() -> u32 {
 
 impl Handover {
     /// # Safety
-    /// One warpgroup holds the sender, with its warps numbered from 0, and they make each call together. They send as many
-    /// tiles as the receivers take, each once its scores are complete, and then the statistics.
+    /// One warpgroup holds the sender, with its warps numbered from 0, and they make each call together. They write as many
+    /// tiles as the receivers take, each once its scores are complete, and then the statistics. Each is sent before the next.
     #[inline(always)]
     pub unsafe fn sender(self, warp: Warp) -> Sender {
         Sender(self, warp)
     }
 
     /// # Safety
-    /// Two warpgroups hold a receiver, and their warps make each call together. They read a tile's probabilities only after
+    /// Two warpgroups call it, and their warps make each call together. They read a tile's probabilities only after
     /// [`Receiver::wait_for_tile`].
     #[inline(always)]
     pub unsafe fn receiver(self) -> Receiver {
+        // SAFETY: the sender waits here before it first writes.
+        unsafe { Barrier::Read.arrive(THREADS) };
         Receiver(self)
     }
 }
 
 impl Sender {
-    /// Hands over a key tile's probabilities, and how the output must be rescaled before they are added to it.
+    /// Writes a key tile's probabilities, and how the output must be rescaled before they are added to it.
     #[inline(always)]
-    pub fn send_tile<T: Float16, const D: usize>(
+    pub fn write_tile<T: Float16, const D: usize>(
         &self,
         stage: SharedTile<T, N, D>,
         probabilities: &Operand<T, N>,
         rescale: Rescale,
     ) {
-        let warp = self.1;
-        let [first, second] = rescale.factors().unwrap_or([1.0; 2]);
-        self.send([first.to_bits(), second.to_bits(), 0, 0], || {
-            // SAFETY: all four warps have passed a barrier since their MMA read the panel, and each has 16 of its rows.
-            unsafe { last_panel(stage).rows::<1>(16 * warp.index()).write_operand(warp, 0, probabilities) };
-            tma::fence_proxy_async();
-        });
+        let (warp, [first, second]) = (self.1, rescale.factors().unwrap_or([1.0; 2]));
+        self.write_note([first.to_bits(), second.to_bits(), 0, 0]);
+        // SAFETY: all four warps have passed a barrier since their MMA read the panel, and each has 16 of its rows.
+        unsafe { last_panel(stage).rows::<1>(16 * warp.index()).write_operand(warp, 0, probabilities) };
+        tma::fence_proxy_async();
     }
 
     #[inline(always)]
-    pub fn send_statistics(self, rows: [Row; 2]) {
+    pub fn write_statistics(&self, rows: [Row; 2]) {
         let ([a, b], [c, d]) = (rows[0].to_bits(), rows[1].to_bits());
-        self.send([a, b, c, d], || {});
+        self.write_note([a, b, c, d]);
+    }
+
+    /// Lets the receivers have what was last written.
+    #[inline(always)]
+    pub fn send(&self) {
+        // SAFETY: the receivers wait here for each thing that is written.
+        unsafe { Barrier::Written.arrive(THREADS) };
     }
 
     #[inline(always)]
-    fn send(&self, note: [u32; 4], write_tile: impl FnOnce()) {
-        // SAFETY: the receivers arrive at the first barrier when they have read the notes, and wait at the second.
+    fn write_note(&self, note: [u32; 4]) {
+        // SAFETY: the receivers arrive at the barrier when they have read the notes.
         unsafe {
             Barrier::Read.sync(THREADS);
             shared::st_v4_if(self.0.notes.vector_address(own_note()), note, lane_column() == 0);
-            write_tile();
-            Barrier::Written.arrive(THREADS);
         }
     }
 }
@@ -87,22 +92,23 @@ impl Sender {
 impl Receiver {
     #[inline(always)]
     pub fn wait_for_tile(&self, warp: Warp) -> Rescale {
-        let [first, second, ..] = self.receive();
-        Rescale::by(warp, [f32::from_bits(first), f32::from_bits(second)])
+        let [first, second, ..] = self.read_note();
+        let rescale = Rescale::by(warp, [f32::from_bits(first), f32::from_bits(second)]);
+        // SAFETY: the sender waits here before it writes again, as it does after every tile.
+        unsafe { Barrier::Read.arrive(THREADS) };
+        rescale
     }
 
     #[inline(always)]
     pub fn statistics(self) -> [Row; 2] {
-        let [a, b, c, d] = self.receive();
+        let [a, b, c, d] = self.read_note();
         [Row::from_bits([a, b]), Row::from_bits([c, d])]
     }
 
-    /// Gives the notes to the sender, and waits for them to come back.
     #[inline(always)]
-    fn receive(&self) -> [u32; 4] {
-        // SAFETY: the sender waits at the first barrier, and arrives at the second when it has written.
+    fn read_note(&self) -> [u32; 4] {
+        // SAFETY: the sender arrives at the barrier when it has written.
         unsafe {
-            Barrier::Read.arrive(THREADS);
             Barrier::Written.sync(THREADS);
             self.0.notes.read(own_note())
         }

@@ -38,13 +38,25 @@ pub unsafe fn run<T: Float16, const D: usize>(pipeline: Pipeline<T, D>, warp: Wa
             unsafe { clear_unused_rows(pipeline, warp, *k, first_key) };
         }
 
-        let mut scores: Accumulator<N> = warpgroup.mma_abt(&queries, *k).wait();
+        // The last tile's `P V` is held back until this MMA has the tensor cores, so that it runs under this softmax.
+        let (scores, order) = (warpgroup.mma_abt(&queries, *k), pipeline.p.has_unused_slots);
+        if first_key != start && order == 1 {
+            handover.send();
+        }
+        let mut scores: Accumulator<N> = scores.wait();
+        if first_key != start && order == 2 {
+            handover.send();
+        }
         tile_mask.apply(&p.scoring, &mut scores);
         let rescale = softmax.update(warp, &p.scoring, &mut scores);
-        handover.send_tile(*k, &scores.rounded(), rescale);
+        handover.write_tile(*k, &scores.rounded(), rescale);
         first_key += MlaTile::KEYS;
+        if first_key >= end || order == 0 {
+            handover.send();
+        }
     }
-    handover.send_statistics(softmax.whole_rows(warp));
+    handover.write_statistics(softmax.whole_rows(warp));
+    handover.send();
 }
 
 /// Clears the rows of a key tile that no query sees, if it has any.

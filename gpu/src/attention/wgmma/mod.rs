@@ -166,10 +166,16 @@ pub unsafe fn run<
                         staging::make_ready(pipeline, warp, if index == 2 { Tensor::K } else { Tensor::V })
                     }
                 }
-            } else if warp.index() == 1 {
-                producer::load_key_tiles(pipeline, pipeline.keys, maps, warp, Tensor::K);
-            } else if warp.index() == 2 {
+            } else if warp.index() == 2 && D != V {
                 producer::load_key_tiles(pipeline, pipeline.values, maps, warp, Tensor::V);
+            } else if warp.index() < 3 {
+                // Where K and V have tiles of one type, their warps share the code, which spares the instruction cache.
+                let (ring, tensor) = if D == V && warp.index() == 2 {
+                    (core::mem::transmute_copy(&pipeline.values), Tensor::V)
+                } else {
+                    (pipeline.keys, Tensor::K)
+                };
+                producer::load_key_tiles(pipeline, ring, maps, warp, tensor);
             }
         }
     }

@@ -138,13 +138,17 @@ impl Shape {
         let (mut best, group) = (Cheapest::new(), self.q_heads / self.kv_heads);
         // The tall tiles without TMA are built for the older GPUs alone.
         let arch = if self.suits_tma || self.batch.q_len <= 64 { self.device.arch } else { Arch::Sm80 };
-        for main_loop in variants(self.needs, arch).filter(|it| tuning::allows_kernel(it.kernel())) {
+        let allowed = || variants(self.needs, arch).filter(|it| tuning::allows_kernel(it.kernel()));
+        let has_mla = self.suits_tma && allowed().any(|it| matches!(it, MainLoop::Mla(..)));
+        for main_loop in allowed() {
             let mut offer = |choice: Choice| {
                 if choice.load.resident > 0 {
                     self.price(choice, &mut best);
                 }
             };
             match main_loop {
+                // In MLA's tiles for `mma.sync`, several warps each compute all the scores.
+                MainLoop::Mma(..) if has_mla => {}
                 MainLoop::Mma(kernel, tile) => offer(self.mma(kernel, tile)),
                 _ if !self.suits_tma => {}
                 // The rows of an extended tile must have one key head's scales.
@@ -206,6 +210,9 @@ impl Shape {
         let row_bytes = 4.0 * self.needs.v_head_dim as f32;
         let rows = sequences * batch.q_len as f32 * self.q_heads as f32;
         let keys = sequences * self.kv_heads as f32 * window.span(batch.q_len, batch.k_len) as f32;
+        // Where `mma.sync` competes with wgmma, a second and a third query tile's reads of the same keys are not free.
+        let competes = matches!(choice.main_loop, MainLoop::Mma(..)) && device.arch == Arch::Sm90a;
+        let keys = if competes { keys * (0.6 + 0.4 * tiles.min(3.0)) } else { keys };
         let bytes = rows * (2 * (self.needs.head_dim + self.needs.v_head_dim)) as f32
             + keys * self.needs.key_bytes() as f32;
 
@@ -225,7 +232,7 @@ impl Shape {
                 Load { tiles: all_tiles * count, steps: (mean / count).max(1.0), bytes, ..choice.load };
             // Tiles of mixed lengths even out the last wave, but none ends before the longest.
             let in_waves = load.cycles(device);
-            let cycles = if first < longest {
+            let cycles = if first < 0.9 * longest {
                 let wave = Load { tiles: slots, bytes: bytes * slots / load.tiles, once: 0.0, ..load };
                 let spread = wave.cycles(device) * load.tiles / slots + load.once;
                 (0.75 * spread + 0.25 * in_waves)

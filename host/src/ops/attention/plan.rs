@@ -167,7 +167,7 @@ impl Problem {
             choice.may_multicast && is_busy && cost::clusters_fill(device, 2) && tuning::allows("pair", 1);
         // Under a mask, each of two query tiles also goes through the keys that only the other sees.
         let is_unmasked = self.window_left.is_none() && self.window_right.is_none();
-        let see_the_same = is_unmasked || keys / tokens >= tuning::number("same").unwrap_or(64);
+        let see_the_same = is_unmasked || keys / tokens >= 64;
         if pays && (self.group() / choice.packing).is_multiple_of(2) {
             self.pass(device, choice, Multicast::Heads, splits, [units / 2, tiles.into()])
         } else if pays && see_the_same && tiles.is_multiple_of(2) {
