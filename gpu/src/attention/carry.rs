@@ -120,8 +120,8 @@ impl<L: Fn() -> (Task, u32), const D: usize> Shelf<D> for InResult<'_, L> {
 
     #[inline(always)]
     fn get(&self, output: &mut Accumulator<D>, join: impl Fn(usize, u32, [f32; 2]) -> [f32; 2]) {
-        // SAFETY: as in `put`.
         self.update(output, |row, address, exists, pair| {
+            // SAFETY: as in `put`.
             join(row, unsafe { global::ld_u32_or(address, exists, 0) }, pair)
         });
     }
