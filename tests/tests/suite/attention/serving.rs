@@ -58,7 +58,7 @@ fn batch_invariance(target: &Target, seed: u64) -> Outcome {
     let first = case.check(target)?.sequence(&case, 0);
     let length = |index: usize| {
         let keys = if case.keys == Keys::Dense { sk } else { [2 * sk + 300, 0, 5][index % 3] };
-        (if case.ragged { [1, 3, 64][index % 3] } else { sq }, keys)
+        (if case.ragged { [1, 3, if case.tree { 64 } else { 70 }][index % 3] } else { sq }, keys)
     };
     let mut crowd: Vec<_> = (0..target.scaled(12, 3)).map(length).collect();
     crowd.push((sq, sk));
