@@ -76,6 +76,7 @@ def contest(server: Server, index: int, rivals: Rivals, rounds: int) -> list[Row
     rows = []
     for variant, entrant, its_rivals in zip(server.variants, ours, rivals, strict=True):
         row = Row(case.set, case.shape, variant, case.flops, case.bytes)
+        row.fp8 = (case.problem.get("format"), case.problem.get("quantised")) == ("fp8", "all")
         if entrant.bursts:
             row.kernel, row.memory = entrant.bursts[0].kernel, entrant.bursts[0].memory
         row.micros = None if entrant.error else entrant.median()

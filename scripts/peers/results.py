@@ -26,6 +26,8 @@ class Row:
     peers: dict[str, float] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
     memory: dict[str, int] | None = None
+    # Whether both operands are FP8, which tensor cores multiply at twice the rate of bf16.
+    fp8: bool = False
 
     @property
     def group(self) -> str:
@@ -120,6 +122,7 @@ class Results:
         if not (row.micros and self.peak_tflops and self.peak_tbps):
             return None
         tflops, tbps = row.flops / row.micros / 1e6, row.bytes / row.micros / 1e6
-        if tflops / self.peak_tflops >= tbps / self.peak_tbps:
-            return f"{tflops:.0f} TFLOP/s", tflops / self.peak_tflops
+        share = tflops / self.peak_tflops / (2 if row.fp8 else 1)
+        if share >= tbps / self.peak_tbps:
+            return f"{tflops:.0f} TFLOP/s", share
         return f"{tbps:.2f} TB/s", tbps / self.peak_tbps

@@ -36,6 +36,8 @@ class ResultsTest(unittest.TestCase):
         results = example()
         self.assertEqual(results.rate(results.rows[0]), ("2.00 TB/s", 0.5))
         self.assertEqual(results.rate(results.rows[1]), ("400 TFLOP/s", 0.5))
+        results.rows[1].fp8 = True
+        self.assertEqual(results.rate(results.rows[1]), ("400 TFLOP/s", 0.25))
 
     def test_a_failed_case_shows_everywhere(self) -> None:
         self.assertIn("FAILED attention [sm80] S2: ours: wrong result", terminal_report(example()))
