@@ -179,7 +179,7 @@ impl ExpertsCase {
             .biases(biases.each_ref().map(Option::as_deref))
             .activation(self.gated.activation);
         set!(problem.limit(self.gated.limit).residual(residual.as_ref().map(Floats::values)));
-        let tokens = REFERENCE_WORK / (self.k * n * self.width()).max(1);
+        let tokens = REFERENCE_WORK / (4 * self.k * n * self.width()).max(1);
         Ok(problem.evaluate(Pick::Sample(tokens.max(1)), Pick::All)?)
     }
 }

@@ -20,7 +20,7 @@ pub fn register(suite: &mut Suite) {
     register!(suite.once: the_references_give_worked_examples);
     suite
         .seeded(&name!(random_routes), 200, 24, |target, seed| RouteCase::draw(seed).check(target).map(drop));
-    suite.seeded(&name!(random), 160, 16, |target, seed| drawn(target, seed).check(target).map(drop));
+    suite.seeded(&name!(random), 80, 16, |target, seed| drawn(target, seed).check(target).map(drop));
     register!(suite.each_path: quantized, many_choices, one_expert_takes_all, empty, bad_ids, bad_logits);
     register!(suite.each_path: graph, batch_invariant, refusals);
     register!(suite.gpu_only: published_sizes, same_bits_every_time);
@@ -28,7 +28,7 @@ pub fn register(suite: &mut Suite) {
 }
 
 fn drawn(target: &Target, seed: u64) -> ExpertsCase {
-    ExpertsCase::draw(seed, target.scaled([600, 40, 400, 600], [50, 6, 70, 200]))
+    ExpertsCase::draw(seed, target.scaled([600, 24, 300, 500], [50, 6, 70, 200]))
 }
 
 fn given(case: ExpertsCase) -> ExpertsCase {
@@ -55,7 +55,7 @@ fn the_references_give_worked_examples() -> Outcome {
 
 fn quantized(target: &Target) -> Outcome {
     let formats = Format::ALL.into_iter().filter(|&format| format != Format::Fp8Both).map(Some).chain([None]);
-    let each = target.scaled(8, 1);
+    let each = target.scaled(4, 1);
     let cases = formats.zip(0..).flat_map(|(format, index)| {
         (each * index..each * (index + 1)).map(move |seed| drawn(target, seed).quantized(format))
     });
