@@ -57,7 +57,10 @@ fn large_groups(target: &Target) -> Outcome {
 }
 
 fn empty_tensors(target: &Target) -> Outcome {
-    let cases = iproduct!(QuantizeFp8Case::GROUPS, [[0, 2, 16], [1, 0, 16], [2, 2, 0]]);
+    let cases = iproduct!(
+        QuantizeFp8Case::GROUPS,
+        [[0, 2, 16], [0, 200, 4096], [0, 2, 20_000], [1, 0, 16], [2, 2, 0]]
+    );
     check_cases(target, cases.map(|(group, shape)| QuantizeFp8Case::new(group, DType::Bf16, shape)))
 }
 

@@ -28,8 +28,7 @@ fn whole_tiles(tile: Fp8Tile, tiles: u64, ctas: u32) -> Option<u32> {
     let halves =
         tile.warpgroups() == 2 && tiles > last_wave && (1..=u64::from(ctas / 2)).contains(&last_wave);
     // The halves' numbers must stay below 2^31.
-    (halves && tiles < 1 << 30 && crate::ops::tuning::allows("halves", 1))
-        .then_some((tiles - last_wave) as u32)
+    (halves && tiles < 1 << 30).then_some((tiles - last_wave) as u32)
 }
 
 /// How a tile is launched, and what a K tile of it costs. A has `m` rows and `k` columns, and `tiles` is known unless

@@ -29,15 +29,17 @@ pub(crate) struct Problem {
 
 /// The parameters that cut `extent` into groups of at most `[rows, columns]`. Even an empty side has one group.
 fn grouped(extent: Extent, [rows, columns]: [u32; 2]) -> Result<Params> {
+    // An empty batch may still have a scale to write, and counts as one matrix with no rows.
+    let extent = if extent.matrices == 0 { Extent { matrices: 1, rows: 0, ..extent } } else { extent };
     let (rows, chunks) = (rows.min(extent.rows).max(1), columns.min(extent.columns).div_ceil(CHUNK).max(1));
     let (down, across) = (extent.rows.div_ceil(rows).max(1), extent.columns.div_ceil(chunks * CHUNK).max(1));
     let threads = match rows * chunks {
         lanes @ ..=32 => lanes.next_power_of_two(),
         threads => threads.min(MAX_THREADS).next_multiple_of(32),
     };
-    let groups = u128::from(extent.matrices.max(1)) * u128::from(down) * u128::from(across);
+    let groups = u128::from(extent.matrices) * u128::from(down) * u128::from(across);
     Ok(Params {
-        rows: if extent.matrices == 0 { 0 } else { extent.rows },
+        rows: extent.rows,
         columns: extent.columns,
         group_rows: rows,
         group_chunks: Divisor::new(chunks),
