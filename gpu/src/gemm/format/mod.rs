@@ -21,7 +21,8 @@ pub use scales::{GlobalScaleRow, ScaleRow, SharedScaleRow};
 use crate::abi::Dtype;
 use crate::abi::gemm::ScaleCoding;
 use crate::ptx::math::{fma, fma_bf16x2, fma_f16x2, prmt};
-use crate::tile::{Accumulator, Float16};
+use crate::tile::compiler::as_written;
+use crate::tile::{Accumulator, Float16, Warp};
 
 /// A lane's 32 bytes of a segment.
 pub type Run = [u32; 8];
@@ -74,6 +75,19 @@ pub trait WeightFormat {
     fn factor(_: &Self::Scales) -> f32 {
         1.0
     }
+}
+
+/// Whether some lane of the warp, in either slot, needs [`WeightFormat::decode`] in place of the common case.
+#[inline(always)]
+pub fn is_rare<T: Float16, F: WeightFormat>(warp: Warp, [first, second]: &[F::Scales; 2]) -> bool {
+    F::HAS_COMMON_CASE && warp.any(!(F::are_common::<T>(first) & F::are_common::<T>(second)))
+}
+
+/// [`WeightFormat::decode`], for the branch in which [`is_rare`] holds.
+#[inline(always)]
+pub fn decode_rare<T: Float16, F: WeightFormat>(run: &Run, scales: &F::Scales, piece: u32) -> Piece {
+    // The two ways to decode start alike. LLVM would do that ahead of the branch, and run out of registers.
+    F::decode::<T>(&run.map(as_written), scales, piece)
 }
 
 /// Adds a segment's product to `total`, with each slot's [`WeightFormat::factor`].

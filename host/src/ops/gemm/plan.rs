@@ -101,8 +101,8 @@ pub(super) fn plan(p: &Problem, device: &DeviceFacts) -> Result<Plan> {
 
 /// The main loop and its splits, for a problem that has no norm or that streams.
 fn main_loop(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)> {
-    // With more rows than this, wgmma ends a little sooner than the streaming kernel, unless it needs more launches.
-    let most_rows_on_mma = if p.slots[0].tensor.interleaves() { 8 } else { 16 };
+    // With more rows than this, a tiled kernel ends a little sooner than the streaming kernel, unless it needs more launches.
+    let most_rows_on_mma = if p.is_gated() || p.slots[0].tensor.bits() < 16 { 8 } else { 16 };
     let Some(streaming) = streaming::choose(p, device) else { return choose::choose(p, device) };
     let saves_a_launch = p.norm.is_some() || matches!(p.epilogue, Epilogue::Heads { .. });
     if p.m > most_rows_on_mma

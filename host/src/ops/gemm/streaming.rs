@@ -25,8 +25,8 @@ const LEAST_STAGES: u32 = 5;
 const MOST_FRAGMENTS: u32 = StreamingTile::MAX_WARPS / 2;
 /// The most panels of A in a stage of 16-bit weights.
 const MOST_DENSE_PANELS: u32 = 8;
-/// The most quantised weights that a CTA has asked for and not received. It is enough to keep memory busy.
-const QUANTIZED_KIB_IN_FLIGHT: u32 = 64;
+/// The most quantised weights that a CTA has asked for and not received. It has two stages in flight even if they are more.
+const QUANTIZED_KIB_IN_FLIGHT: u32 = 40;
 /// A CTA lets the next launch start when it has this many bytes of weights left to ask for. Any sooner, and that
 /// launch's prefetches on idle SMs would compete with them.
 const TRIGGER_BYTES: u32 = 64 * 1024;
@@ -129,12 +129,12 @@ impl Problem {
         let is_early = tuning::allows("early", 1)
             && launcher.may_read_early(&[gate, up, gate_scales.1, up_scales.1, norm_addresses]);
         let in_flight = match self.slots[0].tensor.bits() {
-            16 => tuning::number("dense_flight").unwrap_or(layout.stages),
+            16 => layout.stages,
             _ => (1024 * tuning::number("flight").unwrap_or(QUANTIZED_KIB_IN_FLIGHT)
                 / (2 * layout.slot_bytes()))
-            .max(2),
-        }
-        .min(layout.stages);
+            .max(2)
+            .min(layout.stages),
+        };
         Ok(StreamingParams {
             a: map(a.address, a.row_stride, [self.m, layout.token_rows], panels)?,
             weights: [first?, second?],
@@ -144,8 +144,7 @@ impl Problem {
             scales: [gate_scales.0, up_scales.0],
             slots,
             interleaves: self.slots[0].tensor.interleaves().into(),
-            in_flight: [tuning::number("ramp").unwrap_or(in_flight), in_flight],
-            unused: 0,
+            in_flight,
             layout,
             norm: self.norm.map_or(FoldedNorm::zeroed(), |norm| FoldedNorm {
                 eps: norm.eps,
@@ -158,11 +157,7 @@ impl Problem {
             tiles,
             output_run: Divisor::new(output_run),
             weight_run: Divisor::new(weight_run),
-            early_stages: if is_early {
-                tuning::number("early_stages").unwrap_or(in_flight).min(layout.stages)
-            } else {
-                0
-            },
+            early_stages: if is_early { in_flight } else { 0 },
             trigger_step: steps.saturating_sub(TRIGGER_BYTES / (2 * layout.slot_bytes())),
             output,
             heads: if let Epilogue::Heads { heads, .. } = self.epilogue { heads } else { Zeroable::zeroed() },
@@ -219,7 +214,7 @@ fn fragments(p: &Problem, tile: StreamingTile, device: &DeviceFacts) -> Option<u
         u64::from(waves) * u64::from(16 * fragments * tile.bits + 16 * (p.m + epilogue))
     };
     let weight_run = p.runs()[1];
-    (1..=tuning::number("wide").unwrap_or(MOST_FRAGMENTS))
+    (1..=MOST_FRAGMENTS)
         .filter(|&fragments| tuning::allows("fragments", fragments))
         .filter(|fragments| weight_run == ENDLESS || weight_run.is_multiple_of(8 * fragments))
         .min_by_key(|&fragments| bits_per_sm(fragments))
@@ -266,10 +261,7 @@ fn layout(p: &Problem, tile: StreamingTile, fragments: u32) -> StreamingLayout {
         if tile.bits == 16 { (most.min(MOST_DENSE_PANELS), LEAST_STAGES) } else { (most, 3) };
     (2..=most.min(tuning::number("segments").unwrap_or(most)))
         .rev()
-        .filter(|&segments| {
-            k_segments.next_multiple_of(segments) - k_segments
-                <= k_segments / tuning::number("padding").unwrap_or(16)
-        })
+        .filter(|&segments| k_segments.next_multiple_of(segments) - k_segments <= k_segments / 16)
         .map(with_segments)
         .find(|layout| layout.stages >= tuning::number("stages").unwrap_or(least_stages))
         .unwrap_or(with_segments(1))

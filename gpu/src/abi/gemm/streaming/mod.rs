@@ -80,8 +80,7 @@ params! {
         /// Whether the weights decode as pairs of elements `i` and `i + 4`.
         pub interleaves: u32,
         /// The most stages that are asked for and have not arrived, early ones aside. At least 1.
-        pub in_flight: [u32; 2],
-        pub unused: u32,
+        pub in_flight: u32,
         pub layout: StreamingLayout,
         pub norm: FoldedNorm,
         /// `layout.fragments`.

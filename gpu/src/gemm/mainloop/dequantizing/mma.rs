@@ -55,7 +55,7 @@ pub unsafe fn run<T: Float16, F: WeightFormat, const N: usize, const C: usize>(
     let (mut accumulator, mut total) = ([Accumulator::<N>::ZERO], Accumulator::<N>::ZERO);
     for k_tile in tile.first_k_tile..tile.k_tile_end() {
         let mut tokens = token_ring.wait::<1>();
-        let mut decoder = weight_ring.next_full().decoder(scales.next::<T>());
+        let mut decoder = weight_ring.next_full().decoder::<T>(warp, scales.next::<T>());
         weight_loader.load_next(weight_ring.next_free());
         for panel in 0..PANELS {
             if panel % shape.panels == 0 {

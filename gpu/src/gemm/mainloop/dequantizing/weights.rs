@@ -7,7 +7,7 @@ use core::mem::offset_of;
 use super::PANELS;
 use crate::abi::gemm::{DequantizingParams, DequantizingTile, QuantizedSlot};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
-use crate::gemm::format::{GlobalScaleRow, Run, StoredScales, WeightFormat};
+use crate::gemm::format::{GlobalScaleRow, Run, StoredScales, WeightFormat, decode_rare, is_rare};
 use crate::gemm::schedule::Tile;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{lane_id, lane_id_here};
@@ -69,8 +69,9 @@ impl<F: WeightFormat> Stage<F> {
 
     /// Starts on a stage that has been loaded.
     #[inline(always)]
-    pub fn decoder(self, scales: PerRun<F::Scales>) -> Decoder<F> {
-        Decoder { stage: self, runs: [[0; 8]; 2], scales }
+    pub fn decoder<T: Float16>(self, warp: Warp, scales: PerRun<F::Scales>) -> Decoder<F> {
+        const { assert!(!F::HAS_COMMON_CASE || Self::SEGMENTS == 1) };
+        Decoder { stage: self, runs: [[0; 8]; 2], scales, is_rare: is_rare::<T, F>(warp, &scales[0]) }
     }
 }
 
@@ -85,6 +86,7 @@ pub struct Decoder<F: WeightFormat> {
     stage: Stage<F>,
     runs: [Run; 2],
     scales: PerRun<F::Scales>,
+    is_rare: bool,
 }
 
 impl<F: WeightFormat> Decoder<F> {
@@ -102,9 +104,21 @@ impl<F: WeightFormat> Decoder<F> {
                     unsafe { shared::ld_v4(self.stage.chunk_address(lane_id() % 4 * 2 + half) + place) };
                 (0..4).for_each(|i| self.runs[slot][4 * half as usize + i] = codes[i]);
             }
-            let pairs = F::decode::<T>(&self.runs[slot], &self.scales[segment as usize][slot], piece);
-            (0..8).for_each(|i| operand.set_pair(slot, i, pairs[i]));
         }
+        let scales = &self.scales[segment as usize];
+        let pieces = if self.is_rare {
+            core::hint::cold_path();
+            [
+                decode_rare::<T, F>(&self.runs[0], &scales[0], piece),
+                decode_rare::<T, F>(&self.runs[1], &scales[1], piece),
+            ]
+        } else {
+            [
+                F::decode_common::<T>(&self.runs[0], &scales[0], piece),
+                F::decode_common::<T>(&self.runs[1], &scales[1], piece),
+            ]
+        };
+        (0..16).for_each(|i| operand.set_pair(i / 8, i % 8, pieces[i / 8][i % 8]));
         operand
     }
 

@@ -151,7 +151,7 @@ unsafe fn consume<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
     // SAFETY: this first value is replaced before it is read, and is not released.
     let mut tokens = unsafe { token_ring.peek() };
     for k_tile in 0..tile.k_tiles {
-        let mut decoder = weight_ring.wait::<PENDING>().decoder(scales.next::<T>());
+        let mut decoder = weight_ring.wait::<PENDING>().decoder::<T>(warp, scales.next::<T>());
         for panel in 0..PANELS {
             let (previous, starts_stage) = (tokens, panel % shape.panels == 0);
             if starts_stage {

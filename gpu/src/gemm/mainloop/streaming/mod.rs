@@ -5,7 +5,7 @@
 //! Each consumer warp decodes and multiplies one fragment of one segment of every stage, and at the end of a tile the
 //! warps that had the same fragment add up their partial results.
 //!
-//! Weights do not depend on the launch ahead. So a CTA starts as soon as that one leaves its SM, and fills its whole ring
+//! Weights do not depend on the launch ahead. So a CTA starts as soon as that one leaves its SM, and fills its ring
 //! with them while the rest of that launch ends. Memory then stays busy between the two.
 
 mod reduce;
@@ -162,10 +162,7 @@ impl<F: WeightFormat> Kernel<'_, F> {
         while step.tile < p.tiles {
             // Memory serves a burst of requests in any order. If the whole ring were asked for at once, its first stage
             // would arrive with its last, and decoding could not catch up.
-            while p.in_flight[1] < p.layout.stages
-                && count >= early_stages
-                && count - arrived >= if arrived == 0 { p.in_flight[0] } else { p.in_flight[1] }
-            {
+            while p.in_flight < p.layout.stages && count >= early_stages && count - arrived >= p.in_flight {
                 arrivals.wait();
                 arrived += 1;
             }

@@ -10,11 +10,12 @@ use core::marker::PhantomData;
 use crate::abi::gemm::{ScaleCoding, StreamingLayout, StreamingParams};
 use crate::abi::swizzle::{self, PANEL_COLUMNS, PANEL_ROW_BYTES};
 use crate::abi::{Dtype, FloatType};
-use crate::gemm::format::{GlobalScaleRow, Piece, Run, SharedScaleRow, WeightFormat, interleave, promote};
+use crate::gemm::format::{
+    GlobalScaleRow, Piece, Run, SharedScaleRow, WeightFormat, decode_rare, interleave, is_rare, promote,
+};
 use crate::ptx::math::{fma, fma_bf16x2};
 use crate::ptx::shared;
 use crate::ptx::warp::lane_id;
-use crate::tile::compiler::as_written;
 use crate::tile::{Accumulator, Float16, LeftFragment, RightFragment, SharedMemory, Warp, unpack};
 
 /// A lane holds at most this many pieces of its tokens at a time.
@@ -125,7 +126,6 @@ pub struct ScaleRows<'a> {
 pub struct Weights<F: WeightFormat> {
     runs: [Run; 2],
     scales: [F::Scales; 2],
-    /// Whether some lane of the warp cannot use [`WeightFormat::decode_common`].
     is_rare: bool,
 }
 
@@ -176,8 +176,7 @@ impl<F: WeightFormat, const G: usize> Reader<F, G> {
         };
         let run = |slot: u32| Self::piece(stage.weights(slot) + self.weights, 0);
         let (runs, scales) = ([run(0), run(1)], [scales(0), scales(1)]);
-        let is_rare = F::HAS_COMMON_CASE
-            && warp.any(!(F::are_common::<T>(&scales[0]) & F::are_common::<T>(&scales[1])));
+        let is_rare = is_rare::<T, F>(warp, &scales);
         Weights { runs, scales, is_rare }
     }
 
@@ -314,13 +313,11 @@ impl<F: WeightFormat> Weights<F> {
         let mut product = if F::SCALES_PRODUCT { Accumulator::ZERO } else { *accumulator };
         if self.is_rare {
             core::hint::cold_path();
-            // The two ways to decode start alike. LLVM would do that ahead of the branch, and run out of registers.
-            let runs = self.runs.map(|run| run.map(as_written));
             tokens.multiply::<T, W>(
                 warp,
                 &mut product,
                 #[inline(always)]
-                |slot, piece| F::decode::<T>(&runs[slot], &self.scales[slot], first_piece + piece),
+                |slot, piece| decode_rare::<T, F>(&self.runs[slot], &self.scales[slot], first_piece + piece),
             );
         } else {
             tokens.multiply::<T, W>(
