@@ -22,7 +22,7 @@ pub fn register(suite: &mut Suite) {
         .seeded(&name!(random_routes), 200, 24, |target, seed| RouteCase::draw(seed).check(target).map(drop));
     suite.seeded(&name!(random), 80, 16, |target, seed| drawn(target, seed).check(target).map(drop));
     register!(suite.each_path: quantized, many_choices, one_expert_takes_all, empty, bad_ids, bad_logits);
-    register!(suite.each_path: graph, batch_invariant, refusals);
+    register!(suite.each_path: wide_and_busy_experts, graph, batch_invariant, refusals);
     register!(suite.gpu_only: published_sizes, same_bits_every_time);
     register!(suite.alone: far_strides);
 }
@@ -74,6 +74,14 @@ fn one_expert_takes_all(target: &Target) -> Outcome {
     let mut inputs = case.inputs();
     inputs.ids.fill(2);
     case.check_with(target, &inputs).map(drop)
+}
+
+/// Their rows are copied into order, and not gathered.
+fn wide_and_busy_experts(target: &Target) -> Outcome {
+    let case = given(ExpertsCase::new(Bf16, target.scaled([700, 4, 2048, 136], [128, 1, 2048, 8]), 2));
+    let copies = case.plan(&target.device)?.kernels().any(|kernel| kernel.name() == "layer_embedding");
+    ensure!(copies, "the plan has no copy");
+    case.check(target).map(drop)
 }
 
 fn empty(target: &Target) -> Outcome {

@@ -12,8 +12,8 @@ use crate::ops::gemm::{self, Gemm, Weights};
 use crate::ops::operation::{Call, operation_methods};
 use crate::runtime::memory::{Argument, Arguments, Extent, Layout, Region};
 use crate::{
-    Activation, ArgumentKind, DType, Device, Error, Float, Float16, GateUpLayout, Operand, Result, Status,
-    View, ViewMut,
+    Activation, ArgumentKind, DType, Device, Embedding, Error, Float, Float16, GateUpLayout, Operand, Result,
+    Status, View, ViewMut,
 };
 
 const X: &Names = names!("x");
@@ -160,6 +160,7 @@ impl<'a> Experts<'a> {
             return Err(ArgumentKind::Type.error("x", format!("is {x}"), "it must be f16 or bf16"));
         }
         gemm::warm_up(device, x, ("gate", weights))?;
+        Embedding::warm_up(device)?;
         device.load_all(&Problem::kernels(&device.facts))
     }
 

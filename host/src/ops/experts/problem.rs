@@ -7,9 +7,9 @@ use ferrofuse_gpu::abi::{Divisor, Matrix};
 
 use super::routing::Choices;
 use crate::ops::cost::{self, Workspace};
-use crate::ops::gemm::{self, Gather, Groups, Input};
+use crate::ops::gemm::{self, Format, Gather, Groups, Input};
 use crate::ops::plan::WORKSPACE_ALIGN;
-use crate::ops::{embedding, operation, tuning};
+use crate::ops::{embedding, operation};
 use crate::runtime::backend::{DeviceFacts, LaunchConfig, Launcher};
 use crate::runtime::kernel::TypedKernel;
 use crate::runtime::memory::Matrices;
@@ -48,6 +48,7 @@ struct Steps {
     /// The top-k, unless it is given or the sort does it.
     route: Option<Choices>,
     sort: SortParams,
+    /// The lookup that copies each row of `x` to its place, unless the gated GEMM gathers them.
     copy: Option<embedding::Problem>,
     gated: Option<gemm::Problem>,
     down: gemm::Problem,
@@ -67,6 +68,18 @@ impl Problem {
     /// All but the GEMMs'.
     pub(super) fn kernels(device: &DeviceFacts) -> [&'static Kernel; 3] {
         [Choices::kernel(device).untyped(), sort_kernel(device).untyped(), combine_kernel(device).untyped()]
+    }
+
+    /// Whether the rows of `x` are copied into their order first. A gather takes about a sixth from a 16-bit GEMM that is
+    /// bound by its MMAs, and a copy costs less than that once the experts are wide.
+    fn copies_rows(&self) -> bool {
+        const LEAST_ROWS_PER_EXPERT: u32 = 256;
+        const LEAST_WIDTH: u32 = 2048;
+        self.gated.is_some_and(|gated| {
+            matches!(gated.slots[0].tensor.format, Format::Dense(_))
+                && gated.m / self.choices.experts >= LEAST_ROWS_PER_EXPERT
+                && gated.n >= LEAST_WIDTH
+        })
     }
 
     fn steps(&self, address: u64) -> Steps {
@@ -104,7 +117,7 @@ impl Problem {
         };
         let mut gather = Some(Gather { indices: row_tokens, source_rows: choices.tokens });
         let mut x = self.x;
-        let copy = tuning::number("copy").map(|_| {
+        let copy = self.copies_rows().then(|| {
             let out = Matrices { address: reserve(2 * rows * results.row_stride), ..results };
             (gather, x) = (None, out);
             embedding::Problem {

@@ -155,6 +155,8 @@ struct Shape {
     /// Whether the kernel with swapped operands can take the call.
     may_swap: bool,
     is_gated: bool,
+    /// Whether A is gathered, with enough rows in a group that the single warpgroup of a 64-row tile is measurably slower.
+    gathers_many_rows: bool,
     batch_invariant: bool,
     /// The newest kernels that can take the operands.
     arch: Arch,
@@ -181,6 +183,7 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Result<(Choice, u32)>
         fp8_scale_columns: p.fp8_scale_columns(device.arch),
         may_swap: p.may_swap(),
         is_gated: p.is_gated(),
+        gathers_many_rows: p.gather.is_some() && p.groups.is_some_and(|groups| p.m / groups.count >= 48),
         batch_invariant: p.batch_invariant,
         arch,
         device: *device,
@@ -208,6 +211,7 @@ fn cheapest(p: &Shape) -> Result<(Choice, u32)> {
         of(p.arch).chain(without_tma).filter(|main_loop| tuning::allows_kernel(main_loop.kernel()))
     {
         match main_loop {
+            MainLoop::Wgmma(_, tile) if p.gathers_many_rows && tile.rows == 64 => {}
             MainLoop::Wgmma(_, tile) if !(p.is_gated || tile.has_linear_epilogue()) => {}
             MainLoop::Wgmma(kernel, tile) if tile.consumers == Consumers::Swapped => {
                 search.swapped(kernel, tile)

@@ -103,8 +103,7 @@ impl Problem {
         };
         Ok(WgmmaParams {
             residual: residual.unwrap_or(TensorMap::zeroed()),
-            skips_empty_rows: crate::ops::tuning::number("skip")
-                .unwrap_or(self.groups.is_some_and(|groups| self.m / groups.count < 2 * tile.rows).into()),
+            skips_empty_rows: self.groups.is_some_and(|groups| self.m / groups.count < 2 * tile.rows).into(),
             residual_by_tma: residual.is_some().into(),
             a: if gather.indices == 0 {
                 map(self.a.matrix(), [self.k, self.m, self.batch], [abi::K_TILE, a_rows / tile.a_boxes()])?
