@@ -105,12 +105,6 @@ kernels! {
     >, {
         attention_mma_fp8_d128_16x128 for Sm80 | Sm90a =
             MmaTile { kind: Fp8, head_dim: 128, rows: 16, keys: 128, warp_rows: 16, warp_keys: 32, stages: 3 };
-        attention_mma_fp8_d128_16x256 for Sm90a =
-            MmaTile { kind: Fp8, head_dim: 128, rows: 16, keys: 256, warp_rows: 16, warp_keys: 32, stages: 3 };
-        attention_mma_paired_d128_16x128 for Sm90a =
-            MmaTile { kind: Fp8Paired, head_dim: 128, rows: 16, keys: 128, warp_rows: 16, warp_keys: 32, stages: 3 };
-        attention_mma_paired_d128_16x256 for Sm90a =
-            MmaTile { kind: Fp8Paired, head_dim: 128, rows: 16, keys: 256, warp_rows: 16, warp_keys: 32, stages: 3 };
     }
 
     /// Writes the work list from lengths that are on the device.

@@ -111,8 +111,6 @@ pub enum MmaKind {
     Latent,
     /// Only an FP8 cache, which it widens in registers.
     Fp8,
-    /// The same, and each load also brings the neighbouring head into L2.
-    Fp8Paired,
 }
 
 /// What a CTA of the `mma.sync` kernel works on at a time, and each warp's share of it. Warps that have the same rows
@@ -139,7 +137,7 @@ impl MmaTile {
 
     /// Whether its stages hold FP8 codes as they are.
     pub const fn keeps_codes(self) -> bool {
-        matches!(self.kind, MmaKind::Fp8 | MmaKind::Fp8Paired)
+        matches!(self.kind, MmaKind::Fp8)
     }
 
     /// The largest head size of V.

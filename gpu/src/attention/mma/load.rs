@@ -22,18 +22,12 @@ struct RowShare {
     row: u32,
     chunk: u32,
     exists: bool,
-    paired: bool,
 }
 
 impl RowShare {
     #[inline(always)]
     fn new(shape: MmaTile, pass: u32, thread: u32, exists: bool) -> Self {
-        Self {
-            row: shape.row_of(pass, thread),
-            chunk: thread % 8,
-            exists,
-            paired: matches!(shape.kind, crate::abi::attention::MmaKind::Fp8Paired),
-        }
+        Self { row: shape.row_of(pass, thread), chunk: thread % 8, exists }
     }
 
     /// Copies a row of `columns` elements into `panels` of a tile, which may hold more.
@@ -52,17 +46,6 @@ impl RowShare {
         for panel in 0..panels.end - panels.start {
             let from = global::base(from) + (panel * PANEL_ROW_BYTES) as u64;
             let exists = self.exists & (panel * panel_columns + panel_columns / 8 * self.chunk < columns);
-            if self.paired {
-                // SAFETY: as below.
-                unsafe {
-                    cp_async::copy::<16>(
-                        to.chunk_address(panels.start + panel, self.row, self.chunk),
-                        from,
-                        16 * exists as u32,
-                    )
-                };
-                continue;
-            }
             // SAFETY: the caller's promise, and rows are made of whole, aligned chunks.
             unsafe {
                 cp_async::copy_or_zero(

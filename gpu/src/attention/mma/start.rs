@@ -51,7 +51,7 @@ pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, Key
     if !thread::HOPPER || p.read_indices.is(ReadIndices::AfterWait) {
         wait_for_launch_ahead();
     }
-    if warp.index() == shape.warps() - 1 {
+    if common.pages.are_used() && warp.index() == shape.warps() - 1 {
         // SAFETY: either the launch ahead has ended, or the host knows that it writes no length or page table.
         unsafe { prefetch::first_pages(p, warp) };
     }

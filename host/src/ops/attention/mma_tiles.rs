@@ -57,7 +57,7 @@ impl Needs {
                 MmaKind::Extended if is_wide => !self.v_in_k,
                 MmaKind::Extended => self.is_extended,
                 MmaKind::Latent => is_wide && self.v_in_k,
-                MmaKind::Fp8 | MmaKind::Fp8Paired => self.is_fp8,
+                MmaKind::Fp8 => self.is_fp8,
             }
     }
 
