@@ -24,6 +24,8 @@ pub(crate) struct Quantization {
     pub formats: Vec<Format>,
     /// Whether `k_scale` and `v_scale` were calibrated for a cache of another type than FP8.
     pub has_other_cache: bool,
+    /// Whether compressed-tensors' integer weights are all asymmetric, so that none may lack zero points.
+    pub needs_zero_points: bool,
 }
 
 impl Format {
@@ -61,7 +63,11 @@ impl Quantization {
                 return Err(json.fault("quant_method", rule));
             }
         };
-        Ok(Some(Self { formats, has_other_cache: has_other_cache(&json) }))
+        Ok(Some(Self {
+            formats,
+            has_other_cache: has_other_cache(&json),
+            needs_zero_points: needs_zero_points(&json),
+        }))
     }
 
     /// Reads ModelOpt's settings, which older checkpoints have only in `hf_quant_config.json`.
@@ -91,7 +97,7 @@ impl Quantization {
             });
             formats.dedup();
         }
-        Ok(Self { formats, has_other_cache: has_other_cache(&json) })
+        Ok(Self { formats, has_other_cache: has_other_cache(&json), needs_zero_points: false })
     }
 }
 
@@ -198,4 +204,10 @@ fn compressed_weights(json: &Object) -> Result<Format> {
 fn has_other_cache(json: &Object) -> bool {
     let is_fp8 = |cache: &Value| *cache == "FP8" || (cache["num_bits"] == 8 && cache["type"] == "float");
     ["kv_cache_quant_algo", "kv_cache_scheme"].iter().filter_map(|key| json.get(key)).any(|it| !is_fp8(it))
+}
+
+fn needs_zero_points(json: &Object) -> bool {
+    let groups = json.get("config_groups").and_then(Value::as_object).into_iter().flatten();
+    let weights = groups.map(|(_, group)| &group["weights"]);
+    weights.filter(|it| it.is_object() && it["type"] != "float").all(|it| it["symmetric"] == false)
 }

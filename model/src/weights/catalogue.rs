@@ -208,7 +208,22 @@ impl Entry {
                 "the tensor {values} is {format}, which the config's `quantization_config` does not name"
             );
         }
-        Ok(())
+        let stem = values.name.trim_end_matches("_packed");
+        match format {
+            WeightFormat::Nvfp4 { global: None, .. } => {
+                refuse!(
+                    "the tensor {values} is missing its global scale, `{stem}_scale_2` or `{stem}_global_scale`"
+                )
+            }
+            WeightFormat::Int4 { zeros: None, .. }
+                if config.quantization.iter().any(|it| it.needs_zero_points) =>
+            {
+                refuse!(
+                    "the tensor {values} is missing `{stem}_zero_point`, and its config says `symmetric: false`"
+                )
+            }
+            _ => Ok(()),
+        }
     }
 }
 

@@ -33,7 +33,12 @@ fn a_quantised_tensor_is_refused_by_its_name() {
         ]
     };
     let (down, up) = ("model.layers.0.mlp.down_proj", "model.layers.0.mlp.up_proj");
+    let asymmetric = &json!({"quant_method": "compressed-tensors", "config_groups": {"group_0": {
+        "weights": {"type": "int", "num_bits": 4, "strategy": "channel", "symmetric": false}}}});
+    let packed = vec![("weight_packed", ones(I32, &[16, 2])), ("weight_scale", ones(BF16, &[16, 1]))];
     let cases = [
+        (asymmetric, down, packed, "weight_zero_point"),
+        (model_opt, down, nvfp4(("input_scale", ones(F32, &[]))), "missing its global scale"),
         (fp8, down, vec![codes()], "weight_scale_inv"),
         (fp8, down, vec![codes(), ("weight_scale", ones(F32, &[2, 2]))], "other blocks"),
         (
