@@ -153,12 +153,12 @@ impl Shape {
                 _ if !self.suits_tma => {}
                 // The rows of an extended tile must have one key head's scales.
                 MainLoop::Wgmma(kernel, tile) if tile.is_extended => {
-                    if self.batch.q_len * group > DECODE_ROWS {
+                    if self.batch.q_len.saturating_mul(group) > DECODE_ROWS {
                         offer(tma_tiles::wgmma(kernel, tile, group));
                     }
                 }
                 MainLoop::Wgmma(kernel, tile) => {
-                    let has_rows = self.batch.q_len * group > DECODE_ROWS;
+                    let has_rows = self.batch.q_len.saturating_mul(group) > DECODE_ROWS;
                     let packs = group > 1 && tuning::number("pack").map_or(has_rows, |pack| pack == 1);
                     if !packs || tuning::allows("pack", 0) {
                         offer(tma_tiles::wgmma(kernel, tile, 1));

@@ -202,7 +202,7 @@ fn faults() -> Vec<Planted> {
             Race,
             &["ld.global", "st.global"],
         ),
-        edited("no_wait_for_splits", Cluster, TRY_WAIT, "setp.eq.u32 $2, 0, 0;", EarlyExit, &["st.async"]),
+        edited("no_wait_for_splits", Cluster, TRY_WAIT, "setp.eq.u32 $2, 0, 0;", Race, &["st.async"]),
         edited(
             "partial_result_too_far",
             Cluster,
