@@ -100,14 +100,16 @@ pub(super) unsafe fn run_with<'a, T: Float16, const M: usize, const N: usize, co
         Kernel::<T, M, N, MMA_N> { shape, p, maps, ring: Ring::new(stages, &mut memory), store_buffers };
 
     if warp.index() == 0 && warp.elect() {
-        // SAFETY: those are the parameters' tensor maps, and one thread sets the ring up before it is published.
+        // SAFETY: those are the parameters' tensor maps and field, and one thread sets the ring up before it is published.
         unsafe {
-            if !kernel.gathers() {
-                tma::prefetch_map(maps.generic(A_MAP));
-            }
             tma::prefetch_map(maps.generic(WEIGHT_MAPS[0]));
             tma::prefetch_map(maps.generic(WEIGHT_MAPS[1]));
-            let producers = if kernel.gathers() { 1 + GATHERING_WARPS } else { 1 };
+            // Read apart from `Kernel::gathers`, so that only this thread waits here for a parameter that is not cached.
+            let gathers = maps.read::<u64>(offset_of!(WgmmaParams, gather.indices)) != 0;
+            if !gathers {
+                tma::prefetch_map(maps.generic(A_MAP));
+            }
+            let producers = if gathers { 1 + GATHERING_WARPS } else { 1 };
             kernel.ring.init_for_producers(producers, shape.warps_per_stage());
         }
     }

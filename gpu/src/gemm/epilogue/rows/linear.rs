@@ -57,12 +57,10 @@ impl<const W: usize> WarpRows<'_, W> {
     #[inline(always)]
     pub(super) fn load_residual(&self, column: u32) -> [[u32; 4]; W] {
         let (Epilogue { output, tile, .. }, mut fragments) = (self.epilogue, [[0; 4]; W]);
-        if output.residual.address == 0 {
-            return fragments;
-        }
         let (row, column) = (self.row + chunk_row(), column + chunk_column());
         let address = global::base(output.residual.row(tile.batch, row) + 2 * column as u64);
-        let columns = if tile.owns_row(row) { output.n.saturating_sub(column) } else { 0 };
+        let exists = (output.residual.address != 0) & tile.owns_row(row);
+        let columns = if exists { output.n.saturating_sub(column) } else { 0 };
         for fragment in 0..W {
             // SAFETY: the chunk is aligned and in the residual, and only this warp may write it.
             fragments[fragment] = unsafe {
