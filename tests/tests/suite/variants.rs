@@ -101,6 +101,18 @@ fn draw_all(target: &Target) -> Result<Found> {
         let case = GemmCase::new((dtype, dtype, dtype), [265, target.scaled(7160, 200), 1032]);
         offer_gemm(&mut found, target, epilogue, case.with_epilogue(epilogue))?;
     }
+    // With heads of 64, the tile of 128 rows suits only lengths that waste much of the tile of 192.
+    for (dtype, length, heads) in iproduct!(HALF_TYPES, [120, 128, 250, 256, 500], [1, 2, 3, 4, 6, 8, 12, 16])
+    {
+        let heads = target.scaled(16 * heads, heads);
+        let case = AttentionCase {
+            dtype,
+            d: 64,
+            heads: (heads, heads),
+            ..AttentionCase::new(&[(length, 2 * length)])
+        };
+        offer(&mut found, target, case.work(), true, case)?;
+    }
     // The small kernels of a layer have one form each, which any case reaches.
     offer(&mut found, target, 0, true, NormCase::draw(0))?;
     offer(&mut found, target, 0, true, QuantizeFp8Case::draw(0, 8192))?;

@@ -169,7 +169,8 @@ pub unsafe fn run<
         }
         load_next_tile(&mut ring);
 
-        if has_rows {
+        // A warp with two row fragments has no register to spare for this test.
+        if has_rows || M > 1 {
             // SAFETY: a warp's keys and columns lie within the key tile, and the columns start a panel.
             let (k, v) = unsafe {
                 let keys = stage.rows::<N>(warp_key);
@@ -197,14 +198,8 @@ pub unsafe fn run<
                     mask.apply(&common.scoring, &mut scores[m]);
                 }
                 let (rescale, offsets) = softmax[m].update_max(warp, &common.scoring, &mut scores[m]);
-                // Rescaling first lets the exponentials overlap the MMAs. A warp with more rows lacks the registers.
-                if M == 1 {
-                    carry[m].rescale(rescale, &mut output[m]);
-                }
+                carry[m].rescale(rescale, &mut output[m]);
                 softmax[m].exponentiate(&common.scoring, &mut scores[m], offsets);
-                if M > 1 {
-                    carry[m].rescale(rescale, &mut output[m]);
-                }
                 probabilities[m] = scores[m].rounded();
             }
 
@@ -245,7 +240,7 @@ pub unsafe fn run<
         }
         // SAFETY: every CTA of the cluster comes here, and the barrier above ended this one's use of its stages.
         unsafe { reduce::store::<T, V>(shape, p, (warp, cta), &task, statistics, &output[0]) };
-    } else if has_rows {
+    } else if task.token_and_head(common, first_row).0 < task.item.q_len {
         for m in 0..M {
             let (rows, statistics) = ((task, first_row + 16 * m as u32), softmax[m].whole_rows(warp));
             // SAFETY: no other warp has these columns of these rows.
