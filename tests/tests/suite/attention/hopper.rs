@@ -100,7 +100,7 @@ fn extensions(target: &Target) -> Outcome {
             d: 256,
             dv: Some(144),
             dtype: DType::F16,
-            window,
+            invariant: true,
             ..base.clone().with_keys(Keys::Cache)
         },
         AttentionCase { alibi: true, d: 80, splits: Some(2), ..base.clone() },
