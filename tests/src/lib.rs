@@ -26,6 +26,7 @@ pub use operation::{Action, Case, Loaded, check_cases, every, passes, same};
 pub use random::Random;
 pub use target::{SIMULATED_PATHS, Target};
 pub use tensor::{Layout, Tensor, is_poison, poison, view};
+pub use watch::case as watched;
 
 /// The multiply-adds that one case's reference may cost. Beyond that it evaluates a sample.
 const REFERENCE_WORK: usize = 20_000_000;

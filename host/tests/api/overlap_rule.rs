@@ -10,7 +10,16 @@ use ferrofuse::Arch;
 /// Kernels whose names begin so may read before their wait. They wait in one of several places, by a parameter or a
 /// loop counter, and a walk that knows no values would pass by them all. So only their trigger is checked here, and
 /// their loads and stores are left to the simulator.
-const EARLY_READERS: [&str; 4] = ["dual_gemm_nvfp4", "gemm_stream", "attention_mma", "layer_rope_append"];
+const EARLY_READERS: [&str; 8] = [
+    "dual_gemm_nvfp4",
+    "dual_gemm_mxfp4",
+    "dual_gemm_int4",
+    "dual_gemm_fp8",
+    "gemm_stream",
+    "attention_mma",
+    "attention_combine",
+    "layer_rope_append",
+];
 
 enum Statement<'a> {
     Label(&'a str),

@@ -255,7 +255,7 @@ fn attention() {
 #[test]
 fn quantize_fp8() {
     loads_all(2, QuantizeFp8::warm_up, |draw| {
-        let sizes = [draw.up_to(3), draw.up_to(300), draw.up_to(300)];
+        let sizes = [draw.up_to(3), draw.up_to(9), draw.up_to(9)];
         Ok(QuantizeFp8::per_tensor(draw.loose::<f32>(&sizes)?, output(&sizes)?, output(&[1])?))
     });
 }

@@ -16,7 +16,7 @@ kernels! {
     /// Quantises to FP8.
     plain QUANTIZE_FP8(quantize::Params) => crate::layer::quantize::run, {
         layer_quantize_fp8 for All =
-            Resources::threads(quantize::MAX_THREADS).ctas_per_sm(3).shared_bytes(quantize::SHARED_BYTES);
+            Resources::threads(quantize::MAX_THREADS).ctas_per_sm(2).shared_bytes(quantize::SHARED_BYTES);
     }
 
     /// The embedding lookup.

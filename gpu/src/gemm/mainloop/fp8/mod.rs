@@ -211,7 +211,7 @@ where
                 && !is_idle(0) & !is_idle(1) & (tile.k_tiles >= self.shape.stages());
             let mut accumulators = self.multiply(warp, warpgroup, &mut ring, tile.k_tiles, staggers);
             // SAFETY: launched as planned.
-            unsafe { scale_columns(self.p, &tile, warp, &mut accumulators) };
+            unsafe { scale_columns((self.p, self.maps), &tile, warp, &mut accumulators) };
 
             let dtype = if self.p.output.c_type.is(FloatType::F16) { Dtype::F16 } else { Dtype::Bf16 };
             // SAFETY: the buffer is this warp's, the map is C's if it is used, and the store is waited for below.

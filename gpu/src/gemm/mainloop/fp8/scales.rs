@@ -1,10 +1,14 @@
 //! Brings the scales to the consumers. They may have any float type and any strides, which TMA could not take, so a
 //! spare warp of the producer's warpgroup loads and widens them for each consumer warpgroup.
 
+use core::mem::offset_of;
+
 use crate::abi::gemm::fp8::{Fp8Params, Fp8Tile, ScaleTable};
 use crate::gemm::schedule::Tile;
+use crate::ptx::param::ParamAddress;
 use crate::ptx::shared;
 use crate::ptx::warp::{lane_id, lane_id_here};
+use crate::tile::compiler::zero_varying_with;
 use crate::tile::{Accumulator, Vectors, Warp, float, lane_column, shared_struct};
 
 shared_struct! {
@@ -97,10 +101,10 @@ impl ScaleBatch {
 /// Where the weights are scaled by column, applies those scales.
 ///
 /// # Safety
-/// As [`ScaleBatch::load`].
+/// As [`ScaleBatch::load`], and `params` is the address of `p`.
 #[inline(always)]
 pub unsafe fn scale_columns<const N: usize>(
-    p: &Fp8Params,
+    (p, params): (&Fp8Params, ParamAddress),
     tile: &Tile,
     warp: Warp,
     accumulators: &mut [Accumulator<N>; 2],
@@ -111,10 +115,14 @@ pub unsafe fn scale_columns<const N: usize>(
     // Lane `l` loads those of columns `l`, `l + 32` and so on.
     let (mut loaded, first) = ([[0.0; N]; 2], tile.column + lane_id_here());
     for slot in 0..2 {
+        // Read anew for each tile. What follows from these parameters would otherwise be held through the main loop.
+        let offset = offset_of!(Fp8Params, weight_scales) + slot * size_of::<ScaleTable>();
+        // SAFETY: the slot's parameters lie at that offset.
+        let scales: ScaleTable =
+            unsafe { params.read(offset + zero_varying_with(tile.column % 256) as usize) };
         for i in 0..N.div_ceil(2) {
             // SAFETY: K has a first tile.
-            loaded[slot][i] =
-                unsafe { load(&p.weight_scales[slot], [tile.group, first + 32 * i as u32, 0], true) };
+            loaded[slot][i] = unsafe { load(&scales, [tile.group, first + 32 * i as u32, 0], true) };
         }
     }
     let lane_column = lane_column();

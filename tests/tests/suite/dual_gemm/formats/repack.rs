@@ -30,8 +30,8 @@ fn every_packing(target: &Target) -> Outcome {
         let case = case.linear().in_format(format);
         let scheme = Scheme { int4, repacked: true, ..case.scheme };
         let blocked = case.seed % 3 == 0;
-        check(target, &GemmCase { scheme, blocked, sizes: [1, n, k], ..case }.with_valid_sizes())
-            .map_err(|error| error.context(format!("{format:?}, {scheme:?}, N {n}, K {k}")))
+        let case = GemmCase { scheme, blocked, sizes: [1, n, k], ..case }.with_valid_sizes();
+        ferrofuse_tests::watched(format!("{format:?}, {scheme:?}, N {n}, K {k}"), || check(target, &case))
     })
 }
 
