@@ -317,7 +317,9 @@ mod tests {
 
     #[test]
     fn every_row_is_routed_and_unevenly() {
-        let Problem::Gemm(Gemm { offsets: Some(offsets), .. }) = only("G8 M8192").problem else { panic!() };
+        let Problem::Gemm(Gemm { offsets: Some(offsets), .. }) = only("grouped G8 M8192").problem else {
+            panic!()
+        };
         let sizes: Vec<i32> = offsets.windows(2).map(|pair| pair[1] - pair[0]).collect();
         assert_eq!((offsets[0], sizes.len(), offsets[8]), (0, 8, 8192));
         assert!(2 * sizes.iter().min().unwrap() < *sizes.iter().max().unwrap());
