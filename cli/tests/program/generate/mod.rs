@@ -114,7 +114,7 @@ fn prints(folder: &Folder, line: &str, notices: &[&str], expected: &str) {
 #[test]
 fn a_prompt_is_a_chat_unless_it_is_raw() {
     let folder = Counter::new().save(2);
-    let report = ["backend: ", "loaded", "prompt: 5 tokens", "generated: 15 tokens", "tokens/s"];
+    let report = ["backend: ", "\nloaded ", "prompt: 5 tokens", "generated: 15 tokens", "tokens/s"];
     prints(&folder, "--prompt ab", &report, "xyz!ab c€d");
     // The space is kept, although this tokenizer drops one that begins a text.
     prints(&folder, "--prompt ab --raw", &["prompt: 2 tokens"], " c€d");

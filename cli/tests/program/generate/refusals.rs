@@ -11,7 +11,8 @@ use crate::support::{Folder, Tensor};
 #[track_caller]
 pub fn refuses(folder: &Folder, line: &str, status: i32, words: &[&str]) {
     let outcome = generate(folder, line).ends(status, words);
-    assert!(outcome.stdout.is_empty() && !outcome.stderr.contains("loaded"), "{outcome:?}");
+    let loaded_weights = outcome.stderr.lines().any(|line| line.starts_with("loaded "));
+    assert!(outcome.stdout.is_empty() && !loaded_weights, "{outcome:?}");
 }
 
 /// A model with these keys changed, and no weights to read.
