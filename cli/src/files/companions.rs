@@ -65,10 +65,17 @@ impl Found {
     }
 
     /// The name that `_scale` is added to.
-    pub fn stem(&self) -> String {
+    fn stem(&self) -> String {
         let stems = self.stems();
         let has_scale = |stem: &&String| self.checkpoint.names().contains(&format!("{stem}_scale"));
         stems.iter().find(has_scale).unwrap_or(&stems[1]).clone()
+    }
+
+    /// The name that NVFP4's scales are named after. For stacked experts, ModelOpt adds `_weight` to the tensor's.
+    pub fn nvfp4_stem(&self) -> String {
+        let (stem, stacked) = (self.stem(), format!("{}_weight", self.stored.name));
+        let has_scale = |stem: &str| self.checkpoint.names().contains(&format!("{stem}_scale"));
+        if !has_scale(&stem) && has_scale(&stacked) { stacked } else { stem }
     }
 
     /// Whether it is named as gpt-oss names MXFP4, and has no scales that would make it NVFP4.
@@ -217,7 +224,7 @@ impl Ignored {
     /// NVFP4's global scale is optional, so one that lies in a file that cannot be read would pass for 1. INT4's zero
     /// points and group index are optional too.
     fn judge_absences(&self, operand: &Found, weight: Option<&Weight>) -> Result<()> {
-        let (stored, stem, names) = (&operand.stored, operand.stem(), operand.checkpoint.names());
+        let (stored, stem, names) = (&operand.stored, operand.nvfp4_stem(), operand.checkpoint.names());
         let globals @ [factor, divisor] = &["_scale_2", "_global_scale"].map(|suffix| stem.clone() + suffix);
         let is_accounted_for = |name: &String| names.contains(name) || self.ignore.contains(name);
         let lacks_global =

@@ -8,6 +8,7 @@ use std::sync::{Arc, OnceLock};
 use clap::builder::{TypedValueParser, ValueParserFactory};
 use clap::error::ErrorKind;
 use ferrofuse::{Element, bf16, f16};
+use ferrofuse_model::checkpoint::transpose;
 use safetensors::Dtype;
 
 use super::{Half, Tensor, swap_heads};
@@ -27,11 +28,20 @@ pub struct Input {
     pub found: Option<Found>,
     /// How its companions are judged, if it can have any.
     pub role: Option<Role>,
-    /// Whether the file holds it with its heads before its tokens.
-    heads_first: bool,
+    order: Order,
     /// Copies of one `[K]` tensor, by which each row is multiplied as it is read.
     pub(super) row_factors: Vec<Input>,
     elements: Arc<OnceLock<Box<dyn Any + Send + Sync>>>,
+}
+
+/// The order in which the file holds an input's dimensions.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Order {
+    AsUsed,
+    /// Heads before tokens.
+    HeadsFirst,
+    /// The last two dimensions are swapped.
+    Transposed,
 }
 
 /// A type as which an input can be used.
@@ -102,7 +112,19 @@ impl Input {
 
     /// Takes the file's `[.., H, S, D]` as `[.., S, H, D]`.
     pub(super) fn take_heads_first(&mut self) {
-        (self.shape, self.heads_first) = (swap_heads::<u8>(&self.shape, &[]).shape, true);
+        (self.shape, self.order) = (swap_heads::<u8>(&self.shape, &[]).shape, Order::HeadsFirst);
+    }
+
+    /// Takes the file's `[.., K, N]` as `[.., N, K]`.
+    pub(super) fn take_transposed(&mut self) {
+        if let [.., rows, columns] = &mut self.shape[..] {
+            std::mem::swap(rows, columns);
+            self.order = Order::Transposed;
+        }
+    }
+
+    pub(super) fn is_transposed(&self) -> bool {
+        self.order == Order::Transposed
     }
 
     /// The size of the dimension that is `index` from the last. Missing ones count as 1.
@@ -122,18 +144,27 @@ impl Input {
 
     /// The memory that it takes as `T`, and what more it takes while it is being read.
     pub(super) fn bytes<T: Readable>(&self) -> [f64; 2] {
-        // A 16-bit tensor that is rounded, scaled or rearranged passes through a copy, in f32 at most.
-        let is_changed = self.dtype != T::STORED || self.heads_first || !self.row_factors.is_empty();
-        let passing = if size_of::<T>() == 2 && is_changed { size_of::<f32>() } else { 0 };
+        // A 16-bit tensor that is rounded or scaled passes through f32, and any that is rearranged through a copy.
+        let is_rounded = size_of::<T>() == 2 && (self.dtype != T::STORED || !self.row_factors.is_empty());
+        let copied = if self.order == Order::AsUsed { 0 } else { size_of::<T>() };
+        let passing = if is_rounded { size_of::<f32>() } else { copied };
         [size_of::<T>(), passing].map(|size| size as f64 * self.leading(0) as f64)
     }
 
     /// Reads the elements as `T`, unless that has been done.
     pub(super) fn read<T: Readable>(&self) -> Result<()> {
         if let (Some(Found { stored, .. }), None) = (&self.found, self.elements.get()) {
-            let elements = T::read(self, stored)?;
-            let elements =
-                if self.heads_first { swap_heads(&stored.shape, &elements).data } else { elements };
+            let mut elements = T::read(self, stored)?;
+            match self.order {
+                Order::AsUsed => {}
+                Order::HeadsFirst => elements = swap_heads(&stored.shape, &elements).data,
+                Order::Transposed => {
+                    let stored @ [k, n] = [self.back(0), self.back(1)];
+                    for matrix in elements.chunks_mut((k * n).max(1)) {
+                        matrix.copy_from_slice(&transpose(matrix, stored));
+                    }
+                }
+            }
             self.elements.get_or_init(|| Box::new(elements));
         }
         Ok(())
@@ -158,7 +189,7 @@ impl Default for Input {
             dtype: Dtype::F32,
             found: None,
             role: None,
-            heads_first: false,
+            order: Order::AsUsed,
             row_factors: Vec::new(),
             elements: Arc::default(),
         }

@@ -17,5 +17,6 @@ mod quantize;
 mod released_file;
 mod shards;
 mod support;
+mod transposed;
 mod warnings;
 mod writing;

@@ -30,6 +30,9 @@ pub struct Gemm {
     /// How the scales of NVFP4 operands are laid out
     #[arg(long, default_value = "rows", display_order = 100)]
     pub scale_layout: LayoutName,
+    /// The weights are [K, N] or [L, K, N], as the stacked experts of Llama 4 and gpt-oss are
+    #[arg(long, display_order = 100)]
+    pub transposed: bool,
     /// Make each row's bits independent of the other rows, and of how many there are
     #[arg(long, display_order = 100)]
     pub batch_invariant: bool,
@@ -56,7 +59,9 @@ impl Gemm {
             LayoutName::Blocked => ScaleLayout::Blocked,
         };
         self.a.recognise(layout)?;
-        weights.iter_mut().try_for_each(|weights| weights.recognise(layout))?;
+        for weights in &mut weights {
+            if self.transposed { weights.take_transposed(layout)? } else { weights.recognise(layout)? }
+        }
         weights.iter().try_for_each(|weights| refuse_transposed(&self.a, weights))?;
         self.a.values.role = Some(if self.a.is_quantized() { Role::Weights } else { Role::Activations });
         self.a.find_scales(layout)?;
@@ -124,6 +129,14 @@ impl Gemm {
             (None, _) => String::new(),
         };
         say!("sizes: M {m}, N {n}, K {k}{form}");
+        // A square matrix fits A either way, and models differ in the order of the stacks that they name so.
+        let is_stack = weights.values.found.as_ref().is_some_and(|it| it.stored.name.ends_with("_proj"));
+        if is_stack && !self.transposed && !weights.is_quantized() && weights.rows() == k {
+            say!(
+                "warning: {} is taken as [N, K]; if it is [K, N], as in Llama 4 and gpt-oss, give --transposed",
+                weights.values
+            );
+        }
     }
 
     /// The operations of one matrix product with `n` columns.
@@ -173,7 +186,12 @@ fn refuse_transposed(a: &Operand, weights: &Operand) -> Result<()> {
         && (rows == k || (weights.is_nvfp4() && 2 * rows == k))
     {
         let (a, weights) = (&a.values, &weights.values);
-        refuse!("{weights} looks transposed: {a} has K = {k}, and weights must be [N, K], not [K, N]");
+        if weights.is_transposed() {
+            refuse!("{weights} looks like [N, K] already, as {a} has K = {k}; leave out --transposed");
+        }
+        refuse!(
+            "{weights} looks transposed: {a} has K = {k}, and weights must be [N, K], not [K, N]; see --transposed"
+        );
     }
     Ok(())
 }

@@ -105,6 +105,21 @@ impl Operand {
         Ok(())
     }
 
+    /// In place of [`recognise`](Self::recognise), for weights that the file holds as `[.., K, N]`.
+    pub(super) fn take_transposed(&mut self, layout: ScaleLayout) -> Result<()> {
+        let values = &self.values;
+        if matches!(values.dtype, Dtype::F8_E4M3 | Dtype::I32)
+            || values.found.as_ref().is_some_and(Found::is_named_as_mxfp4)
+            || (self.is_nvfp4() && layout == ScaleLayout::Blocked)
+        {
+            refuse!(
+                "--transposed takes unquantised weights, or NVFP4 with row-major scales, and {values} is neither"
+            );
+        }
+        self.values.take_transposed();
+        Ok(())
+    }
+
     /// Finds the scales of an NVFP4 operand that lies in a file.
     pub(super) fn find_scales(&mut self, layout: ScaleLayout) -> Result<()> {
         let (values, k) = (&self.values, self.k());
@@ -112,13 +127,16 @@ impl Operand {
         let Some((_, rows)) = values.shape.split_last().filter(|_| k % 16 == 0) else {
             refuse!("{values} is NVFP4 with K = {k}, two to a byte, but K must be a multiple of 16");
         };
-        let stem = found.stem();
+        let stem = found.nvfp4_stem();
         let Some(scales) = found.beside(&format!("{stem}_scale"))? else {
             refuse!(
                 "{values} is NVFP4, as it is U8, but its scales `{stem}_scale` are not in the same checkpoint"
             );
         };
-        let scales = Input::new("  its scales", scales);
+        let mut scales = Input::new("  its scales", scales);
+        if values.is_transposed() {
+            scales.take_transposed();
+        }
         if !matches!(scales.dtype, Dtype::F8_E4M3 | Dtype::U8) {
             refuse!("the scales {scales} must be F8_E4M3 or U8");
         }
@@ -230,9 +248,13 @@ fn find_global_scale(found: &Found, stem: &str) -> Result<Option<GlobalScale>> {
 
 fn require_row_major(scales: &Input, expected: &[usize]) -> Result<()> {
     if scales.shape != expected {
-        let may_be_blocked = scales.leading(0).is_multiple_of(512);
+        let mut expected = expected.to_vec();
+        if let (true, [.., rows, columns]) = (scales.is_transposed(), &mut expected[..]) {
+            std::mem::swap(rows, columns);
+        }
+        let may_be_blocked = scales.leading(0).is_multiple_of(512) && !scales.is_transposed();
         let hint = if may_be_blocked { "; for blocked scales, give --scale-layout blocked" } else { "" };
-        refuse!("the scales {scales} must have shape {expected:?}, one for each 16 elements of a row{hint}");
+        refuse!("the scales {scales} must have shape {expected:?}, one for each 16 elements along K{hint}");
     }
     Ok(())
 }
