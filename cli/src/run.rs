@@ -173,10 +173,11 @@ fn verify(job: &dyn Job, results: &[Elements]) -> Result<()> {
 fn warn_unless_finite(Product { name, dtype, .. }: &Product, result: &Elements) {
     let (infinite, nan) = (result.count(f32::is_infinite), result.count(f32::is_nan));
     let other_causes = "an input holds NaN or infinity, or a step overflowed f32";
-    // Attention's output is a mean of its values, so only `c` can outgrow its type.
-    if infinite > 0 && (*name, *dtype) == ("c", Dtype::F16) {
+    if infinite > 0 && *dtype == Dtype::F16 {
+        // Attention's output has the type of Q, which the scaled values of an FP8 cache can outgrow.
+        let flag = if *name == "c" { "--out-dtype" } else { "--dtype" };
         say!(
-            "warning: {infinite} elements of `{name}` are infinite; f16 overflows above 65504, so try --out-dtype bf16"
+            "warning: {infinite} elements of `{name}` are infinite; f16 overflows above 65504, so try {flag} bf16"
         );
     } else if infinite > 0 {
         say!("warning: {infinite} elements of `{name}` are infinite: {other_causes}");

@@ -54,6 +54,8 @@ pub enum Role {
     Weights,
     /// Activations that are not quantised. A scale beside them is usually meant for quantising them, and gets a notice.
     Activations,
+    /// FP8 keys or values. Flags name their scales, so any other scale gets a notice. A zero point is refused.
+    Fp8Cache,
 }
 
 impl Found {
@@ -199,8 +201,12 @@ impl Ignored {
             };
             let (mut harmless, mut refused) = (Vec::new(), Vec::new());
             for (name, kind) in operand.companions(role).into_iter().filter(|(name, _)| !is_settled(name)) {
-                let is_harmless =
-                    role == Role::Activations || HARMLESS.contains(&kind) || is_neutral(operand, name, kind);
+                let may_matter = match role {
+                    Role::Weights => !HARMLESS.contains(&kind),
+                    Role::Activations => false,
+                    Role::Fp8Cache => SIGNIFICANT.contains(&kind),
+                };
+                let is_harmless = !may_matter || is_neutral(operand, name, kind);
                 if is_harmless { &mut harmless } else { &mut refused }.push(name);
             }
             let stored = &operand.stored;

@@ -102,6 +102,18 @@ impl Attention {
         self.k.dtype == Dtype::F8_E4M3 || (self.k.dtype == Dtype::U8 && self.k_scale.is_some())
     }
 
+    /// K and V are both FP8, or neither is.
+    fn check_cache_types(&self) -> Result<()> {
+        let (k, v) = (&self.k, self.v.as_ref().unwrap_or(&self.k));
+        match (self.is_fp8(), k.dtype, v.dtype) {
+            (true, _, Dtype::F8_E4M3 | Dtype::U8) => Ok(()),
+            (true, ..) => refuse!("{v} must be F8_E4M3 or U8, because the keys {k} are FP8"),
+            (false, Dtype::U8, _) => refuse!("{k} is taken as FP8 codes only with --k-scale"),
+            (false, _, Dtype::F8_E4M3) => refuse!("{v} is FP8, so the keys {k} must be too"),
+            (false, ..) => Ok(()),
+        }
+    }
+
     /// The tensors that hold K's scale and V's.
     fn scales(&self) -> [Option<&Input>; 2] {
         let k_scale = self.k_scale.as_ref();
@@ -226,6 +238,7 @@ impl Job for Attention {
         if let Some(scale) = self.k_scale.as_ref().or(self.v_scale.as_ref()).filter(|_| !self.is_fp8()) {
             refuse!("{} is the scale of an FP8 cache, but {} is not F8_E4M3", scale.label, self.k);
         }
+        self.check_cache_types()?;
         if self.v_head_dim() > self.k.back(0) && self.v.is_none() {
             refuse!("--v-dim is {}, which is more than the head size of {}", self.v_head_dim(), self.k);
         }
@@ -235,8 +248,10 @@ impl Job for Attention {
             }
             mask.dtype = Dtype::U8;
         }
-        for input in [&mut self.q, &mut self.k].into_iter().chain(&mut self.v) {
-            input.role = Some(Role::Activations);
+        let cache = if self.is_fp8() { Role::Fp8Cache } else { Role::Activations };
+        let caches = std::iter::once(&mut self.k).chain(&mut self.v).map(|input| (input, cache));
+        for (input, role) in std::iter::once((&mut self.q, Role::Activations)).chain(caches) {
+            input.role = Some(role);
             if self.heads_first {
                 input.take_heads_first();
             }
@@ -273,6 +288,10 @@ impl Job for Attention {
             "sizes: batch {batch}, {queries} queries, {keys} keys, {q_heads} query heads, {kv_heads} KV heads, \
              head size {size}{v_size} ({layout})"
         );
+        let caches = std::iter::once(&self.k).chain(&self.v).filter(|_| self.is_fp8());
+        for (cache, _) in caches.zip(self.scales()).filter(|(_, scale)| scale.is_none()) {
+            say!("note: {cache} is FP8, and without {}-scale its scale is 1", cache.label);
+        }
     }
 
     fn check_values(&self, on_cpu: bool) -> Result<()> {

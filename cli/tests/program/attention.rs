@@ -1,7 +1,7 @@
 //! `run attention`. A query of zeros weighs its keys alike, and key `j` has the value `j`, so a row's result
 //! is the mean of the numbers of the keys that it sees.
 
-use safetensors::Dtype::{BF16, BOOL, F8_E4M3, F16, F32};
+use safetensors::Dtype::{self, BF16, BOOL, F8_E4M3, F16, F32};
 
 use crate::support::{Folder, Tensor};
 
@@ -161,4 +161,37 @@ fn an_fp8_cache_is_scaled_and_may_hold_its_own_values() {
     ] {
         folder.refuses(&format!("attention --q in:q {flags}"), 2, &[part]);
     }
+}
+
+#[test]
+fn an_fp8_cache_is_never_misread_in_silence() {
+    let cache = |dtype: Dtype| Tensor::full(dtype, &[1, 2, 1, 16], 0x38.into());
+    let one = |value: f64| Tensor::full(F32, &[], value);
+    let folder = Folder::with(&[
+        ("q", Tensor::full(F16, &[1, 1, 1, 16], 0.0)),
+        ("k", cache(F8_E4M3)),
+        ("k_zero_point", one(0.0)),
+        ("v", cache(F8_E4M3)),
+        ("v_scale", one(1e6)),
+        ("shifted", cache(F8_E4M3)),
+        ("shifted_zero_point", one(2.0)),
+        ("powers", cache(Dtype::F8_E8M0)),
+        ("bytes", cache(Dtype::U8)),
+    ]);
+    for (flags, parts) in [
+        ("--k in:k --v in:shifted", ["`shifted_zero_point`", "--ignore"]),
+        ("--k in:k --v in:powers", ["`powers`", "must be F8_E4M3"]),
+        ("--k in:bytes --v in:bytes", ["`bytes`", "--k-scale"]),
+        ("--k in:q --v in:v", ["`v`", "must be too"]),
+    ] {
+        folder.refuses(&format!("attention --q in:q {flags}"), 2, &parts);
+    }
+    let run = |flags: &str| {
+        folder.run(&format!("run attention --q in:q --k in:k --v in:v {flags} --out out --backend reference"))
+    };
+    run("").ends(0, &["without --k-scale its scale is 1", "without --v-scale its scale is 1"]);
+    let said = run("--v-scale in:v_scale").ends(0, &["warning: ", "try --dtype bf16"]).stderr;
+    assert!(!said.contains("without --v-scale"), "{said}");
+    run("--v-scale in:v_scale --dtype bf16").ends(0, &[]);
+    folder.load("out")["out"].assert_near(&[1e6; 16], 0.0);
 }
