@@ -110,3 +110,26 @@ fn heads_first_tensors_give_the_same_result() {
         }
     }
 }
+
+#[test]
+fn mxfp4_weights_that_f16_cannot_hold_name_the_remedy() {
+    // The codes of 0.5 and 6, and zeros.
+    for (scale, codes, warns) in
+        [(103, 0x71, true), (104, 0x71, false), (140, 0x71, false), (141, 0x71, true), (0, 0x80, false)]
+    {
+        let folder = Folder::with(&[
+            ("a", Tensor::full(F16, &[1, 32], 1.0)),
+            ("w_blocks", Tensor::full(U8, &[1, 1, 16], codes.into())),
+            ("w_scales", Tensor::full(U8, &[1, 1], scale.into())),
+        ]);
+        let exact = if codes == 0x80 { 0.0 } else { 16.0 * 6.5 * 2f64.powi(scale - 127) };
+        for (flag, warns) in [("", warns), ("--dtype bf16", false)] {
+            let line = format!(
+                "run linear --a in:a --b in:w_blocks --out-dtype f32 {flag} --out out --backend reference"
+            );
+            let said = folder.run(&line).ends(0, &[]).stderr;
+            assert_eq!(said.contains("try --dtype bf16"), warns, "{scale} {flag}: {said}");
+            assert_eq!(folder.load("out")["c"].values() != [exact], warns, "{scale} {flag}");
+        }
+    }
+}

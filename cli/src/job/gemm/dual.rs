@@ -160,7 +160,7 @@ impl Job for DualGemm {
     }
 
     fn check_values(&self, _: bool) -> Result<()> {
-        self.gemm.check_values(&self.weights())
+        self.gemm.check_values(&self.weights()[..if self.gate_up.is_some() { 1 } else { 2 }])
     }
 
     fn rows(&self) -> usize {

@@ -167,9 +167,9 @@ impl Gemm {
             let outline = reference::Linear::new(Values::F32(&[]), Values::F32(&[]), [self.rows(), 0, 0]);
             outline.grouped(offsets.elements()).evaluate(Pick::Only(&[]), Pick::All)?;
         }
-        self.a.check_global_scale()?;
+        self.a.check_scales(self.half)?;
         for weights in weights {
-            weights.check_global_scale()?;
+            weights.check_scales(self.half)?;
             if self.alphas(weights).iter().any(|alpha| alpha.is_infinite()) {
                 let (a, weights) = (&self.a.values, &weights.values);
                 refuse!("the global scales of {a} and {weights} are together too large for f32");

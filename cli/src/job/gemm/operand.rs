@@ -167,7 +167,11 @@ impl Operand {
         .into())
     }
 
-    pub(super) fn check_global_scale(&self) -> Result<()> {
+    /// Refuses a global scale that nothing can be scaled by, and warns of weights that `half` cannot hold.
+    pub(super) fn check_scales(&self, half: HalfName) -> Result<()> {
+        if let (Format::Quantized(quantized), HalfName::F16) = (&self.format, half) {
+            quantized.warn_if_beyond_f16(&self.values);
+        }
         let Format::Nvfp4 { global: Some(GlobalScale { values, divides }), .. } = &self.format else {
             return Ok(());
         };

@@ -7,6 +7,10 @@ use ferrofuse_model::checkpoint::{FP8_BLOCK, Fp8Scaling, Int4Packing, Stored, We
 use crate::failure::Result;
 use crate::files::Found;
 use crate::job::{Half, HalfName, Input, Target};
+use crate::text::say;
+
+/// The e8m0 scales, 2⁻²³ to 2¹³, under which f16 holds every e2m1 code exactly.
+const EXACT_IN_F16: std::ops::RangeInclusive<u8> = 104..=140;
 
 #[derive(Clone)]
 pub struct Quantized {
@@ -103,6 +107,22 @@ impl Quantized {
             (Int4Packing::Gptq, Some(zeros)) => Int4::gptq(packed, zeros, scales),
         }
         .into())
+    }
+
+    /// MXFP4 weights are rounded to A's type. The reference does the same, so `--verify` passes what f16 loses.
+    pub(super) fn warn_if_beyond_f16(&self, values: &Input) {
+        let Encoding::Mxfp4 = self.encoding else { return };
+        let is_beyond = |&(&scale, codes): &(&u8, &[u8])| {
+            let is_zero = scale < *EXACT_IN_F16.start() && codes.iter().all(|pair| pair & 0x77 == 0);
+            // 255 is NaN in any type.
+            !EXACT_IN_F16.contains(&scale) && scale != u8::MAX && !is_zero
+        };
+        let groups = self.scales.elements::<u8>().iter().zip(values.elements::<u8>().chunks(16));
+        if let count @ 1.. = groups.filter(is_beyond).count() {
+            say!(
+                "warning: {values} is rounded to f16, which is too narrow for {count} of its scales; try --dtype bf16"
+            );
+        }
     }
 
     /// INT4's scales in f32, for [`values`](Self::values). The other formats have none to convert.
