@@ -255,3 +255,11 @@ fn pre_quant_scale_multiplies_a_before_int4() {
     let tensors = [gptq(), vec![("p.pre_quant_scale", factors)]].concat();
     multiplies_by(tensors, "p.qweight", "", |row, k| [0.5, 2.0][k % 2] * int4(row, k));
 }
+
+#[test]
+fn a_type_that_fits_no_format_is_told_the_formats() {
+    for dtype in [Dtype::F8_E5M2, Dtype::I8, I32] {
+        let folder = with(Vec::new(), ("w", Tensor::full(dtype, &[1, K], 0.0)));
+        folder.refuses("linear --a in:a --b in:w", 2, &["`w`", "F8_E4M3", "X.qweight"]);
+    }
+}

@@ -10,7 +10,7 @@ use safetensors::Dtype;
 use super::Quantized;
 use crate::failure::{Result, refuse};
 use crate::files::Found;
-use crate::job::input::Locator;
+use crate::job::input::{Locator, Readable};
 use crate::job::{HalfName, Input, Target};
 
 #[derive(Clone, Default)]
@@ -101,6 +101,13 @@ impl Operand {
             found.weight()?.and_then(|weight| Quantized::of(&found, weight, &mut self.values))
         {
             self.format = Format::Quantized(quantized);
+        }
+        if !self.is_quantized() && !f16::SOURCES.contains(&self.values.dtype) {
+            refuse!(
+                "{} is in no format that a GEMM takes: F16, BF16, F32, F8_E4M3, U8 for NVFP4 and MXFP4, or I32 for \
+                 INT4 that is named `X.weight_packed` or `X.qweight`",
+                self.values
+            );
         }
         Ok(())
     }
