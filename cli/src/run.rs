@@ -85,7 +85,7 @@ fn execute(job: &mut dyn Job, common: &Common) -> Result<()> {
     job.settle(common.dtype)?;
     let simulator = backend::simulated_for(common.arch, backend::simulator_options(None));
     let simulator = backend::with_arch(&simulator, common.arch)?;
-    let (_, uses) = plan(job, &simulator)?;
+    let Planned { uses, .. } = plan(job, &simulator)?;
     let found: Vec<&Found> = uses.iter().filter_map(|it| it.input.found.as_ref()).collect();
     let output = Output::new(&common.out, found.iter().map(|found| &*found.checkpoint))?;
     let operands = uses.iter().filter_map(|it| it.input.found.as_ref().zip(it.input.role));
@@ -93,12 +93,12 @@ fn execute(job: &mut dyn Job, common: &Common) -> Result<()> {
 
     // Lengths and offsets say how much work there is.
     uses.iter().filter(|it| it.is_indices).try_for_each(Use::read)?;
-    let (plan, _) = plan(job, &simulator)?;
+    let Planned { plan, device_bytes, .. } = plan(job, &simulator)?;
     let device = open(common, job.flops(plan.tile()))?;
     job.announce();
     let is_simulated = device.as_ref().is_some_and(Device::is_simulator);
     let uses_reference = device.is_none() || common.verify;
-    require_memory(job, &uses, is_simulated.then_some(&plan), uses_reference)?;
+    require_memory(job, &uses, is_simulated.then_some(device_bytes), uses_reference)?;
 
     uses.iter().try_for_each(Use::read)?;
     job.check_values(is_simulated || uses_reference)?;
@@ -114,16 +114,25 @@ fn execute(job: &mut dyn Job, common: &Common) -> Result<()> {
     write(output, products, &results)
 }
 
+struct Planned {
+    plan: Plan,
+    uses: Vec<Use>,
+    /// What the device holds besides the inputs and the results: the workspace, and any repacked weights.
+    device_bytes: f64,
+}
+
 /// Checks the job and lists its inputs. The library names its own arguments, so a refusal says which tensors they are.
-fn plan(job: &dyn Job, device: &Device) -> Result<(Plan, Vec<Use>)> {
+fn plan(job: &dyn Job, device: &Device) -> Result<Planned> {
     let target = Target::plan(device);
-    match (job.call(&target), target.into_uses()) {
-        (Ok((plan, _)), uses) => Ok((plan, uses)),
-        (Err(Failure::BadInput(message)), uses) => {
+    match (job.call(&target), target.repacked_bytes(), target.into_uses()) {
+        (Ok((plan, _)), repacked, uses) => {
+            Ok(Planned { device_bytes: plan.workspace_bytes() as f64 + repacked, plan, uses })
+        }
+        (Err(Failure::BadInput(message)), _, uses) => {
             let legend = uses.iter().map(|Use { input, .. }| format!("\n  {}: {input}", input.label));
             Err(Failure::BadInput(message + &legend.collect::<String>()))
         }
-        (Err(failure), _) => Err(failure),
+        (Err(failure), ..) => Err(failure),
     }
 }
 
@@ -141,14 +150,19 @@ fn open(common: &Common, flops: f64) -> Result<Option<Device>> {
     backend::open(backend, common.arch, Some(flops)).map(Some)
 }
 
-fn require_memory(job: &dyn Job, uses: &[Use], simulated: Option<&Plan>, uses_reference: bool) -> Result<()> {
+fn require_memory(
+    job: &dyn Job,
+    uses: &[Use],
+    simulated_bytes: Option<f64>,
+    uses_reference: bool,
+) -> Result<()> {
     let products = job.products();
     let tensors: f64 = uses.iter().map(|it| it.bytes[0]).chain(products.iter().map(Product::bytes)).sum();
     // These stages come one after another, and each frees what it took.
     let stages = [
         uses.iter().map(|it| it.bytes[1]).fold(0.0, f64::max),
         // The simulator holds its own copy of everything, and a record of what has been written.
-        simulated.map_or(0.0, |plan| 2.0 * (tensors + plan.workspace_bytes() as f64)),
+        simulated_bytes.map_or(0.0, |more| 2.0 * (tensors + more)),
         if uses_reference { job::reference_bytes(job) } else { 0.0 },
         products.iter().filter(|product| product.heads_first).map(Product::bytes).sum(),
     ];

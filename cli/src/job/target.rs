@@ -1,7 +1,7 @@
 //! Where a job is planned or run. It turns the job's inputs into views, and keeps a list of them.
 
 use std::any::Any;
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 
 use ferrofuse::{Buffer, Device, Element, Operand, Repacked, Status, Stream, View, ViewMut};
 use typed_arena::Arena;
@@ -16,6 +16,7 @@ pub struct Target<'a> {
     stream: Option<&'a Stream>,
     buffers: Arena<Box<dyn Any>>,
     uses: RefCell<Vec<Use>>,
+    repacked_bytes: Cell<f64>,
 }
 
 /// An input that a job asked for, as some type.
@@ -36,11 +37,22 @@ impl Use {
 
 impl<'a> Target<'a> {
     pub fn plan(device: &'a Device) -> Self {
-        Self { device, stream: None, buffers: Arena::new(), uses: RefCell::default() }
+        Self {
+            device,
+            stream: None,
+            buffers: Arena::new(),
+            uses: RefCell::default(),
+            repacked_bytes: Cell::default(),
+        }
     }
 
     pub fn run(stream: &'a Stream) -> Self {
         Self { stream: Some(stream), ..Self::plan(stream.device()) }
+    }
+
+    /// The device memory that the job's repacked weights take.
+    pub fn repacked_bytes(&self) -> f64 {
+        self.repacked_bytes.get()
     }
 
     /// Every input that the job has asked for.
@@ -77,6 +89,7 @@ impl<'a> Target<'a> {
         let repacked = self
             .stream
             .map_or_else(|| Repacked::placeholder(weights), |stream| Repacked::new(stream, weights))?;
+        self.repacked_bytes.update(|bytes| bytes + repacked.bytes() as f64);
         Ok(Operand::from(&*self.keep(repacked)))
     }
 

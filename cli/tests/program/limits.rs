@@ -126,3 +126,12 @@ fn a_long_name_costs_no_more_than_its_length() {
     let folder = Folder::with(&[(&name, Tensor::full(BF16, &[16], 1.0))]);
     run_capped(&folder, &format!("quantize in:{} --out out", "x".repeat(1000))).ends(2, &["no tensor named"]);
 }
+
+#[test]
+fn repacked_weights_count_towards_the_memory() {
+    // Each row of 4 bytes is padded to 128.
+    let (folder, rows): (_, &[usize]) = (Folder::new(), &[1 << 24, 1]);
+    folder.save_zeros("in", &[("a", BF16, &[1, 8]), ("w_packed", I32, rows), ("w_scale", BF16, rows)]);
+    run_capped(&folder, "run linear --a in:a --b in:w_packed --repack --out out --backend sim")
+        .ends(1, &["not enough memory"]);
+}
