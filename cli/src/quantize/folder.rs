@@ -63,8 +63,8 @@ impl Folder {
     }
 
     fn write(&self, name: &str, fill: impl FnOnce(&mut File) -> io::Result<()>) -> Result<()> {
-        let file = File::create(self.draft.path().join(name));
-        file.and_then(|mut file| fill(&mut file).and_then(|()| file.sync_all()))
+        self.create(name)
+            .and_then(|mut file| fill(&mut file).and_then(|()| file.sync_all()))
             .map_err(|why| self.failure(why))
     }
 
@@ -84,7 +84,7 @@ impl Folder {
             let mut header =
                 serde_json::to_vec(&Metadata::new(Some(remarks), infos.clone()).map_err(io::Error::other)?)?;
             header.resize(header.len().next_multiple_of(8), b' ');
-            let mut file = File::create(self.draft.path().join(name))?;
+            let mut file = self.create(name)?;
             file.write_all(&[&(header.len() as u64).to_le_bytes()[..], &header].concat())?;
             Ok((file, 8 + header.len()))
         };
@@ -94,9 +94,24 @@ impl Folder {
     }
 
     pub fn finish(mut self) -> Result<()> {
-        fs::rename(self.draft.path(), &self.path).map_err(|why| self.failure(why))?;
+        self.unless_signalled(|draft| fs::rename(draft, &self.path)).map_err(|why| self.failure(why))?;
         self.draft.disable_cleanup(true);
         Ok(())
+    }
+
+    fn create(&self, name: &str) -> io::Result<File> {
+        self.unless_signalled(|draft| File::create(draft.join(name)))
+    }
+
+    /// On a signal, another thread removes the draft file by file. Once it has begun, this never returns: a new file
+    /// would be left behind, and a rename would give the output's name to a folder that is losing its shards.
+    fn unless_signalled<T>(&self, change: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
+        let (draft, mut result) = (self.draft.path(), None);
+        removed_on_signal(|| {
+            result = Some(change(draft)?);
+            Ok(draft)
+        })?;
+        Ok(result.expect("the change was made"))
     }
 
     fn failure(&self, why: io::Error) -> Failure {

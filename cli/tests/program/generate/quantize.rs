@@ -1,6 +1,12 @@
 //! `quantize MODEL`, and `generate` on what it writes.
 
 use std::fs;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::ExitStatusExt;
+use std::thread::sleep;
+use std::time::Duration;
 
 use ferrofuse::reference::nvfp4::dequantize;
 use safetensors::Dtype::{BF16, F8_E4M3, F32, U8};
@@ -168,4 +174,35 @@ fn a_failure_leaves_nothing_behind() {
     outcome(&mut folder.in_shell("ulimit -f 8", "quantize model --format fp8 --out small"))
         .ends(1, &["cannot write"]);
     assert_eq!(Vec::from_iter(folder.listing()), ["fp8", "model"]);
+}
+
+/// Removing a large model's shards takes long enough for the last ones to be written meanwhile.
+#[test]
+fn a_signal_leaves_nothing_although_the_work_could_still_finish() {
+    const FILES: usize = 10_000;
+    let folder = llama(lossless).save(1);
+    // Standard error is full, so the program waits at its notice about ragged blocks, with the draft made.
+    let (mut reader, mut writer) = UnixStream::pair().unwrap();
+    writer.set_nonblocking(true).unwrap();
+    while writer.write(&[0; 4096]).is_ok() {}
+    writer.set_nonblocking(false).unwrap();
+    let line = "quantize model --format fp8 --out small";
+    let mut child = folder.command().args(line.split(' ')).stderr(OwnedFd::from(writer)).spawn().unwrap();
+    let id = child.id() as i32;
+    let mut wait_until = |is_done: &dyn Fn() -> bool| {
+        while !is_done() && child.try_wait().unwrap().is_none() {
+            sleep(Duration::from_millis(1));
+        }
+    };
+
+    wait_until(&|| folder.listing().len() > 1);
+    let draft = folder.path(folder.listing().iter().find(|name| name.starts_with('.')).unwrap());
+    (0..FILES).for_each(|name| fs::write(draft.join(name.to_string()), "").unwrap());
+    // SAFETY: the child has not been reaped, so the id is still its own.
+    unsafe { libc::kill(id, libc::SIGTERM) };
+    wait_until(&|| fs::read_dir(&draft).map_or(0, Iterator::count) < FILES);
+    io::copy(&mut reader, &mut io::sink()).unwrap();
+
+    let signal = child.wait().unwrap().signal();
+    assert_eq!((signal, Vec::from_iter(folder.listing())), (Some(libc::SIGTERM), vec!["model".to_owned()]));
 }
