@@ -202,7 +202,11 @@ fn compressed_weights(json: &Object) -> Result<Format> {
 }
 
 fn has_other_cache(json: &Object) -> bool {
-    let is_fp8 = |cache: &Value| *cache == "FP8" || (cache["num_bits"] == 8 && cache["type"] == "float");
+    // AutoFP8, and the checkpoints that follow it, know only FP8 and say "static".
+    let is_fp8 = |cache: &Value| {
+        matches!(cache.as_str(), Some("FP8" | "static"))
+            || (cache["num_bits"] == 8 && cache["type"] == "float")
+    };
     ["kv_cache_quant_algo", "kv_cache_scheme"].iter().filter_map(|key| json.get(key)).any(|it| !is_fp8(it))
 }
 

@@ -65,11 +65,11 @@ pub(super) fn role(config: &Config, name: &str) -> Role {
     if config.quantization.is_none() {
         return Role::Values(name);
     }
-    if FOR_ACTIVATIONS.iter().any(|end| name.ends_with(end)) {
-        return Role::Unused;
-    }
     if let Some(role) = cache_scale(&name).filter(|(layer, _)| *layer < config.layers.len()) {
         return Role::CacheScale(role.0, role.1);
+    }
+    if FOR_ACTIVATIONS.iter().any(|end| name.ends_with(end)) {
+        return Role::Unused;
     }
     if COMPANIONS.iter().any(|end| name.ends_with(end)) {
         return Role::Companion;
@@ -81,10 +81,10 @@ pub(super) fn role(config: &Config, name: &str) -> Role {
 
 fn cache_scale(name: &str) -> Option<(usize, [bool; 2])> {
     let (layer, rest) = name.strip_prefix("model.layers.")?.split_once(".self_attn.")?;
-    let is_for = match rest.rsplit('.').next()? {
-        "k_scale" => [true, false],
-        "v_scale" => [false, true],
-        "kv_scale" => [true, true],
+    let is_for = match rest.rsplit_once('.').unwrap_or(("", rest)) {
+        (_, "k_scale") | ("k_proj", "output_scale") => [true, false],
+        (_, "v_scale") | ("v_proj", "output_scale") => [false, true],
+        (_, "kv_scale") => [true, true],
         _ => return None,
     };
     Some((layer.parse().ok()?, is_for))

@@ -71,10 +71,37 @@ fn the_cache_can_be_fp8() {
     prints(&Counter::new().save(1), "--tokens 3,5 --max-tokens 2 --kv-dtype fp8", &[], "6,7");
     let narrow = Counter::new().with_keys(json!({"num_attention_heads": 2})).save(1);
     refuses(&narrow, "--tokens 1 --kv-dtype fp8", 2, &["`head_dim`", "multiple of 16"]);
+}
 
-    let name = "model.layers.0.self_attn.k_scale";
-    let model = Counter::new().with_keys(json!({"quantization_config": {"quant_method": "fp8"}}));
-    let folder = model.with_tensor(name, Some(Tensor::full(F32, &[], -1.0))).save(1);
-    prints(&folder, "--tokens 3 --max-tokens 1", &[], "4");
-    refuses(&folder, "--tokens 3 --kv-dtype fp8", 2, &[name, "positive"]);
+/// A scale that is read is refused for being negative.
+#[test]
+fn the_caches_scales_are_read_in_each_convention_for_fp8_and_no_other() {
+    let with_scale = |config: Value, name: &str| {
+        let model = Counter::new().with_keys(json!({"quantization_config": config}));
+        let name = format!("model.layers.0.self_attn.{name}");
+        model.with_tensor(&name, Some(Tensor::full(F32, &[], -1.0))).save(1)
+    };
+    let fp8 = |cache: Value| json!({"quant_method": "fp8", "kv_cache_scheme": cache});
+    let compressed = |kind: &str| json!({"quant_method": "compressed-tensors", "kv_cache_scheme": {"num_bits": 8, "type": kind}});
+    let model_opt = |cache: &str| json!({"quant_algo": "FP8", "kv_cache_quant_algo": cache});
+    let read = [
+        (fp8(Value::Null), "k_scale"),
+        (fp8(json!("static")), "v_scale"),
+        (fp8(json!("static")), "kv_scale"),
+        (fp8(json!("static")), "k_proj.output_scale"),
+        (compressed("float"), "v_proj.output_scale"),
+        (model_opt("FP8"), "k_proj.k_scale"),
+    ];
+    for (config, name) in read {
+        refuses(&with_scale(config, name), "--tokens 3 --kv-dtype fp8", 2, &[name, "positive"]);
+    }
+    let unread = [
+        (fp8(Value::Null), "k_scale", "auto"),
+        (fp8(json!("static")), "q_proj.output_scale", "fp8"),
+        (compressed("int"), "k_scale", "fp8"),
+        (model_opt("NVFP4"), "k_proj.k_scale", "fp8"),
+    ];
+    for (config, name, cache) in unread {
+        prints(&with_scale(config, name), &format!("--tokens 3 --max-tokens 1 --kv-dtype {cache}"), &[], "4");
+    }
 }
