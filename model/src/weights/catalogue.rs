@@ -9,7 +9,7 @@ use safetensors::Dtype;
 use super::layout::{EMBEDDING, LM_HEAD, Layout, Stack};
 use super::names::{Role, check_names, is_transposed, may_be_a_spare_bias, refuse_unused, role};
 use crate::checkpoint::{Stored, Weight, WeightFormat};
-use crate::config::{Config, Format};
+use crate::config::{Config, Family, Format};
 use crate::error::{Result, refuse};
 
 pub(super) struct Catalogue {
@@ -100,13 +100,14 @@ impl Catalogue {
         entries.iter().all(|it| it.is_like(entries[0]) && it.global_scales == entries[0].global_scales)
     }
 
-    /// f16 if all unquantised matrices are, unless MXFP4's scales need bf16's range.
+    /// f16 if all unquantised matrices are, unless MXFP4's scales or Gemma's activations need bf16's range.
     pub fn dtype(&self) -> DType {
         let suits_f16 = |entry: &Entry| match entry.format() {
             None => entry.weight.shape.len() < 2 || entry.weight.values.dtype == Dtype::F16,
             Some(format) => format != Format::Mxfp4,
         };
-        if self.entries.values().all(suits_f16) { DType::F16 } else { DType::Bf16 }
+        let is_f16 = self.config.family != Family::Gemma3 && self.entries.values().all(suits_f16);
+        if is_f16 { DType::F16 } else { DType::Bf16 }
     }
 
     /// The scales of an FP8 cache, `[layers, 2, kv_heads]`. Those that the checkpoint lacks are 1.

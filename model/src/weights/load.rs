@@ -13,8 +13,8 @@ use crate::source::Source;
 impl Model {
     /// Loads a model's weights, and reports the bytes done and in all.
     ///
-    /// A checkpoint whose unquantised matrices are all F16 runs in f16, unless it holds MXFP4. Any other runs in
-    /// bf16, to which it is rounded. Quantised weights stay quantised.
+    /// A checkpoint whose unquantised matrices are all F16 runs in f16, unless it is Gemma or holds MXFP4. Any other
+    /// runs in bf16, to which it is rounded. Quantised weights stay quantised.
     ///
     /// # Errors
     ///

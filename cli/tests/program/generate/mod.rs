@@ -8,7 +8,7 @@ mod refusals;
 
 use std::fs;
 
-use safetensors::Dtype::{BF16, F32, I32};
+use safetensors::Dtype::{BF16, F16, F32, I32};
 use serde_json::{Value, json};
 
 use crate::support::{Folder, Outcome, Tensor, backend, outcome};
@@ -154,6 +154,24 @@ fn tied_embeddings_may_be_stored_under_either_name() {
             model.with_tensor("model.layers.0.self_attn.rotary_emb.inv_freq", frequencies.clone()).save(1);
         prints(&folder, "--tokens 3 --max-tokens 2", &[], "3,3");
     }
+}
+
+/// The embedding fits f16, but not once it is scaled by the square root of the hidden size.
+#[test]
+fn gemma_in_f16_may_have_activations_beyond_its_range() {
+    let mut model = Counter::new().with_keys(json!({
+        "model_type": "gemma3_text", "architectures": null, "num_key_value_heads": 1, "head_dim": 16,
+    }));
+    for norm in
+        ["self_attn.q_norm", "self_attn.k_norm", "pre_feedforward_layernorm", "post_feedforward_layernorm"]
+    {
+        model.tensors.push((format!("model.layers.0.{norm}.weight"), Tensor::full(BF16, &[16], 0.0)));
+    }
+    for (name, tensor) in &mut model.tensors {
+        let (values, scale) = (tensor.values(), if name.contains("embed") { 32_768.0 } else { 1.0 });
+        *tensor = Tensor::new(F16, &tensor.shape, |at| scale * values[at]);
+    }
+    prints(&model.save(1), "--tokens 3 --max-tokens 2", &["of bf16 weights"], "4,5");
 }
 
 #[test]
