@@ -36,6 +36,12 @@ impl Folder {
         if path.symlink_metadata().is_ok() && !fs::read_dir(&path).is_ok_and(|mut it| it.next().is_none()) {
             refuse!("--out {} exists and is not an empty folder; it would be lost", out.display());
         }
+        if std::env::current_dir().is_ok_and(|current| current == path) {
+            refuse!(
+                "--out {} is the current folder, which cannot be replaced; name a folder in it",
+                out.display()
+            );
+        }
         let device = |path: &Path| path.metadata().ok().map(|facts| facts.dev());
         if device(&path).is_some_and(|own| Some(own) != device(folder(&path))) {
             refuse!(
@@ -94,7 +100,13 @@ impl Folder {
     }
 
     pub fn finish(mut self) -> Result<()> {
-        self.unless_signalled(|draft| fs::rename(draft, &self.path)).map_err(|why| self.failure(why))?;
+        let publish = |draft: &Path| {
+            if let Ok(replaced) = self.path.metadata() {
+                fs::set_permissions(draft, replaced.permissions())?;
+            }
+            fs::rename(draft, &self.path)
+        };
+        self.unless_signalled(publish).map_err(|why| self.failure(why))?;
         self.draft.disable_cleanup(true);
         Ok(())
     }

@@ -3,6 +3,7 @@
 use std::fs;
 use std::io::{self, Write};
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::ExitStatusExt;
 use std::thread::sleep;
@@ -148,6 +149,18 @@ fn a_projection_that_nvfp4_cannot_hold_is_ignored() {
     assert_eq!(*ignored, json!(["lm_head", "model.layers.0.mlp.down_proj"]));
     let line = format!("generate small --tokens 3 --max-tokens 2 --backend {}", backend());
     assert_eq!(folder.run(&line).ends(0, &[]).stdout, "4,5\n");
+}
+
+#[test]
+fn an_empty_folder_stays_private_and_is_not_replaced_under_the_shell() {
+    let folder = llama(lossless).save(1);
+    let out = folder.path("small");
+    fs::create_dir(&out).unwrap();
+    fs::set_permissions(&out, fs::Permissions::from_mode(0o700)).unwrap();
+    outcome(&mut folder.in_shell("cd small", "quantize ../model --format fp8 --out ."))
+        .ends(2, &["current folder"]);
+    folder.run("quantize model --format fp8 --out small").ends(0, &[]);
+    assert_eq!(out.metadata().unwrap().permissions().mode() & 0o777, 0o700);
 }
 
 #[test]
