@@ -99,13 +99,15 @@ fn the_output_replaces_no_part_of_a_checkpoint() {
     {
         let folder = sharded(shards, with_index);
         symlink(shards[2], folder.path("soft")).unwrap();
-        fs::write(folder.path("m/config.json"), "{}").unwrap();
+        let configs = ["m/config.json", "m/quantize_config.json", "m/hf_quant_config.json"];
+        configs.iter().for_each(|name| fs::write(folder.path(name), "{}").unwrap());
         symlink("m", folder.path("folder")).unwrap();
         fs::hard_link(folder.path(shards[2]), folder.path("hard")).unwrap();
         let through_folder = shards[2].replacen("m/", "folder/../folder/", 1);
         for out in shards
             .into_iter()
-            .chain(["soft", "hard", "m/config.json", &through_folder])
+            .chain(["soft", "hard", &through_folder])
+            .chain(configs)
             .chain(with_index.then_some(INDEX))
         {
             let before = fs::read(folder.path(out)).unwrap();

@@ -8,6 +8,9 @@ use std::path::{Path, PathBuf};
 use super::{Archive, Stored};
 use crate::error::Result;
 
+/// The files beside the tensors that say how they are quantised.
+const CONFIGS: [&str; 3] = ["config.json", "quantize_config.json", "hf_quant_config.json"];
+
 /// An archive, with the index beside it that lists it or, failing that, the shards that are numbered as it is.
 pub struct Checkpoint {
     /// In the order in which a name is looked up.
@@ -31,7 +34,9 @@ impl Checkpoint {
         let (mut files, mut unread, mut is_complete) = (BTreeSet::new(), None, false);
         for path in &paths {
             let neighbours = neighbours(path);
-            files.extend(neighbours.get(&path.with_file_name("config.json")).cloned());
+            files.extend(
+                CONFIGS.iter().filter_map(|name| neighbours.get(&path.with_file_name(name))).cloned(),
+            );
             for index in neighbours.iter().filter(|path| name_holds(path, "index")) {
                 match Archive::open(index) {
                     Ok(index) if index.files().any(|shard| same_file(&shard, holder)) => archives.push(index),
@@ -72,7 +77,7 @@ impl Checkpoint {
         self.archives.iter().find_map(|archive| archive.find(name).transpose()).transpose()
     }
 
-    /// Whether `path` is the index, the config or a shard of this checkpoint, under any name, even one that is still missing.
+    /// Whether `path` is the index, a config or a shard of this checkpoint, under any name, even one that is still missing.
     pub fn holds(&self, path: &Path) -> bool {
         self.files.iter().any(|file| same_file(file, path))
     }
