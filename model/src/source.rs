@@ -80,11 +80,13 @@ impl Source {
         self.archive(&mut progress).map(drop)
     }
 
-    /// Whether `path` leads to one of the files that are read, so that the CLI does not overwrite it.
+    /// Whether `path` leads to one of the files that are read, or would be if it existed. The CLI writes to none of them.
     #[doc(hidden)]
     pub fn holds(&self, path: &Path) -> Result<bool> {
         let weights = self.archive(&mut |_, _| ())?;
-        let others = [CONFIG, GENERATION_CONFIG, MODEL_OPT_CONFIG].iter().chain(&TOKENIZER_FILES);
+        let others = [CONFIG, GENERATION_CONFIG, MODEL_OPT_CONFIG, ADAPTER_CONFIG, SINGLE_FILE]
+            .iter()
+            .chain(&TOKENIZER_FILES);
         Ok(weights
             .files()
             .chain(others.map(|name| weights.path().with_file_name(name)))
@@ -134,6 +136,14 @@ fn eos_tokens(json: &Object) -> Result<Option<Vec<u32>>> {
     })
 }
 
+/// Some of a model's files are optional, so a link whose target is lost must not pass for no file at all.
+fn if_present(path: PathBuf) -> Result<Option<PathBuf>> {
+    if path.is_symlink() && !path.exists() {
+        refuse!("{} is a link to a file that does not exist", path.display());
+    }
+    Ok(Some(path).filter(|path| path.is_file()))
+}
+
 impl Place {
     fn find(model: &Path) -> Result<Self> {
         if model.is_dir() {
@@ -154,9 +164,7 @@ impl Place {
     #[cfg_attr(not(feature = "hub"), expect(unused_variables))]
     fn files(&self, names: &[&Path], progress: &mut dyn FnMut(u64, u64)) -> Result<Vec<Option<PathBuf>>> {
         match self {
-            Self::Folder(folder) => {
-                Ok(names.iter().map(|name| Some(folder.join(name)).filter(|path| path.is_file())).collect())
-            }
+            Self::Folder(folder) => names.iter().map(|name| if_present(folder.join(name))).collect(),
             #[cfg(feature = "hub")]
             Self::Hub(repository) => repository.files(names, progress),
         }

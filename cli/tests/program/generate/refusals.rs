@@ -154,11 +154,21 @@ fn missing_and_broken_files_are_named() {
 }
 
 #[test]
+fn a_broken_link_does_not_pass_for_an_optional_file() {
+    let folder = Counter::new().save(1);
+    let path = folder.path("model/hf_quant_config.json");
+    std::os::unix::fs::symlink("../blobs/lost", path).unwrap();
+    refuses(&folder, "--tokens 1", 2, &["hf_quant_config.json", "does not exist"]);
+}
+
+#[test]
 fn logits_never_replace_the_models_files() {
     let folder = Counter::new().save(2);
     for name in ["shard-1.safetensors", "model.safetensors.index.json", "config.json", "tokenizer.json"] {
         refuses(&folder, &format!("--tokens 1 --logits model/{name}"), 2, &["would be lost"]);
     }
+    // This file would be read in place of the shards.
+    refuses(&folder, "--tokens 1 --logits model/model.safetensors", 2, &["the model's files"]);
 }
 
 #[test]
