@@ -111,7 +111,11 @@ fn mxfp4_under_both_of_its_conventions() {
     let [bytes, scales] = mxfp4_tensors();
     let blocks = Tensor { shape: vec![N, K / 32, 16], ..bytes.clone() };
     multiplies_by(vec![("p_blocks", blocks), ("p_scales", scales.clone())], "p_blocks", "--repack", mxfp4);
-    multiplies_by(vec![("p.weight_packed", bytes), ("p.weight_scale", scales)], "p.weight_packed", "", mxfp4);
+    for dtype in [U8, Dtype::F8_E8M0] {
+        let tensors =
+            vec![("p.weight_packed", bytes.clone()), ("p.weight_scale", Tensor { dtype, ..scales.clone() })];
+        multiplies_by(tensors, "p.weight_packed", "", mxfp4);
+    }
 }
 
 /// Two experts of 34 columns each, with a row of A for each.
@@ -230,6 +234,7 @@ fn variants_and_companions_that_are_not_applied_are_refused_by_name() {
             "not in order",
         ),
         (gptq(), ("p.g_idx", Tensor::new(I32, &[K], |k| (k % 3) as f64)), "not in order"),
+        (gptq(), ("p.g_idx", Tensor::new(I32, &[3, K], |at| (at % K / 64) as f64)), "shape"),
         (gptq(), ("p.lora_A.weight", two()), "--ignore"),
     ] {
         let line = format!("linear --a in:a --b in:{}", tensors[0].0);

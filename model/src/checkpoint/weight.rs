@@ -135,6 +135,7 @@ impl fmt::Display for Int4Packing {
 }
 
 const FLOATS: &[Dtype] = &[Dtype::F32, Dtype::BF16, Dtype::F16];
+const E8M0_TYPES: &[Dtype] = &[Dtype::U8, Dtype::F8_E8M0];
 
 /// The search for the companions of `values`. Each format's method gives the weight's shape and format.
 struct Search<'a> {
@@ -167,8 +168,9 @@ impl Search<'_> {
             }
             Some(rest) if rest == [n, k_blocks] => Fp8Scaling::RowBlock,
             _ => refuse!(
-                "the scales {scales} of {values} must be one number, one for each of the {n} rows, or \
-                 [{row_blocks}, {k_blocks}] for blocks of 128 by 128; other blocks are not supported"
+                "the scales {scales} of {values} must be one number, one for each of the {n} rows, \
+                 [{row_blocks}, {k_blocks}] for weights in blocks of 128 by 128, or [{n}, {k_blocks}] for \
+                 activations in groups of 128; other blocks are not supported"
             ),
         };
         Ok((values.shape.clone(), WeightFormat::Fp8 { scales, scaling }))
@@ -178,13 +180,13 @@ impl Search<'_> {
         let values = self.values;
         let (stack, n, bytes) = matrices(values)?;
         let scales = self.require("NVFP4, as it is U8", &format!("{stem}_scale"))?;
-        self.expect_type(&scales, &[Dtype::F8_E4M3, Dtype::U8])?;
         let k = 2 * bytes;
         // compressed-tensors stores MXFP4 under NVFP4's names. The size of a scale group tells them apart.
-        if scales.dtype == Dtype::U8 && k.is_multiple_of(32) && scales.shape == [stack, &[n, k / 32]].concat()
-        {
+        let has_groups_of_32 = k.is_multiple_of(32) && scales.shape == [stack, &[n, k / 32]].concat();
+        if has_groups_of_32 && E8M0_TYPES.contains(&scales.dtype) {
             return Ok(([stack, &[n, k]].concat(), WeightFormat::Mxfp4 { scales }));
         }
+        self.expect_type(&scales, &[Dtype::F8_E4M3, Dtype::U8])?;
         if !k.is_multiple_of(16) {
             refuse!("{values} is NVFP4 with K = {k}, two to a byte, but K must be a multiple of 16");
         }
@@ -206,7 +208,7 @@ impl Search<'_> {
             refuse!("{values} is MXFP4, so it must have the shape [.., N, K/32, 16]")
         };
         let scales = self.require("MXFP4", &format!("{stem}scales"))?;
-        self.expect_type(&scales, &[Dtype::U8, Dtype::F8_E8M0])?;
+        self.expect_type(&scales, E8M0_TYPES)?;
         self.expect_shape(&scales, &[stack, &[*n, *groups]].concat())?;
         Ok(([stack, &[*n, 32 * groups]].concat(), WeightFormat::Mxfp4 { scales }))
     }
@@ -276,8 +278,12 @@ impl Search<'_> {
             )
         };
         if let Some(index) = (self.find)(index)? {
+            // One index may serve a whole stack.
+            if index.shape != [k] {
+                self.expect_shape(&index, &[matrices(values)?.0, &[k]].concat())?;
+            }
             let in_order = |(at, of): (usize, &i32)| usize::try_from(*of) == Ok(at % k.max(1) / group.max(1));
-            if index.shape.last() != Some(&k) || !index.indices()?.iter().enumerate().all(in_order) {
+            if !index.indices()?.iter().enumerate().all(in_order) {
                 refuse!(
                     "the group index {index} is not in order; activation reordering (`desc_act`) is not supported"
                 );
