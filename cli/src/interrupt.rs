@@ -23,6 +23,12 @@ pub fn removed_on_signal<T: AsRef<Path>>(create: impl FnOnce() -> io::Result<T>)
     Ok(created)
 }
 
+/// Runs `change` on temporary files, unless a signal has begun to remove them. Then it never returns.
+pub fn unless_signalled<T>(change: impl FnOnce() -> T) -> T {
+    let _paths = TEMPORARY.lock().unwrap_or_else(PoisonError::into_inner);
+    change()
+}
+
 fn watch() -> io::Result<()> {
     let wanted = [SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGXFSZ];
     let mut signals = Signals::new(wanted.into_iter().filter(|&signal| !is_ignored(signal)))?;

@@ -13,7 +13,7 @@ use serde_json::Value;
 use tempfile::TempDir;
 
 use crate::failure::{Failure, Result, refuse};
-use crate::interrupt::removed_on_signal;
+use crate::interrupt::{removed_on_signal, unless_signalled};
 
 pub struct Folder {
     path: PathBuf,
@@ -100,30 +100,21 @@ impl Folder {
     }
 
     pub fn finish(mut self) -> Result<()> {
-        let publish = |draft: &Path| {
+        // A signal removes the draft file by file, and a folder that is losing its shards must not get the output's name.
+        let draft = self.draft.path();
+        let publish = || {
             if let Ok(replaced) = self.path.metadata() {
                 fs::set_permissions(draft, replaced.permissions())?;
             }
             fs::rename(draft, &self.path)
         };
-        self.unless_signalled(publish).map_err(|why| self.failure(why))?;
+        unless_signalled(publish).map_err(|why| self.failure(why))?;
         self.draft.disable_cleanup(true);
         Ok(())
     }
 
     fn create(&self, name: &str) -> io::Result<File> {
-        self.unless_signalled(|draft| File::create(draft.join(name)))
-    }
-
-    /// On a signal, another thread removes the draft file by file. Once it has begun, this never returns: a new file
-    /// would be left behind, and a rename would give the output's name to a folder that is losing its shards.
-    fn unless_signalled<T>(&self, change: impl FnOnce(&Path) -> io::Result<T>) -> io::Result<T> {
-        let (draft, mut result) = (self.draft.path(), None);
-        removed_on_signal(|| {
-            result = Some(change(draft)?);
-            Ok(draft)
-        })?;
-        Ok(result.expect("the change was made"))
+        unless_signalled(|| File::create(self.draft.path().join(name)))
     }
 
     fn failure(&self, why: io::Error) -> Failure {
