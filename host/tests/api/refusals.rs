@@ -193,6 +193,9 @@ fn attention_head_sizes_masks_and_fp8() {
 
     refused(attention(q, kv).chunk(0).plan(d), "chunk", Value, "at least 1");
     refused(attention(q, kv).alibi(view(&[3])).plan(d), "alibi", Shape, "[6]");
+    for cap in [1e-38, f32::MAX] {
+        refused(attention(q, kv).alibi(view(&[6])).softcap(cap).plan(d), "softcap", Value, "with `alibi`");
+    }
     refused(attention(q, kv).tree_mask(view(&[2, 5, 5])).plan(d), "tree_mask", Shape, "[2, 4, 4]");
     refused(
         attention(&[2, 65, 6, 64], kv).tree_mask(view(&[2, 65, 65])).plan(d),

@@ -336,6 +336,16 @@ impl Options<'_> {
             Self { softcap: Some(cap), .. } if !(cap.is_finite() && cap >= 0.0) => {
                 refuse("softcap", &cap, "it must be positive and finite, or 0 for no cap")
             }
+            // The kernels divide the slopes by the cap, and flush a cap or a reciprocal that is subnormal to zero.
+            Self { softcap: Some(cap), alibi: Some(_), .. }
+                if cap != 0.0 && !(1e-30..=1e30).contains(&cap) =>
+            {
+                refuse(
+                    "softcap",
+                    &format_args!("{cap:e}"),
+                    "with `alibi` it must be from 1e-30 to 1e30, or 0 for no cap",
+                )
+            }
             Self { splits: Some(splits), .. } if !(1..=MAX_LEN).contains(&splits) => {
                 refuse("splits", &splits, "it must be at least 1, and below 2^31")
             }

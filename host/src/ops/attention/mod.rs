@@ -126,7 +126,7 @@ impl<'a> Attention<'a> {
     }
 
     /// Replaces each scaled score by `cap * tanh(score / cap)`, before the mask. `cap` is positive, or 0 to
-    /// leave the scores as they are.
+    /// leave the scores as they are. With [ALiBi](Self::alibi), a cap lies within 1e-30 to 1e30.
     pub fn softcap(mut self, cap: f32) -> Self {
         self.options.softcap = Some(cap);
         self

@@ -8,6 +8,7 @@ use super::{BOTH_ALGORITHMS, DECODE_AND_PREFILL};
 
 pub fn register(suite: &mut Suite) {
     register!(suite.each_path: chunks, offsets_with_lengths_and_pages, half_sinks, alibi, trees, spans);
+    register!(suite.each_path: alibi_under_extreme_softcaps);
 }
 
 /// Both algorithms on contiguous and on paged keys, for each batch. Every other case is causal.
@@ -71,6 +72,17 @@ fn alibi(target: &Target) -> Outcome {
         ..case
     };
     check_cases(target, cases.map(case))
+}
+
+/// The kernels divide the slopes by the cap, so the ends of the range that is taken must still leave them intact.
+fn alibi_under_extreme_softcaps(target: &Target) -> Outcome {
+    let case = |(cap, sq)| AttentionCase {
+        alibi: true,
+        softcap: Some(cap),
+        heads: (4, 1),
+        ..AttentionCase::new(&[(sq, 150)])
+    };
+    check_cases(target, iproduct!([0.0, 1e-30, 1e30], DECODE_AND_PREFILL).map(case))
 }
 
 fn trees(target: &Target) -> Outcome {
