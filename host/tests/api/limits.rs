@@ -7,11 +7,12 @@ use std::fmt::Debug;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 use ferrofuse::{
-    Arch, Attention, Buffer, Dequantize, Device, DualGemm, Merge, Operand, Plan, Quantize, Result,
-    SimulatedCard, SimulatorOptions, bf16,
+    Arch, Attention, Buffer, CacheAppend, Dequantize, Device, DualGemm, Experts, GateUpLayout, KvScales,
+    Linear, Merge, NormWeights, Operand, Plan, QkvProjection, Quantize, QuantizeFp8, Repacked, Result, Route,
+    RouterScores, Routing, SimulatedCard, SimulatorOptions, bf16,
 };
 
-use crate::draw::{Draw, input, output, packed, scale_shape};
+use crate::draw::{Draw, fp8, fp8_scale_shape, input, output, packed, scale_shape, weights};
 use crate::on_each_device;
 
 const CALLS: usize = 20_000;
@@ -22,7 +23,14 @@ fn never_panics<C: Debug>(draw: impl Fn(&mut Draw) -> Result<C>, plan: impl Fn(&
     let device = |card, sms| Device::simulator(SimulatorOptions::new().card(card).sm_count(sms));
     let hopper = device(SimulatedCard::Sm90, 132);
     let forced = hopper.with_arch(Arch::Sm80).unwrap();
-    let devices = [hopper, forced, device(SimulatedCard::Sm90, 1), device(SimulatedCard::Sm86, 82)];
+    let devices = [
+        hopper,
+        forced,
+        device(SimulatedCard::Sm90, 1),
+        device(SimulatedCard::Sm86, 82),
+        device(SimulatedCard::Sm100, 148).with_arch(Arch::Sm100a).unwrap(),
+        device(SimulatedCard::Sm120, 170).with_arch(Arch::Sm120a).unwrap(),
+    ];
     let (mut random, mut planned) = (Draw(1), 0);
     for device in devices.iter().cycle().take(CALLS) {
         let Ok(call) = draw(&mut random) else { continue };
@@ -52,14 +60,133 @@ fn dual_gemm() {
 }
 
 #[test]
+fn linear_in_every_format() {
+    let draw = |draw: &mut Draw| {
+        let (count, m, n, k, form) = (draw.size(), draw.size(), draw.width(), draw.width(), draw.below(4));
+        // The plain form with and without leading dimensions, then the batched and the grouped one.
+        let (rows, matrices) = (&[count][..usize::from(form == 1 || form == 2)], &[count][..form / 2]);
+        let shape = |last: usize| [rows, &[m, last]].concat();
+        let c = output::<bf16>(&shape(n))?;
+        let call = match draw.below(4) {
+            0 => Linear::new(fp8(draw.below(3), rows, [m, k])?, fp8(draw.below(4), matrices, [n, k])?, c),
+            1 if form == 2 => {
+                let layout = draw.layout();
+                Linear::new(packed([count, m, k], layout)?, packed([count, n, k], layout)?, c)
+            }
+            _ => {
+                let call = Linear::new(input::<bf16>(&shape(k))?, weights(draw, matrices, [n, k])?, c);
+                if draw.flag() { call.rms_norm(NormWeights::new(input::<bf16>(&[k])?, 1e-5)) } else { call }
+            }
+        };
+        let call = call.batch_invariant(draw.below(4) == 0);
+        Ok(if form == 3 { call.group_offsets(input(&[count + 1])?) } else { call })
+    };
+    never_panics(draw, Linear::plan);
+}
+
+#[test]
+fn repacked_weights() {
+    let draw = |draw: &mut Draw| {
+        let (m, n, k) = (draw.size(), draw.size().next_multiple_of(8), draw.size().next_multiple_of(32));
+        Ok((weights(draw, &[], [n, k])?, [m, n, k]))
+    };
+    never_panics(draw, |&(weights, [m, n, k]), device| {
+        let (repacked, c) = (Repacked::placeholder(weights)?, output::<bf16>(&[m, n / 2])?);
+        DualGemm::from_gate_up(input::<bf16>(&[m, k])?, &repacked, GateUpLayout::Interleaved, c).plan(device)
+    });
+}
+
+#[test]
+fn experts() {
+    let draw = |draw: &mut Draw| {
+        let (tokens, experts, n, k, choices) =
+            (draw.size(), draw.size(), draw.width(), draw.width(), 1 << draw.below(6));
+        let routing = match draw.flag() {
+            true => {
+                Routing::top_k(input::<f32>(&[tokens, experts])?, choices.min(experts), RouterScores::Softmax)
+            }
+            false => Routing::given(input::<i32>(&[tokens, choices])?, input::<f32>(&[tokens, choices])?),
+        };
+        let (gate, down) = (weights(draw, &[experts], [n, k])?, weights(draw, &[experts], [k, n])?);
+        Ok(Experts::new(
+            input::<bf16>(&[tokens, k])?,
+            routing,
+            gate,
+            gate,
+            down,
+            output::<f32>(&[tokens, k])?,
+        ))
+    };
+    never_panics(draw, Experts::plan);
+}
+
+#[test]
+fn route() {
+    let draw = |draw: &mut Draw| {
+        let (tokens, experts, k) = (draw.size(), draw.size(), 1 << draw.below(6));
+        let logits = input::<f32>(&[tokens, experts])?;
+        Ok(Route::new(logits, RouterScores::Softmax, output(&[tokens, k])?, output(&[tokens, k])?))
+    };
+    never_panics(draw, Route::plan);
+}
+
+#[test]
+fn qkv_projection_into_fp8() {
+    let draw = |draw: &mut Draw| {
+        let (tokens, k, head_dim) = (draw.size(), draw.width(), 16 << draw.below(5));
+        let (q_heads, kv_heads) = (draw.size() >> draw.below(32), draw.size() >> draw.below(32));
+        let (x, slots) = (input::<bf16>(&[tokens, k])?, input::<i32>(&[tokens])?);
+        let weights = weights(draw, &[], [(q_heads + 2 * kv_heads) * head_dim, k])?;
+        let (q, cache) = (output(&[tokens, q_heads, head_dim])?, [draw.size(), kv_heads, head_dim]);
+        Ok(QkvProjection::with_fp8_cache(
+            x,
+            weights,
+            q,
+            output(&cache)?,
+            output(&cache)?,
+            KvScales::new(1.0, 1.0),
+            slots,
+        ))
+    };
+    never_panics(draw, QkvProjection::plan);
+}
+
+#[test]
+fn cache_append_into_fp8() {
+    let draw = |draw: &mut Draw| {
+        let (tokens, heads, pages, page) = (draw.size(), draw.size(), draw.size(), draw.size());
+        let d = 16 + 16 * draw.below(36);
+        let (new, cache) = (input::<bf16>(&[tokens, heads, d])?, || output(&[pages, page, heads, d]));
+        Ok(CacheAppend::with_fp8_cache(
+            new,
+            new,
+            cache()?,
+            cache()?,
+            KvScales::new(1.0, 1.0),
+            input::<i32>(&[tokens])?,
+        ))
+    };
+    never_panics(draw, CacheAppend::plan);
+}
+
+#[test]
 fn attention() {
     let draw = |draw: &mut Draw| {
-        let (batch, kv_heads, head_dim) = (draw.size(), draw.size(), 8 + 8 * draw.below(64));
+        let (batch, kv_heads, head_dim) = (draw.size(), draw.size(), 8 + 8 * draw.below(72));
         let (ragged, keys) = (draw.flag(), draw.below(4));
         let q = &[batch, draw.size(), kv_heads * draw.size(), head_dim][usize::from(ragged)..];
         let outer = if keys == 3 { draw.size() } else { batch };
-        let k = input::<bf16>(&[outer, draw.size(), kv_heads, head_dim][usize::from(keys == 2)..])?;
-        let mut call = Attention::new(input(q)?, k, k, output(q)?)
+        let k = &[outer, draw.size(), kv_heads, head_dim][usize::from(keys == 2)..];
+        // V is all of K, or its first columns.
+        let v_head_dim = if draw.flag() { head_dim } else { 16 << draw.below(6) }.min(head_dim).min(512);
+        let (last, out) = (k.len() - 1, output::<bf16>(&[&q[..q.len() - 1], &[v_head_dim]].concat())?);
+        let call = if head_dim.is_multiple_of(16) && draw.flag() {
+            let (k, scales) = (input(k)?, KvScales::new(1.0, 1.0));
+            Attention::with_fp8_cache(input(q)?, k, k.slice(last, ..v_head_dim)?, scales, out)
+        } else {
+            Attention::new(input(q)?, input(k)?, input(k)?.slice(last, ..v_head_dim)?, out)
+        };
+        let mut call = call
             .causal(draw.flag())
             .window(draw.flag().then(|| draw.size()), draw.flag().then(|| draw.size()))
             .batch_invariant(draw.flag());
@@ -104,6 +231,22 @@ fn quantize() {
         Ok(Quantize::new(input::<f32>(&sizes)?, values, scales, global_scale).layout(layout))
     };
     never_panics(draw, Quantize::plan);
+}
+
+#[test]
+fn quantize_fp8() {
+    let draw = |draw: &mut Draw| {
+        let (sizes @ [count, rows, k], scaling) = ([draw.size(), draw.size(), draw.size()], draw.below(4));
+        let calls = [
+            QuantizeFp8::per_tensor,
+            QuantizeFp8::per_row,
+            QuantizeFp8::per_row_block,
+            QuantizeFp8::per_block,
+        ];
+        let scales = output::<f32>(&fp8_scale_shape(scaling, &[count], [rows, k]))?;
+        Ok(calls[scaling](input::<f32>(&sizes)?, output::<u8>(&sizes)?, scales))
+    };
+    never_panics(draw, QuantizeFp8::plan);
 }
 
 #[test]
