@@ -13,6 +13,7 @@ mod quantize;
 mod quantize_fp8;
 mod references;
 mod refusals;
+mod shared_rows;
 mod simulator;
 mod smoke;
 mod streams;
@@ -36,6 +37,7 @@ fn main() -> ExitCode {
         layer::register(suite);
         quantize::register(suite);
         quantize_fp8::register(suite);
+        shared_rows::register(suite);
         streams::register(suite);
         from_cust::register(suite);
         variants::register(suite);
