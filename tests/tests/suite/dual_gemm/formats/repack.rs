@@ -1,5 +1,8 @@
 //! The repack kernel by itself: its result is read back by the layout's definition, and compared with the reference.
 
+use std::collections::HashMap;
+use std::collections::hash_map::Entry;
+
 use anyhow::{Result, bail, ensure};
 use ferrofuse::DType::{F16, Int4, Mxfp4, Nvfp4};
 use ferrofuse::reference::{self, Values, nvfp4};
@@ -55,7 +58,8 @@ fn check(target: &Target, case: &GemmCase) -> Outcome {
         (_, group @ (32 | 64)) => (group, 4),
         _ => (128, 4),
     };
-    let mut decoded = Vec::new();
+    // The references are slow for one element, and codes and scales repeat.
+    let (mut decoded, mut known) = (Vec::new(), HashMap::new());
     for (values, scales) in values.chunks(padded / 2).zip(scales.chunks(scales.len() / rows)) {
         let (values, value_padding) = values.split_at(k / 2);
         let (scales, scale_padding) = scales.split_at(k.div_ceil(group) * scale_bytes);
@@ -63,7 +67,11 @@ fn check(target: &Target, case: &GemmCase) -> Outcome {
         for column in 0..k {
             let place = column / 8 * 8 + column % 8 / 2 + 4 * (column % 2);
             let code = values[place / 2] >> (place % 2 * 4) & 15;
-            decoded.push(decode(case, code, &scales[column / group * scale_bytes..][..scale_bytes])?);
+            let scale = &scales[column / group * scale_bytes..][..scale_bytes];
+            decoded.push(match known.entry((code, scale)) {
+                Entry::Occupied(entry) => *entry.get(),
+                Entry::Vacant(entry) => *entry.insert(decode(case, code, scale)?),
+            });
         }
     }
     same("repacked weights", &decoded, &expected)
