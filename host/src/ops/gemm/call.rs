@@ -82,7 +82,8 @@ macro_rules! gemm_methods {
             }
 
             /// Makes a row's bits independent of how many rows there are, of its place among them, and of their values. K is
-            /// then never split, so few rows on a narrow layer take longer.
+            /// then never split, so few rows on a narrow layer take longer. On Hopper, an FP8 A must also keep its address and
+            /// its strides multiples of 16 bytes, since the FP8 tensor cores take no other and add differently.
             pub fn batch_invariant(mut self, batch_invariant: bool) -> Self {
                 self.0.batch_invariant = batch_invariant;
                 self
