@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use crate::checkpoint::{Archive, same_file};
+use crate::checkpoint::{Archive, CONFIGS, same_file};
 use crate::config::{Config, Quantization};
 use crate::error::{Error, Result, refuse};
 #[cfg(feature = "hub")]
@@ -84,9 +84,8 @@ impl Source {
     #[doc(hidden)]
     pub fn holds(&self, path: &Path) -> Result<bool> {
         let weights = self.archive(&mut |_, _| ())?;
-        let others = [CONFIG, GENERATION_CONFIG, MODEL_OPT_CONFIG, ADAPTER_CONFIG, SINGLE_FILE]
-            .iter()
-            .chain(&TOKENIZER_FILES);
+        let others =
+            [GENERATION_CONFIG, ADAPTER_CONFIG, SINGLE_FILE].iter().chain(&CONFIGS).chain(&TOKENIZER_FILES);
         Ok(weights
             .files()
             .chain(others.map(|name| weights.path().with_file_name(name)))

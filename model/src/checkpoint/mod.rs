@@ -9,4 +9,5 @@ mod whole;
 pub use archive::Archive;
 pub use stored::{Stored, transpose};
 pub use weight::{FP8_BLOCK, Fp8Scaling, GlobalScale, Int4Packing, Weight, WeightFormat};
+pub(crate) use whole::CONFIGS;
 pub use whole::{Checkpoint, folder, same_file};

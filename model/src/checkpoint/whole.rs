@@ -9,7 +9,7 @@ use super::{Archive, Stored};
 use crate::error::Result;
 
 /// The files beside the tensors that say how they are quantised.
-const CONFIGS: [&str; 3] = ["config.json", "quantize_config.json", "hf_quant_config.json"];
+pub(crate) const CONFIGS: [&str; 3] = ["config.json", "quantize_config.json", "hf_quant_config.json"];
 
 /// An archive, with the index beside it that lists it or, failing that, the shards that are numbered as it is.
 pub struct Checkpoint {

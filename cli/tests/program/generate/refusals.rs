@@ -167,6 +167,8 @@ fn logits_never_replace_the_models_files() {
     for name in ["shard-1.safetensors", "model.safetensors.index.json", "config.json", "tokenizer.json"] {
         refuses(&folder, &format!("--tokens 1 --logits model/{name}"), 2, &["would be lost"]);
     }
+    fs::write(folder.path("model/quantize_config.json"), "{}").unwrap();
+    refuses(&folder, "--tokens 1 --logits model/quantize_config.json", 2, &["would be lost"]);
     // This file would be read in place of the shards.
     refuses(&folder, "--tokens 1 --logits model/model.safetensors", 2, &["the model's files"]);
 }
