@@ -39,19 +39,16 @@ pub unsafe fn run<T: Float16, const D: usize>(pipeline: Pipeline<T, D>, warp: Wa
         }
 
         // The last tile's `P V` is held back until this MMA has the tensor cores, so that it runs under this softmax.
-        let (scores, order) = (warpgroup.mma_abt(&queries, *k), pipeline.p.has_unused_slots);
-        if first_key != start && order == 1 {
+        let scores = warpgroup.mma_abt(&queries, *k);
+        if first_key != start {
             handover.send();
         }
         let mut scores: Accumulator<N> = scores.wait();
-        if first_key != start && order == 2 {
-            handover.send();
-        }
         tile_mask.apply(&p.scoring, &mut scores);
         let rescale = softmax.update(warp, &p.scoring, &mut scores);
         handover.write_tile(*k, &scores.rounded(), rescale);
         first_key += MlaTile::KEYS;
-        if first_key >= end || order == 0 {
+        if first_key >= end {
             handover.send();
         }
     }

@@ -159,11 +159,7 @@ impl Problem {
             key_alignment: Divisor::new(if common.pages.are_used() { box_keys } else { 1 }),
             q_columns: self.head_dim,
             multicast: pass.multicast.into(),
-            has_unused_slots: if pass.choice.persistent {
-                self.has_unused_slots().into()
-            } else {
-                crate::ops::tuning::number("order").unwrap_or(1)
-            },
+            has_unused_slots: self.has_unused_slots().into(),
             extensions: self.extensions.unwrap_or(Zeroable::zeroed()),
         })
     }
