@@ -26,7 +26,8 @@ pub(crate) struct Ragged {
     pub options: FlashAttn,
     /// The cumulative lengths of the queries and of the keys.
     pub offsets: [Tensor; 2],
-    pub max_lens: [usize; 2],
+    /// There is no such bound on the keys, because candle-flash-attn does not hold sequences to its `max_seqlen_k`.
+    pub max_q_len: usize,
     /// Present if K and V are paged caches.
     pub block_table: Option<Tensor>,
     pub spans: Option<Tensor>,
@@ -68,8 +69,7 @@ impl Ragged {
         let mut call = call
             .q_offsets(launch.view::<i32>("seqlens_q", &self.offsets[0])?)
             .kv_offsets(launch.view::<i32>("seqlens_k", &self.offsets[1])?)
-            .max_q_len(self.max_lens[0])
-            .max_kv_len(self.max_lens[1]);
+            .max_q_len(self.max_q_len);
         if let Some(table) = &self.block_table {
             call = call.page_table(launch.view::<i32>("block_table", table)?);
         }

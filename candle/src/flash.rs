@@ -69,8 +69,8 @@ pub fn flash_attn_alibi_windowed_softcap(
 
 /// [`flash_attn`] for sequences of different lengths, which lie end to end in `[tokens, heads, head size]`.
 ///
-/// `seqlens_q` and `seqlens_k` are u32 or i32, and hold `batch + 1` cumulative lengths. No sequence may be longer than
-/// `max_seqlen_q` and `max_seqlen_k` say: the rows of one that is hold no meaningful result.
+/// `seqlens_q` and `seqlens_k` are u32 or i32, and hold `batch + 1` cumulative lengths. No sequence may have more
+/// queries than `max_seqlen_q`: the rows of one that does hold no meaningful result. `max_seqlen_k` is not used.
 pub fn flash_attn_varlen(
     q: &Tensor,
     k: &Tensor,
@@ -189,10 +189,11 @@ pub fn flash_attn_varlen_alibi_windowed_softcap(
     softcap: f32,
 ) -> Result<Tensor> {
     let (alibi_slopes, softcap) = (alibi_slopes.cloned(), Some(softcap));
+    let _ = max_seqlen_k;
     let op = Ragged {
         options: FlashAttn { softmax_scale, alibi_slopes, window_size_left, window_size_right, softcap },
         offsets: [seqlens_q.clone(), seqlens_k.clone()],
-        max_lens: [max_seqlen_q, max_seqlen_k],
+        max_q_len: max_seqlen_q,
         block_table: None,
         spans: None,
     };
@@ -223,6 +224,7 @@ pub fn flash_attn_varlen_paged_windowed(
     if k.dims4()?.1 != page_block_size {
         bail!("`page_block_size` is {page_block_size}, but `k` has shape {:?}", k.dims())
     }
+    let _ = max_seqlen_k;
     let op = Ragged {
         options: FlashAttn {
             softmax_scale,
@@ -232,7 +234,7 @@ pub fn flash_attn_varlen_paged_windowed(
             softcap,
         },
         offsets: [seqlens_q.clone(), seqlens_k.clone()],
-        max_lens: [max_seqlen_q, max_seqlen_k],
+        max_q_len: max_seqlen_q,
         block_table: Some(block_table.clone()),
         spans: mm_prefix_ranges.cloned(),
     };

@@ -172,6 +172,7 @@ fn varlen() -> Result<()> {
         |what, actual: Tensor, plain: Plain| close(what, &actual, &plain.ragged([q, k, v], at_q, at_k)?);
 
     check("causal", flash_attn_varlen(q, k, v, sq, sk, 69, 150, SCALE, true)?, CAUSAL)?;
+    check("a low bound on keys", flash_attn_varlen(q, k, v, sq, sk, 69, 100, SCALE, true)?, CAUSAL)?;
     check("loose bounds", flash_attn_varlen(q, k, v, sq, sk, 4096, 4096, SCALE, false)?, Plain::default())?;
     let (left, right) = (Some(11), Some(4));
     let windowed = Plain { left, right, ..CAUSAL };
