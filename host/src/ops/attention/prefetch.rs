@@ -82,9 +82,15 @@ impl Problem {
 
     /// For a static schedule with `splits` splits: Q, if it is small, and the keys that each split reads first.
     pub(super) fn prefetch(&self, device: &DeviceFacts, pass: &Pass, splits: u32) -> Option<Prefetch> {
-        let reads_all = !self.has_unused_slots() && self.window_left.is_none() && self.max_kv_len > 0;
+        // Behind a window, only a whole sequence's slice has its first keys at a known place.
+        let first_key = self
+            .window_left
+            .map_or(0, |left| self.max_kv_len.saturating_sub(self.max_q_len).saturating_sub(left));
+        let knows_keys = !self.has_unused_slots()
+            && self.max_kv_len > 0
+            && (self.window_left.is_none() || (splits * pass.cluster == 1 && !pass.choice.persistent));
         if pass.choice.main_loop.kernel().arch() != Arch::Sm90a
-            || !reads_all
+            || !knows_keys
             || self.is_extended()
             || self.v_in_k
             || !tuning::allows("prefetch", 1)
@@ -110,8 +116,12 @@ impl Problem {
         } else {
             [strides[0], spare / 2, spare / 2]
         };
-        let bytes: [u64; 3] = from_fn(|i| (wanted[i].min(strides[i]) / sharing).min(BYTES_PER_CTA) / 16 * 16);
-        let skipped = |i: usize| if backwards { strides[i] - bytes[i] * sharing } else { 0 };
+        let unseen = |i: usize| {
+            if i == 0 { 0 } else { strides[i] / u64::from(self.max_kv_len) * u64::from(first_key) }
+        };
+        let bytes: [u64; 3] =
+            from_fn(|i| (wanted[i].min(strides[i] - unseen(i)) / sharing).min(BYTES_PER_CTA) / 16 * 16);
+        let skipped = |i: usize| if backwards { strides[i] - bytes[i] * sharing } else { unseen(i) };
         Some(Prefetch {
             addresses: from_fn(|i| [self.q, self.k, self.v][i].address + skipped(i)),
             strides,
