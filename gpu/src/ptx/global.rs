@@ -54,6 +54,18 @@ scalar! {
     ld_f32, st_f32: f32 = "f32";
 }
 
+/// `ld.global.L2::128B` of 2 or 4 bytes, for a row that is read a little at a time: a miss brings its whole line to L2.
+///
+/// # Safety
+/// The address is aligned and readable.
+#[inline(always)]
+pub unsafe fn ld_with_line<const BYTES: u32>(address: u64) -> u32 {
+    let value: u32;
+    asm!("ld.global.L2::128B.u{} {}, [{}];",
+        const 8 * BYTES, out(reg32) value, in(reg64) address, options(nostack, readonly));
+    value
+}
+
 /// `ld.global.v2.u32`.
 ///
 /// # Safety

@@ -57,8 +57,8 @@ impl ScaleRow for GlobalScaleRow<'_> {
         // SAFETY: the contract of `new`. What lies past the row's end may be padding that holds NaN, and is not read.
         unsafe {
             match COUNT {
-                2 if self.is_whole => global::ld_u16(address),
-                4 if self.is_whole => global::ld_u32(address),
+                2 if self.is_whole => global::ld_with_line::<2>(address),
+                4 if self.is_whole => global::ld_with_line::<4>(address),
                 _ => (0..COUNT).fold(0, |bytes, i| {
                     bytes
                         | global::ld_u8_or(address + i as u64, k + i * 64 / COUNT < self.k_end, 0) << (8 * i)
