@@ -12,12 +12,26 @@ use crate::ptx::global;
 /// If it exists, it is aligned and readable.
 #[inline(always)]
 pub unsafe fn load(float: FloatType, address: u64, exists: bool) -> f32 {
+    // SAFETY: the caller's promise.
+    to_f32(unsafe { load_bits(float, address, exists) }, float)
+}
+
+/// [`load`], as memory holds it. The thread does not wait for it before [`to_f32`].
+///
+/// # Safety
+/// As [`load`].
+#[inline(always)]
+pub unsafe fn load_bits(float: FloatType, address: u64, exists: bool) -> u32 {
     let wide = float == FloatType::F32;
     // SAFETY: the caller's promise, for the one load that is made.
-    let bits =
-        unsafe { global::ld_u32_or(address, exists & wide, global::ld_u16_or(address, exists & !wide, 0)) };
+    unsafe { global::ld_u32_or(address, exists & wide, global::ld_u16_or(address, exists & !wide, 0)) }
+}
+
+/// The value of a float's bits, which are in the low half if there are 16.
+#[inline(always)]
+pub fn to_f32(bits: u32, float: FloatType) -> f32 {
     let (f16, bf16) = (unpack(Dtype::F16, bits)[0].to_bits(), unpack(Dtype::Bf16, bits)[0].to_bits());
-    f32::from_bits(select(wide, bits, select(float == FloatType::F16, f16, bf16)))
+    f32::from_bits(select(float == FloatType::F32, bits, select(float == FloatType::F16, f16, bf16)))
 }
 
 /// Rounds `value` and stores it, if its place `exists`.

@@ -110,7 +110,7 @@ impl<S: InShared> Ring<S> {
     /// # Safety
     /// The ring is published before the first wait, and each stage has as many producers as it was set up for. Each
     /// fills every stage that it acquires, with one [`StageRef::expect`] or [`StageRef::mark_full`], and none of its
-    /// lanes is still waiting for the stage by then. It skips fewer stages in a row than the ring has.
+    /// lanes is still waiting for the stage by then.
     #[inline(always)]
     pub unsafe fn producer(self) -> Producer<S> {
         Producer(Position { ring: self, index: 0, phase: 0 })
@@ -171,12 +171,6 @@ impl<S: InShared> Producer<S> {
     #[inline(always)]
     pub fn wait_until_empty(&self) {
         self.0.wait(EMPTY, self.0.phase ^ 1);
-    }
-
-    /// Moves on by one stage, which is another producer's.
-    #[inline(always)]
-    pub fn skip_one(&mut self) {
-        self.0.advance();
     }
 
     /// The next stage, without a wait.

@@ -63,11 +63,28 @@ impl<'a> Column<'a> {
     /// If the row exists, it is in C, and this thread is the one that stores this result of it.
     #[inline(always)]
     pub unsafe fn residual(&self, result: u32, row: u32, exists: bool) -> f32 {
+        // SAFETY: the caller's promise.
+        self.widen_residual(unsafe { self.stored_residual(result, row, exists) })
+    }
+
+    #[inline(always)]
+    pub fn widen_residual(&self, stored: u32) -> f32 {
+        float::to_f32(stored, self.output.residual_type.get())
+    }
+
+    /// [`Self::residual`], as memory holds it. The thread does not wait for it before [`Self::widen_residual`].
+    ///
+    /// # Safety
+    /// As [`Self::residual`].
+    #[inline(always)]
+    pub unsafe fn stored_residual(&self, result: u32, row: u32, exists: bool) -> u32 {
         let (output, column) = (self.output, self.column_of(result));
         let float = output.residual_type.get();
         let address = output.residual.row(self.batch, row) + column as u64 * float.bytes() as u64;
         // SAFETY: a residual has C's shape, and nobody else writes this element of it.
-        unsafe { float::load(float, address, exists & (output.residual.address != 0) & (column < output.n)) }
+        unsafe {
+            float::load_bits(float, address, exists & (output.residual.address != 0) & (column < output.n))
+        }
     }
 
     /// Stores a result in `row`, if that `exists`.

@@ -3,11 +3,11 @@
 //! Codes are widened exactly, by moving their bits to the sign and the lowest exponent bits of a wider float. Their scale
 //! is applied to a segment's product, in f32.
 
-use super::{Piece, Run, ScaleRow, StoredScales, WeightFormat, both, multiply, scales};
+use super::{Piece, Run, ScaleRow, StoredScales, WeightFormat, both, multiply};
 use crate::abi::Dtype;
 use crate::abi::gemm::ScaleCoding;
 use crate::ptx::math::prmt;
-use crate::tile::Float16;
+use crate::tile::{Float16, float};
 
 pub struct Fp8;
 
@@ -24,7 +24,7 @@ impl WeightFormat for Fp8 {
 
     #[inline(always)]
     fn scales<T: Float16>([stored, _]: StoredScales, coding: &ScaleCoding) -> f32 {
-        let scale = scales::to_f32(stored, coding.float.get());
+        let scale = float::to_f32(stored, coding.float.get());
         match T::DTYPE {
             Dtype::F16 => 256.0 * scale,
             Dtype::Bf16 => scale,

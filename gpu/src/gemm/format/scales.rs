@@ -1,10 +1,8 @@
 //! Where a format reads a row's scales from: global memory in the dequantising main loop, and a stage in the streaming one.
 
 use crate::abi::gemm::ScaleCoding;
-use crate::abi::{Dtype, FloatType};
 use crate::ptx::{global, shared};
-use crate::tile::compiler::select;
-use crate::tile::unpack;
+use crate::tile::float::to_f32;
 
 /// The scales of one row of weights. Those past its end read as zero bits.
 pub trait ScaleRow {
@@ -13,13 +11,6 @@ pub trait ScaleRow {
 
     /// The scale of element `k`, which has 16 or 32 bits.
     fn number(&self, k: u32) -> u32;
-}
-
-/// The value of a [`ScaleRow::number`].
-#[inline(always)]
-pub fn to_f32(bits: u32, float: FloatType) -> f32 {
-    let (f16, bf16) = (unpack(Dtype::F16, bits)[0].to_bits(), unpack(Dtype::Bf16, bits)[0].to_bits());
-    f32::from_bits(select(float == FloatType::F32, bits, select(float == FloatType::F16, f16, bf16)))
 }
 
 pub struct GlobalScaleRow<'a> {

@@ -66,14 +66,15 @@ impl WeightFormat {
         }
     }
 
-    pub fn streaming(self) -> Tiled<StreamingParams, StreamingTile> {
+    /// Its streaming kernels: with A resident, and with A staged.
+    pub fn streaming(self) -> [Tiled<StreamingParams, StreamingTile>; 2] {
         use abi::streaming::kernels::*;
         match self {
-            Self::Dense => DENSE,
-            Self::Fp8 => FP8,
-            Self::Nvfp4 => NVFP4,
-            Self::Mxfp4 => MXFP4,
-            Self::Int4 => INT4,
+            Self::Dense => [DENSE_RESIDENT, DENSE],
+            Self::Fp8 => [FP8_RESIDENT, FP8],
+            Self::Nvfp4 => [NVFP4_RESIDENT, NVFP4],
+            Self::Mxfp4 => [MXFP4_RESIDENT, MXFP4],
+            Self::Int4 => [INT4_RESIDENT, INT4],
         }
     }
 }

@@ -63,9 +63,11 @@ pub(super) fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Res
         });
     }
     if matches!(a, DType::F16 | DType::Bf16) {
-        all.extend(
-            TypedKernel::tiled(format.streaming(), arch, a.computed_as()).map(|(kernel, _)| kernel.untyped()),
-        );
+        for kernels in format.streaming() {
+            all.extend(
+                TypedKernel::tiled(kernels, arch, a.computed_as()).map(|(kernel, _)| kernel.untyped()),
+            );
+        }
         all.push(norm::Problem::kernel(device).untyped());
     }
     Ok(all)

@@ -13,6 +13,7 @@ mod nvfp4;
 mod references;
 mod refusals;
 mod shapes;
+mod streaming;
 
 use ferrofuse_tests::dual_gemm::{Factor, Form, GemmCase, Inputs, Types};
 use ferrofuse_tests::{Case, Layout, Outcome, Random, Suite, Target, every};
@@ -28,6 +29,7 @@ pub fn register(suite: &mut Suite) {
     hopper::register(suite);
     linear::register(suite);
     norm::register(suite);
+    streaming::register(suite);
     invariance::register(suite);
     chains::register(suite);
     refusals::register(suite);

@@ -265,26 +265,13 @@ impl<'a, F: WeightFormat> ScaleLoader<'a, F> {
     /// The scales of the next K tile. Those of the one after it start to load.
     #[inline(always)]
     pub fn next<T: Float16>(&mut self) -> PerRun<F::Scales> {
-        let scales = self.decode::<T>(self.stored);
-        self.next_stored();
-        scales
-    }
-
-    /// [`Self::next`], as memory holds them.
-    #[inline(always)]
-    pub fn next_stored(&mut self) -> PerRun<StoredScales> {
-        let stored = self.stored;
+        let coding = &self.p.weights[0].coding;
+        let of = |segment: usize, slot: usize| F::scales::<T>(self.stored[segment][slot], coding);
+        let scales = [[of(0, 0), of(0, 1)], [of(1, 0), of(1, 1)]];
         self.k_tile += 1;
-        (0..2).for_each(|slot| self.cursors[slot] += self.p.weights[0].coding.offset(K_TILE) as u64);
+        (0..2).for_each(|slot| self.cursors[slot] += coding.offset(K_TILE) as u64);
         self.load();
-        stored
-    }
-
-    #[inline(always)]
-    pub fn decode<T: Float16>(&self, stored: PerRun<StoredScales>) -> PerRun<F::Scales> {
-        let of =
-            |segment: usize, slot: usize| F::scales::<T>(stored[segment][slot], &self.p.weights[0].coding);
-        [[of(0, 0), of(0, 1)], [of(1, 0), of(1, 1)]]
+        scales
     }
 
     #[inline(always)]

@@ -132,7 +132,6 @@ unsafe fn consume<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
             ScaleLoader::<F>::new(p, tile, warp),
         )
     };
-    let mut next_scales = scales.next_stored();
     for stage in rolled(0..shape.weight_stages) {
         // Only one stage loads early. More would compete for memory with the staging of the tokens.
         if stage == 1 {
@@ -152,7 +151,7 @@ unsafe fn consume<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
     // SAFETY: this first value is replaced before it is read, and is not released.
     let mut tokens = unsafe { token_ring.peek() };
     for k_tile in 0..tile.k_tiles {
-        let mut decoder = weight_ring.wait::<PENDING>().decoder::<T>(warp, scales.decode::<T>(next_scales));
+        let mut decoder = weight_ring.wait::<PENDING>().decoder::<T>(warp, scales.next::<T>());
         for panel in 0..PANELS {
             let (previous, starts_stage) = (tokens, panel % shape.panels == 0);
             if starts_stage {
@@ -172,8 +171,6 @@ unsafe fn consume<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
                 token_ring.release_if(previous, panel > 0 || k_tile > 0);
             }
             if panel == last_panel_that_reads::<F>() {
-                // An SM's loads return in order. Behind the refill, the scales would wait for weights that are needed later.
-                next_scales = scales.next_stored();
                 warp.sync();
                 weight_ring.fill(
                     #[inline(always)]

@@ -1,13 +1,15 @@
 //! When the streaming main loop is used, and how it is launched.
 
+mod layout;
+
 use std::ops::Range;
 
 use bytemuck::Zeroable;
 use ferrofuse_gpu::abi::gemm::{
-    FoldedNorm, Output, QuantizedSlot, ScaleCoding, StreamingLayout, StreamingParams, StreamingTile,
+    FoldedNorm, Output, QuantizedSlot, StreamingLayout, StreamingParams, StreamingTile,
 };
 use ferrofuse_gpu::abi::swizzle::{PANEL_COLUMNS, PANEL_ROW_BYTES};
-use ferrofuse_gpu::abi::{Divisor, Matrix, TensorMap, ring_bytes};
+use ferrofuse_gpu::abi::{Divisor, Matrix, TensorMap};
 
 use super::choose::{Choice, MainLoop, WeightFormat};
 use super::plan::Plan;
@@ -19,13 +21,8 @@ use crate::runtime::kernel::TypedKernel;
 
 /// A run of columns that never ends.
 const ENDLESS: u32 = 1 << 31;
-/// A stage is made smaller until the ring has this many.
-const LEAST_STAGES: u32 = 5;
-/// The most fragments in a tile. A stage can then have two segments, so that TMA reads 256 bytes of each row.
-const MOST_FRAGMENTS: u32 = StreamingTile::MAX_WARPS / 2;
-/// The most panels of A in a stage of 16-bit weights.
-const MOST_DENSE_PANELS: u32 = 8;
-/// The most quantised weights that a CTA has asked for and not received. It has two stages in flight even if they are more.
+/// The most weights that a CTA has asked for and not received. It has two stages in flight even if they are more.
+const DENSE_KIB_IN_FLIGHT: u32 = 64;
 const QUANTIZED_KIB_IN_FLIGHT: u32 = 40;
 /// A CTA lets the next launch start when it has this many bytes of weights left to ask for. Any sooner, and that
 /// launch's prefetches on idle SMs would compete with them.
@@ -123,20 +120,21 @@ impl Problem {
         });
         let (gate_scales, up_scales) =
             (self.scale_map(&slots[0], layout, launcher)?, self.scale_map(&slots[1], layout, launcher)?);
-        let tiles = plan.schedule.column_tiles;
-        let steps = tiles.div_ceil(plan.ctas).saturating_mul(plan.schedule.k_tiles);
+        let (tiles, is_resident) = (plan.schedule.column_tiles, layout.resident_slices != 0);
+        let steps = (tiles.div_ceil(plan.ctas) * layout.strips).saturating_mul(plan.schedule.k_tiles);
         let norm_addresses = self.norm.map_or(0..0, |norm| norm.addresses(self.k));
         let is_early = tuning::allows("early", 1)
             && launcher.may_read_early(&[gate, up, gate_scales.1, up_scales.1, norm_addresses]);
-        let in_flight = match self.slots[0].tensor.bits() {
-            16 => layout.stages,
-            _ => (1024 * tuning::number("flight").unwrap_or(QUANTIZED_KIB_IN_FLIGHT)
-                / (2 * layout.slot_bytes()))
+        let kib =
+            if self.slots[0].tensor.bits() == 16 { DENSE_KIB_IN_FLIGHT } else { QUANTIZED_KIB_IN_FLIGHT };
+        let in_flight = (1024 * tuning::number("flight").unwrap_or(kib) / (2 * layout.slot_bytes()))
             .max(2)
-            .min(layout.stages),
-        };
+            .min(layout.stages);
+        // A stage that also holds tokens is not complete until they come, so the staged kernel cannot pace early ones.
+        let early_stages = if is_resident { layout.stages } else { in_flight };
+        let finishing_warps = if is_resident { layout.finisher_warps() } else { layout.consumer_warps() };
         Ok(StreamingParams {
-            a: map(a.address, a.row_stride, [self.m, layout.token_rows], panels)?,
+            tokens: map(a.address, a.row_stride, [self.m, layout.token_rows], panels)?,
             weights: [first?, second?],
             norm_weights: self
                 .norm
@@ -152,13 +150,16 @@ impl Problem {
                 adds_one: (norm.offset == 1.0).into(),
             }),
             fragments: Divisor::new(layout.fragments),
+            tile_columns: Divisor::new(layout.tile_columns()),
+            token_step: 32 * finishing_warps / layout.tile_columns(),
             k_segments,
             columns: plan.schedule.columns,
-            tiles,
+            strips: plan.schedule.columns.div_ceil(layout.columns()),
             output_run: Divisor::new(output_run),
             weight_run: Divisor::new(weight_run),
-            early_stages: if is_early { in_flight } else { 0 },
+            early_stages: if is_early { early_stages } else { 0 },
             trigger_step: steps.saturating_sub(TRIGGER_BYTES / (2 * layout.slot_bytes())),
+            unused: 0,
             output,
             heads: if let Epilogue::Heads { heads, .. } = self.epilogue { heads } else { Zeroable::zeroed() },
         })
@@ -168,9 +169,6 @@ impl Problem {
 /// How the streaming kernel would take the problem, if it can.
 pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Option<Choice> {
     let (Format::Dense(dtype), weights) = (p.a.format, p.slots[0].tensor) else { return None };
-    let kernels = WeightFormat::of(weights.dtype()).streaming();
-    let (kernel, tile) = TypedKernel::tiled(kernels, device.arch, dtype.computed_as())
-        .find(|(kernel, tile)| tile.tokens >= p.m && tuning::allows_kernel(kernel))?;
     let is_plain = p.batch == 1 && p.groups.is_none() && p.gather.is_none() && !p.batch_invariant;
     // The map of interleaved heads has twice the stride.
     let suits = |matrix: Matrix| Matrix { batch_stride: 2 * matrix.row_stride, ..matrix }.suits_tma();
@@ -179,15 +177,18 @@ pub(super) fn choose(p: &Problem, device: &DeviceFacts) -> Option<Choice> {
         let is_foldable = StreamingTile::folds_norm(dtype.computed_as()) && [0.0, 1.0].contains(&norm.offset);
         is_foldable && norm.dtype == dtype && norm.address.is_multiple_of(16)
     });
-    let k_step = if weights.repacked { 1 } else { tile.segment_panels() } * PANEL_COLUMNS;
+    let k_step = if weights.repacked { 1 } else { 16 / weights.bits() } * PANEL_COLUMNS;
     if !(is_plain && operands_suit && scales_suit(p) && norm_suits && p.k > 0 && p.k.is_multiple_of(k_step)) {
         return None;
     }
-    let layout = layout(p, tile, fragments(p, tile, device)?);
+    let (kernel, tile, layout) = (WeightFormat::of(weights.dtype()).streaming().into_iter())
+        .flat_map(|kernels| TypedKernel::tiled(kernels, device.arch, dtype.computed_as()))
+        .filter(|(kernel, tile)| tile.tokens >= p.m && tuning::allows_kernel(kernel))
+        .find_map(|(kernel, tile)| Some((kernel, tile, layout::choose(p, tile, device)?)))?;
     Some(Choice {
         main_loop: MainLoop::Streaming(kernel, layout),
-        tile: [tile.tokens, layout.columns()],
-        threads: 32 * (layout.consumer_warps() + 1),
+        tile: [tile.tokens, layout.tile_columns()],
+        threads: 32 * (layout.consumer_warps() + 1 + layout.finisher_warps()),
         shared_bytes: layout.shared_bytes(tile),
         k_tile: layout.panels * PANEL_COLUMNS,
     })
@@ -203,66 +204,4 @@ fn scales_suit(p: &Problem) -> bool {
             _ => matrix.blocked == 0 && matrix.scales.suits_tma() && coding.k_shift <= 7,
         }
     })
-}
-
-/// The fragments in a tile. Each tile reads all of A, so the best width is the one for which an SM loads the fewest bytes.
-fn fragments(p: &Problem, tile: StreamingTile, device: &DeviceFacts) -> Option<u32> {
-    // What the end of a tile costs, in rows of A. With 16-bit weights, memory nearly hides it.
-    let epilogue = if tile.bits == 16 { 2 } else { 3 };
-    let bits_per_sm = |fragments: u32| {
-        let waves = p.least_columns().div_ceil(8 * fragments).div_ceil(device.sm_count);
-        u64::from(waves) * u64::from(16 * fragments * tile.bits + 16 * (p.m + epilogue))
-    };
-    let weight_run = p.runs()[1];
-    (1..=MOST_FRAGMENTS)
-        .filter(|&fragments| tuning::allows("fragments", fragments))
-        .filter(|fragments| weight_run == ENDLESS || weight_run.is_multiple_of(8 * fragments))
-        .min_by_key(|&fragments| bits_per_sm(fragments))
-}
-
-/// The rows and the bytes in a row of a box that holds the scales of `columns` rows of weights, and of `k` elements,
-/// wherever those start.
-fn scale_box(p: &Problem, columns: u32, k: u32) -> (u32, u32) {
-    let coding = p.slots[0].tensor.with_scales(p.k).1;
-    if coding.step == 0 || coding.k_shift == ScaleCoding::CONSTANT {
-        return (0, 0);
-    }
-    let (span, bytes) = ((columns - 1) * p.slots[0].row_step * p.row_step(), coding.offset(k));
-    // A box starts at a multiple of 16 bytes, and a stage's scales at a multiple of their own size.
-    let skipped = 16 - (1 << (bytes | 16).trailing_zeros());
-    (span.div_ceil(1 << coding.rows_shift) + 1, (skipped + bytes).next_multiple_of(16))
-}
-
-/// The layout with the most segments, and so the most warps, that still leaves a deep ring and pads K only a little.
-fn layout(p: &Problem, tile: StreamingTile, fragments: u32) -> StreamingLayout {
-    // The lanes of a row read neighbouring panels of quantised weights' tokens, and two rows are read together.
-    let token_rows = if tile.bits == 16 || p.m == 1 { p.m } else { (p.m + 2).next_multiple_of(4) - 2 };
-    let with_segments = |segments: u32| {
-        let panels = segments * tile.segment_panels();
-        let (scale_rows, scale_row_bytes) = scale_box(p, 8 * fragments, panels * PANEL_COLUMNS);
-        let has_norm = p.norm.is_some().into();
-        let layout = StreamingLayout {
-            tokens: p.m,
-            token_rows,
-            fragments,
-            segments,
-            panels,
-            scale_rows,
-            scale_row_bytes,
-            stages: 0,
-            has_norm,
-        };
-        let room = tile.shared_bytes() - layout.partial_bytes(tile);
-        StreamingLayout { stages: room / (layout.stage_bytes() + ring_bytes(1)), ..layout }
-    };
-    let (k_segments, most) = (p.k_segments(), StreamingTile::MAX_WARPS / fragments);
-    // Decoding needs many warps more than it needs a deep ring.
-    let (most, least_stages) =
-        if tile.bits == 16 { (most.min(MOST_DENSE_PANELS), LEAST_STAGES) } else { (most, 3) };
-    (2..=most.min(tuning::number("segments").unwrap_or(most)))
-        .rev()
-        .filter(|&segments| k_segments.next_multiple_of(segments) - k_segments <= k_segments / 16)
-        .map(with_segments)
-        .find(|layout| layout.stages >= tuning::number("stages").unwrap_or(least_stages))
-        .unwrap_or(with_segments(1))
 }
