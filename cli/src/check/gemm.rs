@@ -182,7 +182,7 @@ pub fn linears() -> Result<Vec<Case>> {
             "linear, bf16, bias, residual",
             linear::<bf16>(Shapes(DENSE, &[150], &[264], 200, &[]), added(&[264], &[150, 264]))?,
         ),
-        ("linear, f16, 2 rows, f32 output", linear::<f16>(Shapes(DENSE, &[2], &[333], 1024, &[]), logits)?),
+        ("linear, f16, 12 rows, f32 output", linear::<f16>(Shapes(DENSE, &[12], &[333], 1024, &[]), logits)?),
         (
             "linear, bf16, batched",
             linear::<bf16>(Shapes(DENSE, &[2, 70], &[2, 136], 72, &[]), Linear::default())?,
