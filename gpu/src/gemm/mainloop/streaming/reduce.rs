@@ -1,4 +1,4 @@
-//! The end of a tile in the streaming kernel: the segments' partial results are added up in their order, and go through
+//! The end of a tile in the streaming kernels: the segments' partial results are added up in their order, and go through
 //! the epilogue.
 
 use crate::abi::gemm::{StreamingLayout, StreamingParams, StreamingTile};
@@ -174,10 +174,11 @@ impl<'a> Finisher<'a> {
         }
     }
 
-    /// Stores the results. `totals(token, column)` gives both slots' accumulators, and the norm's factor for them.
+    /// Stores the results. It calls `wait` once, and then `totals(token, column)` for tokens and columns of the tile. That
+    /// gives both slots' accumulators, and the norm's factor for them.
     ///
     /// # Safety
-    /// The whole warp calls it. It calls `wait` once, and then `totals` for tokens and columns of the tile.
+    /// The whole warp calls it.
     #[inline(always)]
     pub unsafe fn store(&self, wait: impl Fn(), totals: impl Fn(u32, u32) -> ([f32; 2], f32)) {
         let (p, mut next, mut done) = (self.p, self.first, 0);
@@ -186,7 +187,7 @@ impl<'a> Finisher<'a> {
             if done + p.token_step < p.layout.tokens {
                 next = self.fetch(token + p.token_step);
             }
-            // Within the loop, this comes after all that the compilers compute ahead of it.
+            // The wait is inside the loop so that whatever the compilers hoist out of the loop runs before it.
             if as_written(done) == 0 {
                 wait();
             }

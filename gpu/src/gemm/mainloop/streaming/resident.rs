@@ -1,9 +1,11 @@
 //! The streaming kernel that keeps all of A in shared memory.
 //!
-//! A is normalised once, so the main loop only decodes and multiplies, and the ring holds only weights, which it can
-//! take all of before the launch ahead has ended. A CTA has one tile. It walks that in *strips* of a few fragments,
-//! which lets 16 warps share any width evenly. Other warps, the *finishers*, meanwhile fetch what the epilogue needs, so
-//! that the consumers never wait for it.
+//! A is normalised once, so the main loop only decodes and multiplies. The ring holds no tokens, so every stage can be
+//! filled before the launch ahead has ended.
+//!
+//! A CTA has one tile, and walks it strip by strip, which lets up to 16 consumer warps share a tile of any width. They
+//! leave each strip's partial results in shared memory. Other warps, the *finishers*, meanwhile fetch what the epilogue
+//! needs, and after the last strip they add up the partial results and store them.
 
 use super::reduce::{Finisher, Partials};
 use super::resident_tokens::ResidentTokens;
@@ -82,7 +84,8 @@ impl<F: WeightFormat> Kernel<'_, F> {
     #[inline(always)]
     unsafe fn produce(&self, warp: Warp) {
         let p = self.p;
-        // SAFETY: one lane fills each stage. The other end only watches stages arrive, each before it is filled again.
+        // SAFETY: one lane fills each stage. `arrivals` reads no stage and is not counted as a consumer, so it releases
+        // none. It lags by `in_flight`, which is at most one lap, so it sees each stage arrive before that is filled again.
         let (mut ring, mut arrivals) =
             unsafe { (self.weights.ring.producer(), self.weights.ring.consumer(warp)) };
         let (mut step, mut count) = (Step { strip: self.first_strip, segment: 0 }, 0);
@@ -90,7 +93,7 @@ impl<F: WeightFormat> Kernel<'_, F> {
             if count == p.early_stages {
                 thread::griddep_wait();
             }
-            // Other loads, the tokens' above all, queue behind whatever has been asked for.
+            // Few stages are in flight at once, because the tokens and all other loads queue behind them.
             if count >= p.in_flight {
                 arrivals.wait();
             }
@@ -129,7 +132,7 @@ impl<F: WeightFormat> Kernel<'_, F> {
         };
 
         for strip in self.first_strip..self.strip_end {
-            // Within the loop, this comes after all that the compilers compute ahead of it.
+            // The waits are inside the loop so that whatever the compilers hoist out of the loop runs before them.
             if as_written(strip) == self.first_strip {
                 thread::griddep_wait();
                 // SAFETY: every consumer warp comes here once, since a CTA has a strip.

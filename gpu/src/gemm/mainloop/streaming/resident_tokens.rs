@@ -11,7 +11,7 @@ use crate::ptx::warp::lane_id;
 use crate::ptx::{shared, thread};
 use crate::tile::{Barrier, BarriersOnly, Ring, SharedMemory, Warp};
 
-/// Each token has a sum of squares from each consumer warp, and zeros for those that there might have been.
+/// The words of a token's sums of squares: one for each consumer warp, and zeros if the launch has fewer warps.
 const SUMS: u32 = StreamingTile::MAX_RESIDENT_WARPS;
 
 pub struct ResidentTokens<'a, F> {
@@ -102,9 +102,10 @@ impl<'a, F: WeightFormat> ResidentTokens<'a, F> {
         }
     }
 
-    /// Applies the norm's weights to a warp's share of a token, and pairs its elements as the weights decode, so far as
-    /// the call needs either. It returns this lane's sum of squares. The warps of a segment take turns at the slices,
-    /// and a lane has one chunk of each.
+    /// Rewrites a warp's share of a token in place. If there is a norm, it applies the norm's weights and returns this
+    /// lane's sum of squares. If `interleaves`, it pairs the elements as the weights decode.
+    ///
+    /// The share is the warp's segment of every `fragments`-th slice, from slice `fragment` on. A lane has one chunk of each.
     ///
     /// # Safety
     /// The slices have arrived, no other warp has this share, and a barrier comes before any other warp reads it.

@@ -87,7 +87,8 @@ impl<F: WeightFormat> Kernel<'_, F> {
 
         thread::griddep_wait();
         let (mut step, mut count) = (first, 0);
-        // SAFETY: this end only watches stages arrive, each before it is filled again.
+        // SAFETY: `arrivals` reads no stage and is not counted as a consumer, so it releases none. It is used only if
+        // `in_flight` is less than one lap, so it sees each stage arrive before that is filled again.
         let (mut arrivals, mut arrived) = (unsafe { self.weights.ring.consumer(warp) }, 0);
         while step.strip < p.strips {
             // Memory serves a burst of requests in any order. If the whole ring were asked for at once, its first stage
