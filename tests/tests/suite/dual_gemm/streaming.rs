@@ -3,14 +3,14 @@
 use std::collections::BTreeSet;
 
 use anyhow::ensure;
-use ferrofuse::Arch;
 use ferrofuse::DType::{Bf16, Nvfp4};
-use ferrofuse_tests::dual_gemm::{Epilogue, Format, GemmCase};
-use ferrofuse_tests::{Case, Outcome, Suite, Target, check_cases, register, skip};
+use ferrofuse::{Arch, Device, SimulatedCard, SimulatorOptions};
+use ferrofuse_tests::dual_gemm::{Epilogue, Format, GemmCase, Norm};
+use ferrofuse_tests::{Case, Outcome, Suite, Target, check_all, check_cases, register, skip};
 use itertools::iproduct;
 
 pub fn register(suite: &mut Suite) {
-    register!(suite.each_path: strips_and_slices, a_outgrows_shared_memory);
+    register!(suite.each_path: strips_and_slices, a_outgrows_shared_memory, a_is_staged_if_few_warps_would_fit);
 }
 
 /// A case of each format of weights, as published and repacked, and of each epilogue in turn.
@@ -66,4 +66,27 @@ fn a_outgrows_shared_memory(target: &Target) -> Outcome {
     let n = target.scaled(1032, 16);
     let sizes = [[8, n, 5120], [8, n, 6144], [8, n, 8192], [6, n, 14_336], [4, n, 16_384]];
     check_reaching(target, in_every_format(sizes.into_iter()), &["resident", "8"])
+}
+
+/// On 132 SMs, each A here fits in shared memory, but only beside stages for 2 to 6 warps. A single row leaves more room.
+fn a_is_staged_if_few_warps_would_fit(target: &Target) -> Outcome {
+    if target.arch != Arch::Sm90a {
+        return Err(skip("only Hopper has the streaming kernels"));
+    }
+    let device = Device::simulator(SimulatorOptions::new().card(SimulatedCard::Sm90).sm_count(132));
+    let norm = Some(Norm { dtype: Bf16, eps: 1e-6, offset: 0.0 });
+    let cases = [
+        (Bf16, None, [4, 20_064, 14_336]),
+        (Bf16, norm, [6, 25_600, 5120]),
+        (Nvfp4, norm, [3, 1056, 9216]),
+        (Nvfp4, norm, [8, 7680, 5120]),
+    ];
+    check_all(cases, |(weights, norm, [m, n, k])| {
+        for (m, ending) in [(1, "_resident_bf16"), (m, "_8_bf16")] {
+            let plan = GemmCase { norm, ..GemmCase::new((Bf16, weights, Bf16), [m, n, k]) }.plan(&device)?;
+            let is_expected = plan.kernel().is_some_and(|kernel| kernel.name().ends_with(ending));
+            ensure!(is_expected, "the plan for {m} x {n} x {k} is {plan:?}");
+        }
+        Ok(())
+    })
 }

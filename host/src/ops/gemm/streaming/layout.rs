@@ -20,6 +20,8 @@ const MOST_DENSE_PANELS: u32 = 8;
 const LEAST_RESIDENT_RING_BYTES: u32 = 96 * 1024;
 /// The time of a stage by the warps on the busiest scheduler. Few warps cannot hide each other's latencies.
 const STAGE_COST: [u32; 4] = [25, 33, 42, 50];
+/// A is resident only if decoding then takes at most this percentage of its time in the fastest shape of stage.
+const MOST_DECODING_PERCENT: u32 = 150;
 
 /// The layout in which the kernel of `tile` takes the problem, if there is one.
 pub(super) fn choose(p: &Problem, tile: StreamingTile, device: &DeviceFacts) -> Option<StreamingLayout> {
@@ -27,26 +29,27 @@ pub(super) fn choose(p: &Problem, tile: StreamingTile, device: &DeviceFacts) -> 
 }
 
 /// Each SM gets one tile. Of the ways to share that among the warps, this is the one that decodes it soonest.
+///
+/// Beside a large A, only stages for a few warps may fit. There is then no layout, since the staged kernel has room for more.
 fn resident(p: &Problem, tile: StreamingTile, device: &DeviceFacts) -> Option<StreamingLayout> {
     let (k_segments, tile_fragments) =
         (p.k_segments(), p.least_columns().div_ceil(8).div_ceil(device.sm_count));
-    // This also keeps the sizes below within 32 bits.
+    // A must fit, and each column needs a finisher thread. These limits also keep the sizes below within 32 bits.
     if 2 * u64::from(p.k) * u64::from(p.m) > tile.shared_bytes().into()
         || tile_fragments > 4 * StreamingTile::MAX_FINISHER_WARPS
     {
         return None;
     }
-    let cost = |fragments: u32, segments: u32| {
+    let decoding_time = |fragments: u32, segments: u32| {
         let (strips, steps) = (tile_fragments.div_ceil(fragments), k_segments.div_ceil(segments));
         // The end of a strip costs about a tenth of a step.
-        let decoding =
-            strips * (10 * steps + 1) * STAGE_COST[(fragments * segments).div_ceil(4) as usize - 1];
+        strips * (10 * steps + 1) * STAGE_COST[(fragments * segments).div_ceil(4) as usize - 1]
+    };
+    let cost = |fragments: u32, segments: u32| {
+        let (width, decoding) =
+            (tile_fragments.next_multiple_of(fragments), decoding_time(fragments, segments));
         // With nothing to decode, it matters more to use every SM.
-        if tile.bits == 16 {
-            [strips * fragments, decoding, segments]
-        } else {
-            [decoding, strips * fragments, segments]
-        }
+        if tile.bits == 16 { [width, decoding, segments] } else { [decoding, width, segments] }
     };
     let if_it_fits = |fragments: u32, segments: u32| {
         let (strips, resident_slices) = (tile_fragments.div_ceil(fragments), k_segments.div_ceil(segments));
@@ -56,19 +59,23 @@ fn resident(p: &Problem, tile: StreamingTile, device: &DeviceFacts) -> Option<St
         (is_deep && layout.tile_columns() <= 32 * layout.finisher_warps()).then_some(layout)
     };
     // A box of one segment uses DRAM's pages badly.
-    let (mut best, fewest_segments) = (None, k_segments.min(2));
+    let fewest_segments = k_segments.min(2);
+    let (mut best, mut least_decoding) = (None, u32::MAX);
     for fragments in (1..=tile.max_warps()).filter(|&fragments| suits(p, fragments)) {
         for segments in (fewest_segments..=tile.max_warps() / fragments)
             .rev()
             .filter(|&it| tuning::allows("segments", it))
         {
+            least_decoding = least_decoding.min(decoding_time(fragments, segments));
             let cost = cost(fragments, segments);
             if best.is_none_or(|(least, _)| cost < least) {
                 best = if_it_fits(fragments, segments).map(|layout| (cost, layout)).or(best);
             }
         }
     }
-    best.map(|(_, layout)| layout)
+    let (_, layout) = best?;
+    (100 * decoding_time(layout.fragments, layout.segments) <= MOST_DECODING_PERCENT * least_decoding)
+        .then_some(layout)
 }
 
 /// Whether a strip may have this many fragments. It cannot cross from one run of the weights' rows to the next.
