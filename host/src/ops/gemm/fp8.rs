@@ -89,11 +89,8 @@ impl Problem {
     /// whose weights have one scale in the main loop.
     pub(super) fn fp8_scale_columns(&self, arch: Arch) -> Option<u32> {
         let (_, scales) = (self.a.fp8_scales()?, self.slots[0].tensor.fp8_scales()?);
-        // A single row has no stride, so its length decides whether more rows of it would suit TMA.
-        let suits_tma = self.k > 0
-            && (self.k.is_multiple_of(16) || !self.batch_invariant)
-            && self.a.matrix().suits_tma()
-            && self.slots.iter().all(|slot| slot.values(0).suits_tma());
+        // An A that does not suit TMA is copied first.
+        let suits_tma = self.k > 0 && self.slots.iter().all(|slot| slot.values(0).suits_tma());
         let columns = match (scales.rows_shift, scales.along_k) {
             (_, false) => BLOCK_ROWS,
             (0, true) => 1,

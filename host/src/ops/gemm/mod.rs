@@ -1,5 +1,6 @@
 //! The GEMM. [`DualGemm`] and [`Linear`] are two builders over one call, one check, one problem and one planner.
 
+mod align_rows;
 mod blackwell;
 mod call;
 mod check;

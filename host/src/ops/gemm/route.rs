@@ -1,22 +1,29 @@
-//! Where a checked GEMM goes: weights that no kernel reads are repacked, and then one planner takes the problem.
+//! Where a checked GEMM goes: weights that no kernel reads are repacked, an FP8 A that TMA cannot load is copied, and
+//! then one planner takes the problem.
 
+use super::align_rows::AlignRows;
 use super::{Problem, blackwell, plan};
 use crate::ops::formats::repack;
-use crate::ops::operation;
+use crate::ops::operation::{self, Problem as _};
 use crate::ops::plan::WORKSPACE_ALIGN;
 use crate::runtime::backend::{DeviceFacts, Launcher};
-use crate::{DType, Kernel, Result};
+use crate::{Arch, DType, Kernel, Result};
 
 /// The plan of whichever planner took the problem. A new route is a variant here, and an arm in each method.
 enum Route {
     /// The kernels that multiply in 16 bits, and widen any narrower operand.
     Float16(plan::Plan),
+    /// The FP8 tensor cores, after a copy of A that starts the workspace.
+    AlignedFp8(<AlignRows as operation::Problem>::Plan, plan::Plan),
     /// Blackwell's kernels, which multiply NVFP4 as it is.
     Blackwell(blackwell::Plan),
 }
 
 impl Route {
     fn plan(problem: &Problem, device: &DeviceFacts) -> Result<Self> {
+        if let Some((copy, rest)) = problem.with_a_aligned(device.arch, 0) {
+            return Ok(Self::AlignedFp8(copy.plan(device)?, plan::plan(&rest, device)?));
+        }
         match blackwell::plan(problem, device)? {
             Some(plan) => Ok(Self::Blackwell(plan)),
             None => plan::plan(problem, device).map(Self::Float16),
@@ -25,12 +32,15 @@ impl Route {
 
     /// Every kernel that a route can name for activations and weights of these types.
     fn kernels_for(a: DType, weights: DType, device: &DeviceFacts) -> Result<Vec<&'static Kernel>> {
-        Ok([plan::kernels_for(a, weights, device)?, blackwell::kernels_for(a, weights, device)].concat())
+        let copy = Vec::from_iter(AlignRows::kernel_of(device.arch).filter(|_| a == DType::Fp8));
+        Ok([plan::kernels_for(a, weights, device)?, blackwell::kernels_for(a, weights, device), copy]
+            .concat())
     }
 
     fn summary(&self) -> crate::Plan {
         match self {
             Self::Float16(plan) => plan.summary(),
+            Self::AlignedFp8(copy, plan) => preceded_by(AlignRows::summary(copy), plan.summary()),
             Self::Blackwell(plan) => plan.summary(),
         }
     }
@@ -38,14 +48,30 @@ impl Route {
     /// # Safety
     /// As [`operation::Problem::launch`].
     unsafe fn launch(&self, problem: &Problem, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the caller's promise, and the summary has room for a copy of A before the main loop's own workspace.
         unsafe {
             match self {
                 Self::Float16(plan) => problem.launch_plan(plan, workspace, launcher),
+                Self::AlignedFp8(copy_plan, plan) => {
+                    let (copy, rest) =
+                        problem.with_a_aligned(Arch::Sm90a, workspace).expect("it was planned so");
+                    copy.launch(copy_plan, workspace, launcher)?;
+                    rest.launch_plan(
+                        plan,
+                        workspace + AlignRows::summary(copy_plan).workspace_end(),
+                        launcher,
+                    )
+                }
                 Self::Blackwell(plan) => plan.launch(problem, launcher),
             }
         }
     }
+}
+
+/// The summary `main`, with the launches and the workspace of `first` before its own.
+fn preceded_by(first: crate::Plan, main: crate::Plan) -> crate::Plan {
+    let all = first.followed_by(main);
+    crate::Plan { kernels: all.kernels, workspace: all.workspace, ..main }
 }
 
 /// Every kernel that a GEMM on activations and weights of these types can launch.
@@ -110,8 +136,7 @@ impl operation::Problem for Problem {
         }
         let repacks =
             crate::Plan::launching(plan.repacks.map(|plan| plan.map(|(kernel, _)| kernel.untyped())));
-        let all = repacks.with_more_workspace(plan.repacked_bytes).followed_by(routed);
-        crate::Plan { kernels: all.kernels, workspace: all.workspace, ..routed }
+        preceded_by(repacks.with_more_workspace(plan.repacked_bytes), routed)
     }
 
     unsafe fn launch(&self, plan: &Plan, workspace: u64, launcher: &Launcher<'_>) -> Result<()> {

@@ -8,7 +8,7 @@ use ferrofuse::DType::{Bf16, F16, Fp8};
 use ferrofuse::{Arch, Plan};
 use ferrofuse_tests::dual_gemm::{Epilogue, Form, GemmCase, Packing, Residual, Scaling, Scheme};
 use ferrofuse_tests::{
-    Case, FLOAT_TYPES, Layout, Outcome, Random, Suite, Target, check_all, check_cases, register, skip,
+    Case, FLOAT_TYPES, Layout, Outcome, Random, Suite, Target, check_all, check_cases, register, same, skip,
 };
 use itertools::iproduct;
 
@@ -17,7 +17,8 @@ use super::in_every_form;
 pub fn register(suite: &mut Suite) {
     register!(suite.each_path:
         swapped_tiles_of_two_heights, fp8_last_wave_in_halves,
-        staged_residual_in_every_tile, fp8_scalings_in_every_tile, fp8_blocks_across_gate_and_up);
+        staged_residual_in_every_tile, fp8_scalings_in_every_tile, fp8_blocks_across_gate_and_up,
+        fp8_a_at_any_alignment);
 }
 
 /// For each tile of the kernels whose names hold `part`, the smallest of the cases that get it. They are made by `case`
@@ -138,5 +139,40 @@ fn fp8_blocks_across_gate_and_up(target: &Target) -> Outcome {
         let suits = target.arch == Arch::Sm90a && (packing == Packing::Interleaved || n % 16 == 0);
         ensure!(is_native == suits, "{case:?} has the plan {plan:?}");
         case.check(target).map(drop)
+    })
+}
+
+/// An FP8 A whose rows TMA cannot load is copied first, so it reaches the same tensor cores and gives the same bits.
+fn fp8_a_at_any_alignment(target: &Target) -> Outcome {
+    if target.arch != Arch::Sm90a {
+        return Err(skip("only Hopper has FP8 tensor cores"));
+    }
+    // Without the mode, the long K is split, and the partial results share the workspace with the copy.
+    let shapes = [([70, 24, 272], true), ([5, 40, 201], true), ([3, 8, 2056], false)];
+    let cases = shapes.into_iter().flat_map(|(sizes, batch_invariant)| {
+        in_every_form((Fp8, Fp8, Bf16), sizes).map(|case| GemmCase {
+            batch_invariant,
+            layout: Layout::Strided,
+            ..case
+        })
+    });
+    check_all(cases.zip(0..), |(aligned, seed)| {
+        let aligned = GemmCase { seed, ..aligned };
+        let inputs = aligned.inputs();
+        let expected = aligned.check_with(target, &inputs)?.bits();
+        for rows in [Layout::Dense, Layout::Unaligned] {
+            let case = GemmCase { row_layout: Some(rows), ..aligned.clone() };
+            let plan = case.plan(&target.device)?;
+            let is_native = plan.kernel().is_some_and(|kernel| kernel.name().starts_with("gemm_fp8"));
+            let is_copied = plan.kernels().any(|kernel| kernel.name() == "fp8_align_rows");
+            // An unaligned layout is drawn at random, and may happen to suit TMA.
+            let is_as_expected = rows == Layout::Unaligned || is_copied == (case.sizes[2] % 16 != 0);
+            ensure!(is_native && is_as_expected, "{case:?} has the plan {plan:?}");
+            let bits = case.check_with(target, &inputs)?.bits();
+            if case.batch_invariant {
+                same("C", &bits, &expected)?;
+            }
+        }
+        Ok(())
     })
 }

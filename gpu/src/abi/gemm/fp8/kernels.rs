@@ -14,4 +14,9 @@ kernels! {
         gemm_fp8_64x64 for Sm90a = Fp8Tile { rows: 64, columns: 64, scale_columns: 64 };
         gemm_fp8_64x16 for Sm90a = Fp8Tile { rows: 64, columns: 16, scale_columns: 16 };
     }
+
+    /// Copies an A whose rows TMA cannot load.
+    plain ALIGN_ROWS(AlignParams) => crate::gemm::mainloop::fp8::align_rows::run, {
+        fp8_align_rows for Sm90a = Resources::threads(ALIGN_THREADS);
+    }
 }

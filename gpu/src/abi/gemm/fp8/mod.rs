@@ -4,10 +4,12 @@ pub mod kernels;
 
 use super::{Output, Schedule};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
-use crate::abi::{Bounds, Code, FloatType, HOPPER_SHARED_BYTES, Matrix, TensorMap, ring_bytes};
+use crate::abi::{Bounds, Code, Divisor, FloatType, HOPPER_SHARED_BYTES, Matrix, TensorMap, ring_bytes};
 
 /// Elements of K in a K tile. It is also the length of a scale group.
 pub const K_TILE: u32 = PANEL_ROW_BYTES;
+/// Threads in a CTA of the kernel that aligns the rows of A.
+pub const ALIGN_THREADS: u32 = 256;
 
 params! {
     /// The scales of A, or of one slot of weights. Strides are in bytes.
@@ -41,6 +43,18 @@ params! {
         pub a_rows: u32,
         /// The tiles before the last wave, if that one's are cut into halves of 64 rows. Else `u32::MAX`.
         pub whole_tiles: u32,
+    }
+
+    /// Copies rows of codes, so that each starts on a 16-byte boundary.
+    pub struct AlignParams {
+        pub from: Matrix,
+        /// Where the rows go, each padded to whole chunks of 16 bytes, with no other gaps.
+        pub to: u64,
+        pub m: Divisor,
+        pub row_chunks: Divisor,
+        pub k: u32,
+        /// `batches * m * row_chunks`.
+        pub chunks: u32,
     }
 }
 

@@ -4,6 +4,7 @@
 //! product starts from zero, and is then *promoted*: multiplied by its scales and added to an f32 accumulator, by
 //! ordinary instructions. One warpgroup promotes while the other's MMAs run.
 
+pub mod align_rows;
 mod scales;
 mod tiles;
 
