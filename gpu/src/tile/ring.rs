@@ -223,6 +223,17 @@ impl<S: InShared> Consumer<S> {
         self.release_if(stage, true);
     }
 
+    /// [`Self::release`] in a ring that has no multicast, and that was set up for 32 arrivals from each consumer warp. Each
+    /// lane arrives for its own reads, so the warp needs no barrier first.
+    ///
+    /// # Safety
+    /// The ring is such a one, and all its consumers release in this way.
+    #[inline(always)]
+    pub unsafe fn release_by_every_lane(&self, stage: StageRef<S>) {
+        // SAFETY: each phase awaits one arrival from this lane.
+        unsafe { mbarrier::arrive(stage.full + EMPTY, true) }
+    }
+
     /// [`Self::release`] if `done`. After a branch instead, ptxas would no longer know the warp to be converged.
     #[inline(always)]
     pub fn release_if(&self, stage: StageRef<S>, done: bool) {

@@ -25,8 +25,7 @@ pub(super) fn main_loops(arch: Arch) -> impl Iterator<Item = MainLoop> {
 /// The tiles before the last wave, if cutting that one's in two lets it use more of the `ctas`.
 fn whole_tiles(tile: Fp8Tile, tiles: u64, ctas: u32) -> Option<u32> {
     let last_wave = tiles % u64::from(ctas);
-    let halves =
-        tile.warpgroups() == 2 && tiles > last_wave && (1..=u64::from(ctas / 2)).contains(&last_wave);
+    let halves = tile.panels() == 2 && tiles > last_wave && (1..=u64::from(ctas / 2)).contains(&last_wave);
     // The halves' numbers must stay below 2^31.
     (halves && tiles < 1 << 30).then_some((tiles - last_wave) as u32)
 }
@@ -45,12 +44,14 @@ pub(super) fn price(
     const K_TILE_START: f32 = 110.0;
     /// A warpgroup takes this much longer if no other's MMAs run under its promotions.
     const ALONE: f32 = 1.2;
+    /// What half of a tile takes. It loads all of the tile's A.
+    const HALF: f32 = 0.6;
     let (weights, width) = (2.0 * tile.columns as f32, tile.mma_columns() as f32);
     let warpgroup = weights / width * ((2.0 * width).max(64.0 + width) + PROMOTION) + K_TILE_START;
     let loads = K_TILE as f32 * (weights + tile.rows.min(m) as f32) / L2_RATE;
     let busy = (warpgroup * (tile.warpgroups() as f32).max(ALONE)).max(loads);
     let is_halved = tiles.and_then(|tiles| whole_tiles(tile, tiles, sm_count)).is_some();
-    let saved = if is_halved { (busy - ALONE * warpgroup) * k.div_ceil(K_TILE) as f32 } else { 0.0 };
+    let saved = if is_halved { (1.0 - HALF) * busy * k.div_ceil(K_TILE) as f32 } else { 0.0 };
     let choice = Choice {
         main_loop: MainLoop::Fp8(kernel, tile),
         tile: [tile.rows, tile.columns],
@@ -126,7 +127,7 @@ impl Problem {
         let scales = |input: &Input| input.fp8_scales().expect("the planner has checked the formats");
         let (slots, a_rows) = (self.dense_slots(plan), tile.rows.min(self.m));
         let [first, second] =
-            slots.map(|slot| map(slot.matrix, [slot.rows, plan.schedule.batches], tile.columns));
+            slots.map(|slot| map(slot.matrix, [slot.rows, plan.schedule.batches], tile.panel_columns()));
         let c = self.store_map(plan, &output, launcher)?;
         let is_plain = self.groups.is_none() && plan.finish.is_none();
         let tiles = is_plain.then(|| u64::from(self.batch) * u64::from(plan.schedule.batch_tiles.get()));

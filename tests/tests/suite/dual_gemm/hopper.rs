@@ -71,18 +71,27 @@ fn swapped_tiles_of_two_heights(target: &Target) -> Outcome {
     check_cases(target, cases)
 }
 
-/// At most half of the SMs have a tile in the last wave, so its tiles are cut in two. A half may have no rows.
+/// At most half of the SMs have a tile in the last wave, so its tiles are cut in two. A half may have no columns.
 fn fp8_last_wave_in_halves(target: &Target) -> Outcome {
     let (plain, sms) = (|sizes| GemmCase::new((Fp8, Fp8, Bf16), sizes), target.device.sm_count());
     let mut cases = Vec::new();
-    for last_rows in [1..=64, 65..=127] {
-        let found = smallest_for_each_tile(target, "gemm_fp8_128", 528, plain, |case, plan| {
+    for last_columns in [1..=64, 65..=127] {
+        // On a GPU the widths go in steps of whole tiles.
+        let narrowed =
+            |[m, n, k]: [usize; 3]| plain([m, n - target.scaled(120 - last_columns.end() / 8 * 8, 0), k]);
+        let found = smallest_for_each_tile(target, "gemm_fp8_128x128", 528, narrowed, |case, plan| {
             let tiles = tile_count(case, plan);
-            last_rows.contains(&(case.sizes[0] % 128))
+            last_columns.contains(&(case.sizes[1] % 128))
                 && tiles > sms
                 && (1..=sms / 2).contains(&(tiles % sms))
         })?;
-        cases.extend(found.into_values());
+        for gated in found.into_values() {
+            // A linear layer that is twice as wide has the same tiles.
+            let [m, n, k] = gated.sizes;
+            let scheme = Scheme { scalings: [Scaling::Row; 2], ..gated.scheme };
+            let linear = GemmCase { scheme, residual: Residual::InPlace, ..plain([m, 2 * n, k]).linear() };
+            cases.extend([gated, linear]);
+        }
     }
     check_cases(target, cases)
 }

@@ -5,8 +5,8 @@ use super::*;
 kernels! {
     /// FP8 activations and weights, on Hopper's FP8 tensor cores.
     untyped WGMMA(Fp8Params, Fp8Tile) => crate::gemm::mainloop::fp8::run::<
-        { fragments(TILE.rows) }, { fragments(TILE.columns) }, { fragments(2 * TILE.columns) },
-        { fragments(TILE.mma_columns()) },
+        { fragments(TILE.rows) }, { fragments(TILE.panel_columns()) }, { TILE.panels() as usize },
+        { fragments(2 * TILE.columns) }, { fragments(TILE.mma_columns()) },
     >, {
         gemm_fp8_128x128 for Sm90a = Fp8Tile { rows: 128, columns: 128, scale_columns: 128 };
         gemm_fp8_128x64 for Sm90a = Fp8Tile { rows: 128, columns: 64, scale_columns: 64 };

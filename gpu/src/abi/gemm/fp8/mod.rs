@@ -41,7 +41,7 @@ params! {
         pub store_by_tma: u32,
         /// Rows of A that a tile loads: the tile's, or all there are.
         pub a_rows: u32,
-        /// The tiles before the last wave, if that one's are cut into halves of 64 rows. Else `u32::MAX`.
+        /// The tiles before the last wave, if that one's are cut into their two panels. Else `u32::MAX`.
         pub whole_tiles: u32,
     }
 
@@ -85,9 +85,18 @@ impl Fp8Tile {
         self.rows / 64
     }
 
-    /// The width of one MMA: both slots if they fit in 64 registers, and else one.
+    /// The widest tile is two *panels* side by side, each with its columns of both slots. Any other is one.
+    pub const fn panels(self) -> u32 {
+        if self.columns == 128 { 2 } else { 1 }
+    }
+
+    pub const fn panel_columns(self) -> u32 {
+        self.columns / self.panels()
+    }
+
+    /// The width of one MMA: both slots of a panel if they fit in 64 registers, and else one.
     pub const fn mma_columns(self) -> u32 {
-        if self.columns <= 64 { 2 * self.columns } else { self.columns }
+        if self.panel_columns() <= 64 { 2 * self.panel_columns() } else { self.panel_columns() }
     }
 
     pub const fn bounds(self) -> Bounds {
@@ -102,7 +111,7 @@ impl Fp8Tile {
     }
 
     const fn store_bytes(self) -> u32 {
-        self.rows * self.columns * 2
+        self.rows * self.panel_columns() * 2
     }
 
     const fn stage_bytes(self) -> u32 {

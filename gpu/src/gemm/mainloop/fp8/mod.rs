@@ -10,7 +10,7 @@ mod tiles;
 
 use core::mem::offset_of;
 
-use scales::{ScaleBatch, Scales, scale_columns};
+use scales::{LaneScales, ScaleBatch, Scales, scale_columns};
 use tiles::HalvedTiles;
 
 use crate::abi::gemm::fp8::{Fp8Params, Fp8Tile, K_TILE};
@@ -20,9 +20,9 @@ use crate::gemm::schedule::{Tile, Tiles};
 use crate::ptx::math::fma;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::{thread, tma};
-use crate::tile::compiler::place_code_after_producers;
+use crate::tile::compiler::{as_written, place_code_after_producers, rolled, zero_varying_with};
 use crate::tile::{
-    Accumulator, Array, Barrier, Consumer, Cta, E4M3, Ring, SharedMemory, SharedTile, StageRef, StoreBuffer,
+    Accumulator, Array, Consumer, Cta, E4M3, InFlight, Ring, SharedMemory, SharedTile, StageRef, StoreBuffer,
     Team, Warp, Warpgroup, Width, shared_struct,
 };
 
@@ -38,43 +38,58 @@ const PRODUCER_WARPS: u32 = 4;
 
 shared_struct! {
     /// One K tile of the operands.
-    struct Stage<; const M: usize, const BOTH: usize> {
+    struct Stage<; const M: usize, const WEIGHTS: usize> {
         a: SharedTile<E4M3, M, K_FRAGMENTS>,
-        /// Slot 0's rows, then slot 1's.
-        weights: SharedTile<E4M3, BOTH, K_FRAGMENTS>,
+        /// For each panel, slot 0's rows and then slot 1's.
+        weights: SharedTile<E4M3, WEIGHTS, K_FRAGMENTS>,
     }
 }
 
 /// What the producer and the consumers both know.
-struct Kernel<'a, const M: usize, const N: usize, const BOTH: usize, const MMA_N: usize> {
+struct Kernel<
+    'a,
+    const M: usize,
+    const N: usize,
+    const PANELS: usize,
+    const WEIGHTS: usize,
+    const MMA_N: usize,
+> {
     shape: Fp8Tile,
     p: &'a Fp8Params,
     maps: ParamAddress,
-    ring: Ring<Stage<M, BOTH>>,
+    ring: Ring<Stage<M, WEIGHTS>>,
     /// For each stage, one for each consumer warpgroup.
     scales: Array<Scales>,
     /// One for each consumer warp.
     store_buffers: Array<StoreBuffer<N>>,
 }
 
-/// The kernel. A tile is `M` by `N` fragments, so the two slots are `BOTH = 2 * N` wide. An MMA covers `MMA_N` of those.
+/// The kernel. A tile is `PANELS` panels of `M` by `N` fragments, so a stage has `WEIGHTS = 2 * N * PANELS` fragments of
+/// weights. An MMA covers `MMA_N` of those.
 ///
 /// # Safety
 /// Launched as planned.
 #[inline(always)]
-pub unsafe fn run<const M: usize, const N: usize, const BOTH: usize, const MMA_N: usize>(
+pub unsafe fn run<
+    const M: usize,
+    const N: usize,
+    const PANELS: usize,
+    const WEIGHTS: usize,
+    const MMA_N: usize,
+>(
     shape: Fp8Tile,
     p: &Fp8Params,
     maps: ParamAddress,
 ) where
     [[f32; 8]; MMA_N]: Width,
 {
+    const { assert!(WEIGHTS == 2 * N * PANELS && (WEIGHTS == MMA_N || WEIGHTS == 2 * MMA_N)) };
     // SAFETY: every branch below that holds a collective call depends only on the warp's index and on its tiles.
     let (cta, warp) = unsafe { (Cta::current(), Warp::current()) };
     let mut memory = SharedMemory::new(shape.shared_bytes());
     let (stages, store_buffers) = (memory.array(shape.stages()), memory.array(4 * shape.warpgroups()));
     let (scales, ring) = (memory.array(shape.stages() * shape.warpgroups()), Ring::new(stages, &mut memory));
-    let kernel = Kernel::<M, N, BOTH, MMA_N> { shape, p, maps, ring, scales, store_buffers };
+    let kernel = Kernel::<M, N, PANELS, WEIGHTS, MMA_N> { shape, p, maps, ring, scales, store_buffers };
 
     if warp.index() == 0 && warp.elect() {
         // SAFETY: those are the parameters' tensor maps, and one thread sets the ring up before it is published.
@@ -82,7 +97,10 @@ pub unsafe fn run<const M: usize, const N: usize, const BOTH: usize, const MMA_N
             for map in [A_MAP, WEIGHT_MAPS[0], WEIGHT_MAPS[1]] {
                 tma::prefetch_map(maps.generic(map));
             }
-            kernel.ring.init_for_producers(1 + shape.warpgroups(), 4 * shape.warpgroups());
+            // Every lane that stores or loads scales arrives for itself. compute-sanitizer's racecheck does not take one
+            // lane's arrival after a warp barrier to order the others' accesses.
+            let scale_lanes = ScaleBatch::LANES_PER_K_TILE * shape.warpgroups();
+            kernel.ring.init_for_producers(1 + scale_lanes, 128 * shape.warpgroups());
         }
     }
     // SAFETY: the ring has no multicast.
@@ -93,7 +111,7 @@ pub unsafe fn run<const M: usize, const N: usize, const BOTH: usize, const MMA_N
     // SAFETY: launched as planned, and earlier launches have ended. Each warpgroup takes one branch, and the producer's
     // gives up the registers that the consumers take.
     unsafe {
-        let tiles = HalvedTiles::new(p, Tiles::new(&p.schedule, warp));
+        let tiles = HalvedTiles::new(shape, p, Tiles::new(&p.schedule, warp));
         if warp.index() >= PRODUCER_WARPS {
             place_code_after_producers();
             if shape.warpgroups() > 1 {
@@ -113,7 +131,8 @@ pub unsafe fn run<const M: usize, const N: usize, const BOTH: usize, const MMA_N
     }
 }
 
-impl<const M: usize, const N: usize, const BOTH: usize, const MMA_N: usize> Kernel<'_, M, N, BOTH, MMA_N>
+impl<const M: usize, const N: usize, const PANELS: usize, const WEIGHTS: usize, const MMA_N: usize>
+    Kernel<'_, M, N, PANELS, WEIGHTS, MMA_N>
 where
     [[f32; 8]; MMA_N]: Width,
 {
@@ -124,17 +143,20 @@ where
     #[inline(always)]
     unsafe fn produce(&self, warp: Warp, mut tiles: HalvedTiles) {
         // SAFETY: each stage that is acquired below is filled by one lane, once all have reached the election.
-        let (mut ring, columns) = (unsafe { self.ring.producer() }, self.shape.columns);
-        for tile in &mut tiles {
+        let (mut ring, columns) = (unsafe { self.ring.producer() }, self.shape.panel_columns());
+        for (tile, panels) in &mut tiles {
             for k_tile in tile.first_k_tile..tile.k_tile_end() {
                 let (stage, k) = (ring.acquire(), k_tile * K_TILE);
                 if warp.elect() {
                     // SAFETY: this thread alone fills the stage. TMA keeps within the maps, and delivers whole boxes.
                     unsafe {
-                        stage.expect((self.p.a_rows + 2 * columns) * K_TILE);
-                        for slot in 0..2 {
-                            let (row, map) = (slot as u32 * columns, self.maps.generic(WEIGHT_MAPS[slot]));
-                            stage.weights.load_by_tma(row, map, [k, tile.column, tile.group], stage.full);
+                        stage.expect((self.p.a_rows + 2 * panels * columns) * K_TILE);
+                        for run in 0..2 * PANELS as u32 {
+                            let (panel, map) = (run / 2, self.maps.generic(WEIGHT_MAPS[run as usize % 2]));
+                            if panel < panels {
+                                let at = [k, tile.column + panel * columns, tile.group];
+                                stage.weights.load_by_tma(run * columns, map, at, stage.full);
+                            }
                         }
                         let at = [k, self.first_loaded_row(&tile), tile.batch];
                         stage.a.load_by_tma(0, self.maps.generic(A_MAP), at, stage.full);
@@ -151,9 +173,9 @@ where
     /// Launched as planned. A warp for each consumer calls it, numbered from 0, after the ring is published.
     #[inline(always)]
     unsafe fn load_scales(&self, warp: Warp, tiles: HalvedTiles) {
-        // SAFETY: it walks the producer's stages, and marks each one full once, after all lanes have written.
+        // SAFETY: it walks the producer's stages, and each lane that writes to one then marks it full.
         let mut ring = unsafe { self.ring.producer() };
-        for tile in tiles {
+        for (tile, _) in tiles {
             let (first_row, mut k_tile) =
                 (self.first_loaded_row(&tile) + 64 * warp.index(), tile.first_k_tile);
             while k_tile < tile.k_tile_end() {
@@ -161,11 +183,11 @@ where
                 let batch = unsafe { ScaleBatch::load(self.p, &tile, first_row, k_tile) };
                 for index in 0..ScaleBatch::K_TILES.min(tile.k_tile_end() - k_tile) {
                     let stage = ring.acquire();
-                    // SAFETY: the stage is acquired, and these scales of it are this warp's.
-                    unsafe {
-                        batch.store(index, self.scales_of(stage, warp.index()));
-                        warp.sync();
-                        if warp.elect() {
+                    warp.sync();
+                    if ScaleBatch::is_held_by_this_lane(index) {
+                        // SAFETY: all lanes have acquired the stage, and these scales of it are this warp's.
+                        unsafe {
+                            batch.store(self.scales_of(stage, warp.index()));
                             stage.mark_full();
                         }
                     }
@@ -185,111 +207,127 @@ where
         // SAFETY: the producer walks the same tiles, so it fills every stage that is waited for, and `multiply` releases
         // a stage only after its MMAs have ended.
         let (warpgroup, mut ring) = unsafe { (Warpgroup::of(warp), self.ring.consumer(warp)) };
-        for tile in tiles {
+        for (tile, panels) in tiles {
             let first_row = self.first_loaded_row(&tile);
-            // Without groups or halves every warpgroup multiplies, because CTAs that keep in step share their weights in L2.
-            let may_idle = self.p.schedule.is_grouped() | (self.p.whole_tiles != u32::MAX);
-            let is_idle = |warpgroup: u32| {
-                let top = first_row + 64 * warpgroup;
-                may_idle & (top.max(tile.row) >= tile.row_end.min(top + 64))
-            };
-            if is_idle(warpgroup.index()) {
+            let top = first_row + 64 * warpgroup.index();
+            // Without groups every warpgroup multiplies, because CTAs that keep in step share their weights in L2.
+            if self.p.schedule.is_grouped() & (top.max(tile.row) >= tile.row_end.min(top + 64)) {
                 for _ in 0..tile.k_tiles {
                     let stage = ring.wait();
-                    warp.sync();
-                    ring.release(stage);
+                    // SAFETY: the ring awaits every lane.
+                    unsafe { ring.release_by_every_lane(stage) };
                 }
                 continue;
             }
 
             let row = first_row + 16 * warp.index();
-            // SAFETY: launched as planned, the tile is this CTA's, and no other warp has these 16 rows of it.
-            let rows = unsafe {
-                WarpRows::<N>::new(Epilogue::new(&self.p.output, &self.p.schedule, &tile), warp, row, 0)
-            };
-            rows.prefetch_residual();
-            let staggers = self.shape.warpgroups() == 2
-                && !is_idle(0) & !is_idle(1) & (tile.k_tiles >= self.shape.stages());
-            let mut accumulators = self.multiply(warp, warpgroup, &mut ring, tile.k_tiles, staggers);
-            // SAFETY: launched as planned.
-            unsafe { scale_columns((self.p, self.maps), &tile, warp, &mut accumulators) };
+            for panel in 0..panels {
+                // SAFETY: the tile is this CTA's, and no other warp has these 16 rows of it.
+                unsafe { self.rows_of(&tile, panel, warp, row) }.prefetch_residual();
+            }
+            let mut accumulators = self.multiply(warp, warpgroup, &mut ring, tile.k_tiles, panels);
 
-            let dtype = if self.p.output.c_type.is(FloatType::F16) { Dtype::F16 } else { Dtype::Bf16 };
-            // SAFETY: the buffer is this warp's, the map is C's if it is used, and the store is waited for below.
-            unsafe {
-                let (buffer, map) = (self.store_buffers.get(warp.index()), self.maps.generic(C_MAP));
-                rows.store_by_tma_if(
-                    self.p.store_by_tma != 0,
-                    (buffer, map),
-                    dtype,
-                    true,
-                    &accumulators,
-                    (false, || [[0; 4]; N]),
-                );
+            // One copy of the epilogue serves each panel in turn. Its addresses are computed anew for each, since there
+            // are no registers to hold them.
+            for panel in if PANELS == 1 { 0..1 } else { rolled(0..panels) } {
+                let anew = zero_varying_with(panel);
+                let tile = Tile { batch: tile.batch + anew, group: tile.group + anew, ..tile };
+                let column = tile.column + panel * self.shape.panel_columns();
+                // SAFETY: launched as planned, and the rows are this warp's, as above.
+                unsafe {
+                    scale_columns((self.p, self.maps), [tile.group, column], warp, &mut accumulators[0]);
+                    self.store(warp, self.rows_of(&tile, panel, warp, row + anew), &accumulators[0]);
+                }
+                accumulators[0] = accumulators[PANELS - 1];
             }
         }
         tma::wait_group_read();
     }
 
-    /// The main loop: `A Wᵀ` for a warpgroup's rows of one tile, with all the scales that vary along K or down A.
+    /// The main loop: `A Wᵀ` for a warpgroup's rows of one tile, with all the scales that vary along K or down A. There is
+    /// at least one K tile.
     ///
-    /// If it `staggers`, the second warpgroup starts a K tile late, so that each one's epilogue runs under the other's
-    /// MMAs. Both then multiply this tile, and it has at least as many K tiles as the ring has stages.
+    /// A warpgroup's MMAs and promotions form one chain, whose length is what limits the kernel. So the wait for the next
+    /// stage, and the loads of its scales, come while an MMA is in flight.
     #[inline(always)]
     fn multiply(
         &self,
         warp: Warp,
         warpgroup: Warpgroup,
-        ring: &mut Consumer<Stage<M, BOTH>>,
+        ring: &mut Consumer<Stage<M, WEIGHTS>>,
         k_tiles: u32,
-        staggers: bool,
-    ) -> [Accumulator<N>; 2] {
-        let (mut accumulators, run) = ([Accumulator::<N>::ZERO; 2], self.shape.scale_columns as usize / 16);
-        let (second_may_start, is_first) = (Barrier::PingPong(1), warpgroup.index() == 0);
-        if staggers & !is_first {
-            // SAFETY: the first warpgroup arrives once for this tile. It cannot do so for another before this one has
-            // released a stage of this tile.
-            unsafe { second_may_start.sync(256) };
-        }
-        for k_tile in 0..k_tiles {
-            if staggers & is_first & (k_tile == 1) {
-                // SAFETY: as above.
-                unsafe { second_may_start.arrive(256) };
-            }
+        panels: u32,
+    ) -> [[Accumulator<N>; 2]; PANELS] {
+        let mut accumulators = [[Accumulator::<N>::ZERO; 2]; PANELS];
+        let next_stage = #[inline(always)]
+        |ring: &mut Consumer<Stage<M, WEIGHTS>>| {
             let stage = ring.wait();
-            let scales = self.scales_of(stage, warpgroup.index());
-            let row_scales = scales.of_rows(warp);
-            for first in (0..BOTH).step_by(MMA_N) {
-                // SAFETY: the warpgroup's rows of A, and the MMA's rows of weights, lie within the tiles.
-                let (a, weights) = unsafe {
-                    (stage.a.rows(64 * warpgroup.index()), stage.weights.rows::<MMA_N>(16 * first as u32))
-                };
-                let mut factors = [[0.0; 2]; MMA_N];
-                for i in (0..MMA_N).step_by(run) {
-                    let scale = scales.of_weights((first + i) / N, (first + i) % N);
-                    factors[i] = [scale * row_scales[0], scale * row_scales[1]];
-                }
+            (stage, self.scales_of(stage, warpgroup.index()).read(warp, self.shape))
+        };
+        // Starts the MMA over a stage's weights from fragment `first` on.
+        let mma = #[inline(always)]
+        |stage: StageRef<Stage<M, WEIGHTS>>, first: usize| {
+            // SAFETY: the warpgroup's rows of A, and the MMA's rows of weights, lie within the tiles.
+            let (a, weights) = unsafe {
+                (stage.a.rows(64 * warpgroup.index()), stage.weights.rows::<MMA_N>(16 * first as u32))
+            };
+            warpgroup.mma_abt_e4m3(a, weights)
+        };
 
-                let product = warpgroup.mma_abt_e4m3(a, weights);
-                let product = product.wait();
-                if first + MMA_N == BOTH {
-                    warp.sync();
-                    ring.release(stage);
-                }
-                for i in 0..MMA_N {
-                    promote(
-                        &mut accumulators[(first + i) / N].0[(first + i) % N],
-                        product.0[i],
-                        factors[i - i % run],
-                    );
-                }
+        let ((mut stage, mut scales), mut k_tiles_left) = (next_stage(ring), k_tiles);
+        loop {
+            k_tiles_left -= 1;
+            // The MMA from fragment 0 on comes last, because half of a tile has no other. Where tiles are never halved,
+            // a test that always holds ends the basic block. ptxas would otherwise hold both products at once, and spill.
+            let is_whole = if PANELS > 1 { panels > 1 } else { as_written(k_tiles) > 0 };
+            if WEIGHTS > MMA_N && is_whole {
+                promote(&mut accumulators, MMA_N, &mma(stage, MMA_N).wait(), &scales);
             }
+            let product = mma(stage, 0);
+            let mut finish = #[inline(always)]
+            |ring: &Consumer<_>, product: InFlight<_, MMA_N>| {
+                let product = product.wait();
+                // SAFETY: the ring awaits every lane.
+                unsafe { ring.release_by_every_lane(stage) };
+                promote(&mut accumulators, 0, &product, &scales);
+            };
+            // The last promotion lies outside the loop. If the loop's own results went on to the epilogue, ptxas would
+            // copy them in every iteration.
+            if k_tiles_left == 0 {
+                finish(ring, product);
+                return accumulators;
+            }
+            let next = next_stage(ring);
+            finish(ring, product);
+            (stage, scales) = next;
         }
-        accumulators
+    }
+
+    /// The epilogue for 16 rows of one of a tile's panels, from `row` on.
+    ///
+    /// # Safety
+    /// Launched as planned, the tile is this CTA's, and no other warp has those rows of it.
+    #[inline(always)]
+    unsafe fn rows_of<'t>(&'t self, tile: &'t Tile, panel: u32, warp: Warp, row: u32) -> WarpRows<'t, N> {
+        let offset = panel * self.shape.panel_columns();
+        // SAFETY: the caller's promise.
+        unsafe { WarpRows::new(Epilogue::new(&self.p.output, &self.p.schedule, tile), warp, row, offset) }
+    }
+
+    /// Applies the epilogue to a warp's rows of a panel.
+    #[inline(always)]
+    fn store(&self, warp: Warp, rows: WarpRows<N>, accumulators: &[Accumulator<N>; 2]) {
+        let dtype = if self.p.output.c_type.is(FloatType::F16) { Dtype::F16 } else { Dtype::Bf16 };
+        let (by_tma, no_staged_residual) = (self.p.store_by_tma != 0, (false, || [[0; 4]; N]));
+        // SAFETY: the buffer is this warp's, and the map is C's if it is used. `consume` waits for the store at its end.
+        unsafe {
+            let to = (self.store_buffers.get(warp.index()), self.maps.generic(C_MAP));
+            rows.store_by_tma_if(by_tma, to, dtype, true, accumulators, no_staged_residual);
+        }
     }
 
     #[inline(always)]
-    fn scales_of(&self, stage: StageRef<Stage<M, BOTH>>, warpgroup: u32) -> Scales {
+    fn scales_of(&self, stage: StageRef<Stage<M, WEIGHTS>>, warpgroup: u32) -> Scales {
         // SAFETY: they are a part of the stage, whose barriers order their accesses too.
         unsafe { self.scales.get(stage.index * self.shape.warpgroups() + warpgroup) }
     }
@@ -302,10 +340,20 @@ where
     }
 }
 
-/// Adds a fragment of a product to one of an accumulator, with a factor for each of this lane's two rows.
+/// Scales a product with the weights from fragment `first` on, and adds it to the accumulators of those columns.
 #[inline(always)]
-fn promote(accumulator: &mut [f32; 8], product: [f32; 8], factors: [f32; 2]) {
-    for i in 0..8 {
-        accumulator[i] = fma(product[i], factors[i / 2 % 2], accumulator[i]);
+fn promote<const N: usize, const PANELS: usize, const MMA_N: usize>(
+    accumulators: &mut [[Accumulator<N>; 2]; PANELS],
+    first: usize,
+    product: &Accumulator<MMA_N>,
+    scales: &LaneScales,
+) {
+    for i in 0..MMA_N {
+        let (panel, slot, fragment) = ((first + i) / (2 * N), (first + i) / N % 2, (first + i) % N);
+        let (factors, sums) =
+            (scales.factors(slot, panel * N + fragment), &mut accumulators[panel][slot].0[fragment]);
+        for j in 0..8 {
+            sums[j] = fma(product.0[i][j], factors[j / 2 % 2], sums[j]);
+        }
     }
 }

@@ -23,23 +23,44 @@ shared_struct! {
 
 const _: () = assert!(<Scales as crate::tile::InShared>::BYTES == Fp8Tile::SCALE_BYTES);
 
-impl Scales {
-    /// Those of this lane's two rows.
+/// The scales of one K tile that a consumer's lane needs.
+#[derive(Clone, Copy)]
+pub struct LaneScales {
+    /// Those of its two rows.
+    rows: [f32; 2],
+    /// For each slot, those of the tile's fragments.
+    weights: [[f32; 8]; 2],
+}
+
+impl LaneScales {
+    /// What the products of a slot's `fragment` are multiplied by, in each of the lane's rows.
     #[inline(always)]
-    pub fn of_rows(self, warp: Warp) -> [f32; 2] {
+    pub fn factors(&self, slot: usize, fragment: usize) -> [f32; 2] {
+        [self.rows[0] * self.weights[slot][fragment], self.rows[1] * self.weights[slot][fragment]]
+    }
+}
+
+impl Scales {
+    /// This lane's. A run of columns that has one scale takes one load and one register.
+    #[inline(always)]
+    pub fn read(self, warp: Warp, shape: Fp8Tile) -> LaneScales {
         let vector = warp.index() / 2 % 2 * 8 + lane_id() / 4;
         // SAFETY: the words are in the vector, and the holder may read them.
         let [upper, lower] =
             unsafe { shared::ld_v2(self.rows.vector_address(vector) + warp.index() % 2 * 8) };
-        [f32::from_bits(upper), f32::from_bits(lower)]
-    }
-
-    /// That of the 16 columns of a slot's `fragment`.
-    #[inline(always)]
-    pub fn of_weights(self, slot: usize, fragment: usize) -> f32 {
-        assert!(slot < 2 && fragment < 8);
-        // SAFETY: the word is in bounds, and the holder may read it.
-        f32::from_bits(unsafe { shared::ld_u32(self.weights.word_address((8 * slot + fragment) as u32)) })
+        let mut weights = [[0.0; 8]; 2];
+        for word in 0..16 {
+            let (slot, fragment) = (word as usize / 8, word as usize % 8);
+            let column = 16 * fragment as u32;
+            weights[slot][fragment] = if column < shape.columns && column.is_multiple_of(shape.scale_columns)
+            {
+                // SAFETY: the word is in bounds, and the holder may read it.
+                f32::from_bits(unsafe { shared::ld_u32(self.weights.word_address(word)) })
+            } else {
+                weights[slot][fragment - 1]
+            };
+        }
+        LaneScales { rows: [f32::from_bits(upper), f32::from_bits(lower)], weights }
     }
 }
 
@@ -54,6 +75,7 @@ pub struct ScaleBatch {
 
 impl ScaleBatch {
     pub const K_TILES: u32 = 4;
+    pub const LANES_PER_K_TILE: u32 = 32 / Self::K_TILES;
 
     /// Loads those of the 64 rows of A from `first_row` on, from `k_tile` on.
     ///
@@ -79,33 +101,37 @@ impl ScaleBatch {
         batch
     }
 
-    /// Writes those of the batch's K tile `index`.
+    /// Whether this lane has a share of the batch's K tile `index`.
+    #[inline(always)]
+    pub fn is_held_by_this_lane(index: u32) -> bool {
+        lane_id() % Self::K_TILES == index
+    }
+
+    /// Writes this lane's share of its K tile's scales.
     ///
     /// # Safety
-    /// `to` is this warp's to write.
+    /// `to` is for the lanes of that K tile to write.
     #[inline(always)]
-    pub unsafe fn store(&self, index: u32, to: Scales) {
+    pub unsafe fn store(&self, to: Scales) {
         let line = lane_id() / Self::K_TILES;
-        if lane_id() % Self::K_TILES == index {
-            for i in 0..2 {
-                // SAFETY: each of the eight lanes has its own places.
-                unsafe {
-                    to.rows.write(8 * i + line, self.rows[i as usize]);
-                    shared::st_u32(to.weights.word_address(8 * i + line), self.weights[i as usize]);
-                }
+        for i in 0..2 {
+            // SAFETY: each of those lanes has its own places.
+            unsafe {
+                to.rows.write(8 * i + line, self.rows[i as usize]);
+                shared::st_u32(to.weights.word_address(8 * i + line), self.weights[i as usize]);
             }
         }
     }
 }
 
-/// Where the weights are scaled by column, applies those scales.
+/// Where the weights are scaled by column, applies the scales of a group's columns from `column` on.
 ///
 /// # Safety
 /// As [`ScaleBatch::load`], and `params` is the address of `p`.
 #[inline(always)]
 pub unsafe fn scale_columns<const N: usize>(
     (p, params): (&Fp8Params, ParamAddress),
-    tile: &Tile,
+    [group, column]: [u32; 2],
     warp: Warp,
     accumulators: &mut [Accumulator<N>; 2],
 ) {
@@ -113,16 +139,15 @@ pub unsafe fn scale_columns<const N: usize>(
         return;
     }
     // Lane `l` loads those of columns `l`, `l + 32` and so on.
-    let (mut loaded, first) = ([[0.0; N]; 2], tile.column + lane_id_here());
+    let (mut loaded, first) = ([[0.0; N]; 2], column + lane_id_here());
     for slot in 0..2 {
         // Read anew for each tile. What follows from these parameters would otherwise be held through the main loop.
         let offset = offset_of!(Fp8Params, weight_scales) + slot * size_of::<ScaleTable>();
         // SAFETY: the slot's parameters lie at that offset.
-        let scales: ScaleTable =
-            unsafe { params.read(offset + zero_varying_with(tile.column % 256) as usize) };
+        let scales: ScaleTable = unsafe { params.read(offset + zero_varying_with(column % 256) as usize) };
         for i in 0..N.div_ceil(2) {
             // SAFETY: K has a first tile.
-            loaded[slot][i] = unsafe { load(&scales, [tile.group, first + 32 * i as u32, 0], true) };
+            loaded[slot][i] = unsafe { load(&scales, [group, first + 32 * i as u32, 0], true) };
         }
     }
     let lane_column = lane_column();
