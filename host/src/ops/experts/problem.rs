@@ -82,6 +82,14 @@ impl Problem {
         })
     }
 
+    /// Whether the GEMMs have at least two waves of large tiles. Those on 16-bit weights then start only when the launch
+    /// ahead has ended. An earlier start puts their CTAs on SMs in whatever order those come free, and CTAs that share
+    /// operands are several percent slower in that order than in the usual one.
+    fn is_large(&self, device: &DeviceFacts) -> bool {
+        const TILE_ELEMENTS: u64 = 128 * 128;
+        u64::from(self.down.m) * u64::from(self.down.k) >= 2 * u64::from(device.sm_count) * TILE_ELEMENTS
+    }
+
     fn steps(&self, address: u64) -> Steps {
         let (mut choices, mut workspace) = (self.choices, Workspace::default());
         let rows = u64::from(choices.count());
@@ -205,6 +213,11 @@ impl operation::Problem for Problem {
         let sort_threads = 32 * self.choices.count().div_ceil(steps.sort.warp_choices);
         let sort = LaunchConfig::new(self.choices.experts + 1, sort_threads, SORT_SHARED_BYTES);
         let combine = LaunchConfig::new(plan.combine_ctas, self.combine_shape().0, 0);
+        let without_overlap = Launcher { overlap: None, ..*launcher };
+        let launcher_of = |gemm: Option<gemm::Problem>| {
+            let is_dense = gemm.is_some_and(|gemm| matches!(gemm.slots[0].tensor.format, Format::Dense(_)));
+            if is_dense && self.is_large(device) { &without_overlap } else { launcher }
+        };
         // SAFETY: the caller's promise, and the summary has room for the steps' results and then for either GEMM. Whatever
         // the ids are, the sort gives rising offsets, a token of `x` for each row, and a row of a group or none for each
         // choice. No kernel writes before the launch ahead has ended, so the GEMMs can share their workspace.
@@ -212,8 +225,8 @@ impl operation::Problem for Problem {
             steps.route.launch(&route, 0, launcher)?;
             launcher.launch(sort_kernel(device), &sort, &steps.sort)?;
             steps.copy.launch(&steps.copy.plan(device)?, 0, launcher)?;
-            steps.gated.launch(&gated, workspace + steps.bytes, launcher)?;
-            steps.down.launch(&down, workspace + steps.bytes, launcher)?;
+            steps.gated.launch(&gated, workspace + steps.bytes, launcher_of(steps.gated))?;
+            steps.down.launch(&down, workspace + steps.bytes, launcher_of(Some(steps.down)))?;
             launcher.launch(combine_kernel(device), &combine, &self.combine_params(&steps))
         }
     }
