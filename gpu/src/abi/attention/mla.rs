@@ -30,10 +30,10 @@ impl MlaTile {
         Bounds { threads: 3 * 128, blocks: 1 }
     }
 
-    /// The stages, the end of Q, a note of 8 bytes for each row, the task, and the barriers.
+    /// The stages, the end of Q, a note of 8 bytes for each row, the task, and the barriers of the notes and the ring.
     pub const fn shared_bytes(self) -> u32 {
         let (stages, row) =
             (Self::STAGES * tile_bytes(Self::KEYS, self.head_dim()), 2 * Self::SHARED_QUERY_COLUMNS + 8);
-        stages + Self::ROWS * row + TASK_BYTES + ring_bytes(Self::STAGES)
+        stages + Self::ROWS * row + TASK_BYTES + 16 + ring_bytes(Self::STAGES)
     }
 }

@@ -3,19 +3,23 @@
 //!
 //! The probabilities go into the key tile's own stage. A row lies in the same lanes of the same warp in all three
 //! warpgroups, so for the rest the four lanes of two rows have a 16-byte *note* to their counterparts. The two sides hold the notes in
-//! alternation.
+//! alternation. A named barrier gives them back to the sender. An mbarrier gives them to the receivers, because
+//! compute-sanitizer does not see that `bar.arrive` releases a thread's stores.
 
 use super::{N, last_panel};
 use crate::attention::softmax::{Rescale, Row};
-use crate::ptx::{shared, thread, tma};
+use crate::ptx::{mbarrier, shared, thread, tma};
 use crate::tile::{Barrier, Float16, Operand, SharedTile, Vectors, Warp, lane_column, shared_struct};
 
-/// The three warpgroups.
+/// The warpgroup that sends, and all three.
+const SENDING_THREADS: u32 = 128;
 const THREADS: u32 = 3 * 128;
 
 shared_struct! {
     pub struct Handover {
         notes: Vectors<32>,
+        /// An mbarrier, which has a phase for each note.
+        sent: Vectors<1>,
     }
 }
 
@@ -32,6 +36,14 @@ fn own_note() -> u32 {
 
 impl Handover {
     /// # Safety
+    /// One thread calls it, and a barrier follows before either side is made.
+    #[inline(always)]
+    pub unsafe fn init(self) {
+        // SAFETY: nobody uses the mbarrier yet.
+        unsafe { mbarrier::init(self.sent.vector_address(0), SENDING_THREADS) };
+    }
+
+    /// # Safety
     /// One warpgroup holds the sender, with its warps numbered from 0, and they make each call together. They write as many
     /// tiles as the receivers take, each once its scores are complete, and then the statistics. Each is sent before the next.
     #[inline(always)]
@@ -41,7 +53,7 @@ impl Handover {
 
     /// # Safety
     /// Two warpgroups call it, and their warps make each call together. They read a tile's probabilities only after
-    /// [`Receiver::wait_for_tile`].
+    /// [`Receiver::wait_for_tile`], and tell each call how many tiles they have taken before it.
     #[inline(always)]
     pub unsafe fn receiver(self) -> Receiver {
         // SAFETY: the sender waits here before it first writes.
@@ -75,8 +87,8 @@ impl Sender {
     /// Lets the receivers have what was last written.
     #[inline(always)]
     pub fn send(&self) {
-        // SAFETY: the receivers wait here for each thing that is written.
-        unsafe { Barrier::Written.arrive(THREADS) };
+        // SAFETY: the receivers passed the last phase before they gave the notes back, and this one awaits each thread here.
+        unsafe { mbarrier::arrive(self.0.sent.vector_address(0), true) };
     }
 
     #[inline(always)]
@@ -91,8 +103,8 @@ impl Sender {
 
 impl Receiver {
     #[inline(always)]
-    pub fn wait_for_tile(&self, warp: Warp) -> Rescale {
-        let [first, second, ..] = self.read_note();
+    pub fn wait_for_tile(&self, warp: Warp, tiles_before: u32) -> Rescale {
+        let [first, second, ..] = self.read_note(tiles_before);
         let rescale = Rescale::by(warp, [f32::from_bits(first), f32::from_bits(second)]);
         // SAFETY: the sender waits here before it writes again, as it does after every tile.
         unsafe { Barrier::Read.arrive(THREADS) };
@@ -100,16 +112,16 @@ impl Receiver {
     }
 
     #[inline(always)]
-    pub fn statistics(self) -> [Row; 2] {
-        let [a, b, c, d] = self.read_note();
+    pub fn statistics(self, tiles_before: u32) -> [Row; 2] {
+        let [a, b, c, d] = self.read_note(tiles_before);
         [Row::from_bits([a, b]), Row::from_bits([c, d])]
     }
 
     #[inline(always)]
-    fn read_note(&self) -> [u32; 4] {
-        // SAFETY: the sender arrives at the barrier when it has written.
+    fn read_note(&self, number: u32) -> [u32; 4] {
+        // SAFETY: the sender completes this note's phase when it has written, and cannot go on until the note is read.
         unsafe {
-            Barrier::Written.sync(THREADS);
+            while !mbarrier::try_wait_parity(self.0.sent.vector_address(0), number % 2) {}
             self.0.notes.read(own_note())
         }
     }

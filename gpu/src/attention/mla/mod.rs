@@ -112,6 +112,7 @@ pub unsafe fn run<T: Float16, const D: usize, const H: usize>(
         if warp.index() == 1 && warp.elect() {
             tma::prefetch_map(map);
             pipeline.keys.init(OUTPUT_WARPS);
+            pipeline.handover.init();
         }
         thread::griddep_wait();
         thread::griddep_launch_dependents();

@@ -24,8 +24,9 @@ where
         let loader = Loader::new(pipeline, map, warp);
         (Warpgroup::of(warp), pipeline.keys.consumer(warp), pipeline.handover.receiver(), loader)
     };
-    // Asked anew each time, since there is no register to keep the answer in.
+    // Both are asked anew each time, since there is no register to keep an answer in.
     let loads = || warp.any(thread::thread_idx_here() / 32 == FIRST_OUTPUT_WARP);
+    let tiles_before = |key: u32| (key - pipeline.task.read().keys.start) / MlaTile::KEYS;
     let first_column = warpgroup.index() * 16 * H as u32;
     if loads() {
         for _ in rolled(0..MlaTile::STAGES) {
@@ -38,7 +39,7 @@ where
     let (mut output, mut carry) = (Accumulator::<H>::ZERO, Carry::NONE);
     let KeyRange { start: mut first_key, end } = pipeline.key_range(warp);
     while first_key < end {
-        carry.rescale(handover.wait_for_tile(warp), &mut output);
+        carry.rescale(handover.wait_for_tile(warp, tiles_before(first_key)), &mut output);
         let k = keys.wait();
         // SAFETY: those columns are whole panels of the tile.
         let (probabilities, values) = (last_panel(*k), unsafe { k.columns::<H>(first_column) });
@@ -59,7 +60,7 @@ where
         loader.finish();
     }
 
-    let (p, rows) = (&pipeline.p.common, handover.statistics());
+    let (p, rows) = (&pipeline.p.common, handover.statistics(tiles_before(first_key)));
     // SAFETY: launched as planned, and each warp has its own rows and columns of the task.
     unsafe { epilogue::store_columns::<T, H>(p, warp, pipeline.own_rows(), first_column, rows, &mut output) };
 }
