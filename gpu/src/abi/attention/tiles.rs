@@ -187,9 +187,27 @@ impl MmaTile {
         self.keys / self.rows_per_pass()
     }
 
-    /// The row of a tile that a thread copies in a pass.
-    pub const fn row_of(self, pass: u32, thread: u32) -> u32 {
+    /// The row of the query tile that a thread copies in a pass.
+    pub const fn query_row_of(self, pass: u32, thread: u32) -> u32 {
         pass * self.rows_per_pass() + thread / 8
+    }
+
+    /// Whether each key is copied by the one warp that reads it, so that the warps need not keep in step. That pays in a CTA
+    /// that has its SM to itself. Two CTAs of four warps already overlap each other's copies and MMAs.
+    pub const fn warps_own_keys(self) -> bool {
+        self.key_warps() == self.warps() && self.warps() > 4
+    }
+
+    /// How far apart a thread's rows of a key tile are.
+    pub const fn key_row_step(self) -> u32 {
+        if self.warps_own_keys() { 32 / 8 } else { self.rows_per_pass() }
+    }
+
+    /// The row of a key tile that a thread copies in a pass.
+    pub const fn key_row_of(self, pass: u32, thread: u32) -> u32 {
+        let first =
+            if self.warps_own_keys() { thread / 32 * self.warp_keys + thread % 32 / 8 } else { thread / 8 };
+        first + pass * self.key_row_step()
     }
 
     pub const fn stage_bytes(self) -> u32 {

@@ -256,7 +256,7 @@ pub unsafe fn widen_in_place<T: Float16, C: Element, const KEYS: usize, const W:
         [a, b, c, d]
     };
     for pass in 0..shape.passes() {
-        let row = shape.row_of(pass, thread);
+        let row = shape.key_row_of(pass, thread);
         for step in 0..panels / 2 {
             let Codes { panel, chunk } = Codes::of(step, thread % 8);
             let address = stage.chunk_address(panel, row, chunk);

@@ -26,8 +26,8 @@ struct RowShare {
 
 impl RowShare {
     #[inline(always)]
-    fn new(shape: MmaTile, pass: u32, thread: u32, exists: bool) -> Self {
-        Self { row: shape.row_of(pass, thread), chunk: thread % 8, exists }
+    fn new(row: u32, thread: u32, exists: bool) -> Self {
+        Self { row, chunk: thread % 8, exists }
     }
 
     /// Copies a row of `columns` elements into `panels` of a tile, which may hold more.
@@ -132,13 +132,13 @@ pub unsafe fn queries<T: Float16, const ROWS: usize, const D: usize>(
     to: SharedTile<T, ROWS, D>,
 ) {
     let (item, thread) = (&task.item, thread::thread_idx_x());
-    if shape.row_of(0, thread) >= shape.rows {
+    if shape.query_row_of(0, thread) >= shape.rows {
         return;
     }
     for pass in 0..shape.rows.div_ceil(shape.rows_per_pass()) {
-        let (token, head) =
-            task.token_and_head(&p.common, item.tile * shape.rows + shape.row_of(pass, thread));
-        let share = RowShare::new(shape, pass, thread, token < item.q_len);
+        let row = shape.query_row_of(pass, thread);
+        let (token, head) = task.token_and_head(&p.common, item.tile * shape.rows + row);
+        let share = RowShare::new(row, thread, token < item.q_len);
         // SAFETY: the sequence's queries lie within Q, and the caller's promise.
         unsafe {
             share.copy(
@@ -154,13 +154,16 @@ pub unsafe fn queries<T: Float16, const ROWS: usize, const D: usize>(
 /// One thread's share in loading a task's keys, tile by tile. Its methods take the tile and the task that it was made for.
 ///
 /// Finding a row of a paged cache takes many instructions. So each of a row's eight threads *locates* the row of a different
-/// pass, and they pass the addresses round.
+/// pass, and they pass the addresses round. If all of a warp's keys lie in one page, it steps through that as it would through
+/// contiguous keys.
 pub struct KeyLoader<'a> {
     p: &'a MmaParams,
     /// The first key of the next tile.
     next_key: u32,
     /// The page of the row that this thread locates in that tile.
     page: u32,
+    /// Whether a warp's keys in each tile lie in one page.
+    has_page_per_warp: bool,
     /// Keys that load as zeros, because a tree mask hides them from the whole query tile.
     pub unseen: HiddenKeys,
 }
@@ -169,10 +172,13 @@ impl<'a> KeyLoader<'a> {
     /// # Safety
     /// Launched as planned. The task's keys are within its sequence, and the page table may be read from now on.
     #[inline(always)]
-    pub unsafe fn new(shape: MmaTile, p: &'a MmaParams, task: &Task) -> Self {
-        let mut loader = Self { p, next_key: task.keys.start, page: 0, unseen: HiddenKeys::NONE };
+    pub unsafe fn new(shape: MmaTile, p: &'a MmaParams, warp: Warp, task: &Task) -> Self {
+        let has_page_per_warp = shape.warps_own_keys()
+            && warp.any((p.common.pages.size.get() | task.keys.start).is_multiple_of(shape.warp_keys));
+        let mut loader =
+            Self { p, next_key: task.keys.start, page: 0, has_page_per_warp, unseen: HiddenKeys::NONE };
         if p.common.pages.are_used() && shape.looks_ahead() {
-            loader.look_up_page(shape, task, thread::thread_idx_x());
+            loader.look_up_page(shape, task, thread::thread_idx_x(), true);
         }
         loader
     }
@@ -180,15 +186,38 @@ impl<'a> KeyLoader<'a> {
     /// The key that this thread locates in the next tile, and whether that is one of the task's.
     #[inline(always)]
     fn own_key(&self, shape: MmaTile, task: &Task, thread: u32) -> (u32, bool) {
-        let key = self.next_key + shape.row_of(thread % 8, thread);
-        (key, (thread % 8 < shape.passes()) & (key < task.keys.end))
+        let pass = if self.has_page_per_warp { 0 } else { thread % 8 };
+        let key = self.next_key + shape.key_row_of(pass, thread);
+        (key, (pass < shape.passes()) & (key < task.keys.end))
     }
 
+    /// Unless it `may_exist`, the page counts as a bad one.
     #[inline(always)]
-    fn look_up_page(&mut self, shape: MmaTile, task: &Task, thread: u32) {
+    fn look_up_page(&mut self, shape: MmaTile, task: &Task, thread: u32, may_exist: bool) {
         let (key, is_wanted) = self.own_key(shape, task, thread);
         // SAFETY: the contract of `new`; this is called only if there are pages.
-        self.page = unsafe { sequence::page_of(&self.p.common.pages, task.item.batch, key, is_wanted) };
+        self.page =
+            unsafe { sequence::page_of(&self.p.common.pages, task.item.batch, key, is_wanted & may_exist) };
+    }
+
+    /// Reports this tile's page if it is bad, and moves on to the next tile. The look-up should be issued before this tile's
+    /// copies, because an SM's loads return in order: behind them, the page would be known only when they had all arrived.
+    ///
+    /// # Safety
+    /// The keys are paged, and the launch ahead has ended.
+    #[inline(always)]
+    unsafe fn turn_page(&mut self, shape: MmaTile, task: &Task, thread: u32) {
+        let (common, (_, is_wanted)) = (&self.p.common, self.own_key(shape, task, thread));
+        let exists = self.page < common.pages.count;
+        self.next_key += shape.keys;
+        if shape.looks_ahead() {
+            // Two loads of a page share a scoreboard. Unless the second depends on the first, ptxas can issue it before it
+            // waits for the first, and then waits for both.
+            self.look_up_page(shape, task, thread, exists);
+        }
+        // ptxas makes this a branch, which keeps it from moving the look-up in among any copies that follow.
+        // SAFETY: the caller's promise.
+        unsafe { Faults::when(is_wanted & !exists, status::PAGE_ID).report(&common.lengths) };
     }
 
     /// Starts loading the next tile of K and V, if there is one.
@@ -210,30 +239,54 @@ impl<'a> KeyLoader<'a> {
         let copy = #[inline(always)]
         |pass: u32, exists: bool, rows: (u64, u64)| {
             // SAFETY: a row exists only if its key is the task's and its page is good, and the caller's promise.
-            unsafe { RowShare::new(shape, pass, thread, exists).copy_key((shape, p), rows, stage) };
+            unsafe {
+                RowShare::new(shape.key_row_of(pass, thread), thread, exists).copy_key(
+                    (shape, p),
+                    rows,
+                    stage,
+                )
+            };
         };
-        if !pages.are_used() {
-            let (keys, values) = (own_chunks(&p.k, task.head, thread), own_chunks(&p.v, task.head, thread));
-            let (token, rows) =
-                (item.k_start + self.next_key + shape.row_of(0, thread), shape.rows_per_pass() as u64);
-            let (mut k, mut v) = (keys.at(item.batch, token, 0), values.at(item.batch, token, 0));
+        // Rows that are evenly spaced: this thread's first of K and of V, and the copies of those below key `end`.
+        let (first_key, unseen) = (self.next_key + shape.key_row_of(0, thread), self.unseen);
+        let first_rows = |outer: u32, token: u32| {
+            let row =
+                |tensor: &Heads| global::base(own_chunks(tensor, task.head, thread).at(outer, token, 0));
+            (row(&p.k), row(&p.v))
+        };
+        let copy_from = #[inline(always)]
+        |(mut k, mut v): (u64, u64), end: u32| {
             for pass in 0..shape.passes() {
-                let key = self.next_key + shape.row_of(pass, thread);
-                copy(pass, (key < task.keys.end) & !self.unseen.contains(key), (k, v));
+                let (key, rows) = (first_key + pass * shape.key_row_step(), shape.key_row_step() as u64);
+                copy(pass, (key < end) & !unseen.contains(key), (k, v));
                 (k, v) =
                     (global::base(k + rows * p.k.token_stride), global::base(v + rows * p.v.token_stride));
             }
+        };
+        if !pages.are_used() {
             self.next_key += shape.keys;
-            return;
+            return copy_from(first_rows(item.batch, item.k_start + first_key), task.keys.end);
+        }
+        if self.has_page_per_warp {
+            let rows = first_rows(self.page, pages.size.split(first_key).1);
+            let end = if self.page < pages.count { task.keys.end } else { 0 };
+            // SAFETY: the launch ahead has ended.
+            unsafe { self.turn_page(shape, task, thread) };
+            return copy_from(rows, end);
         }
 
         if !shape.looks_ahead() {
-            self.look_up_page(shape, task, thread);
+            self.look_up_page(shape, task, thread, true);
         }
-        let ((key, is_wanted), page) = (self.own_key(shape, task, thread), self.page);
+        let ((key, _), page) = (self.own_key(shape, task, thread), self.page);
         let (slot, first_lane) = (pages.size.split(key).1, thread % 32 / 8 * 8);
         let (k, v) = (p.k.at(page, slot, task.head), p.v.at(page, slot, task.head));
         let existing = warp.ballot((page < pages.count) & !self.unseen.contains(key)) >> first_lane;
+        if !shape.looks_ahead() {
+            // A tall tile has no register to keep the page in during the copies.
+            // SAFETY: the launch ahead has ended.
+            unsafe { self.turn_page(shape, task, thread) };
+        }
         for pass in 0..shape.passes() {
             let own_chunk = |row: u64| {
                 let word = |word: u64| warp.shuffle(word as u32, first_lane + pass) as u64;
@@ -242,11 +295,10 @@ impl<'a> KeyLoader<'a> {
             let k = own_chunk(k);
             copy(pass, existing >> pass & 1 != 0, (k, if shape.v_column() == 0 { k } else { own_chunk(v) }));
         }
-        // SAFETY: the launch ahead has ended.
-        unsafe { Faults::when(is_wanted & (page >= pages.count), status::PAGE_ID).report(&p.common.lengths) };
-        self.next_key += shape.keys;
         if shape.looks_ahead() {
-            self.look_up_page(shape, task, thread);
+            // A branch ahead of the shuffles would hold them up, and in most main loops ptxas starts this look-up early.
+            // SAFETY: the launch ahead has ended.
+            unsafe { self.turn_page(shape, task, thread) };
         }
     }
 }

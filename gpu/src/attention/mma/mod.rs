@@ -3,8 +3,8 @@
 //!
 //! A CTA has one task. The query heads that share a key head are packed into the rows of its query tile, so that they
 //! read those keys once. If the tile has few rows, warps divide the keys instead, and on Hopper so can the CTAs of a
-//! cluster; [`reduce`] then adds up their partial results. If V is too wide for a warp's registers, warps divide its
-//! columns.
+//! cluster; [`reduce`] then adds up their partial results. In the largest such tile each warp also loads its own keys,
+//! so one warp's copies overlap another's MMAs. If V is too wide for a warp's registers, warps divide its columns.
 //!
 //! The plain tiles leave out FP8 caches and the [extensions](super::extensions), and so pay nothing for them.
 
@@ -110,6 +110,7 @@ pub unsafe fn run<
 
     // Start loading Q, and key tiles into all stages but one.
     // SAFETY: each stage is read after a wait and a barrier, and that barrier frees the stage that was read before it.
+    // Where warps own their keys, each has its own rows of every stage, and after the first tile a barrier of its own will do.
     let mut ring = unsafe { CopyRing::new(shared.stages, cta) };
     // SAFETY: the launch ahead has ended, and nothing else uses Q's memory yet.
     unsafe { load::queries(shape, p, &task, shared.q) };
@@ -154,7 +155,11 @@ pub unsafe fn run<
             // SAFETY: this thread's copies into the stage have completed, and the barrier follows.
             unsafe { cache::widen_in_place::<T, C, KEYS, W>(shape, stage) };
         }
-        cta.sync();
+        if shape.warps_own_keys() && first_key != task.keys.start {
+            warp.sync();
+        } else {
+            cta.sync();
+        }
         // Q arrives with the first key tile. Reading it here, and not before the loop, lets all of the loop's set-up
         // run while both are on their way.
         if shape.q_in_registers() && first_key == task.keys.start {

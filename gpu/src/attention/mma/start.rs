@@ -68,7 +68,7 @@ pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, Key
     };
     task.keys = keys.share(rank, cluster.quotient_up(keys.count()).next_multiple_of(16));
     // SAFETY: as above.
-    let loader = unsafe { KeyLoader::new(shape, p, &task) };
+    let loader = unsafe { KeyLoader::new(shape, p, warp, &task) };
     if is_early {
         // The launch ahead may be appending to the cache, so K and V cannot be loaded yet. A prefetch is always safe.
         // SAFETY: as above.

@@ -1,12 +1,16 @@
 //! What only Hopper's kernels do: MLA on wgmma, packed query heads, clusters over caches, and long ranges of keys.
 
 use anyhow::ensure;
-use ferrofuse::{Arch, DType};
+use ferrofuse::{Arch, DType, Fault};
 use ferrofuse_tests::attention::{AttentionCase, Keys, Scales};
 use ferrofuse_tests::{Case, Layout, Outcome, Suite, Target, check_all, register, skip};
+use itertools::iproduct;
+
+use crate::bad_index::is_reported;
 
 pub fn register(suite: &mut Suite) {
     register!(suite.each_path: latent_decode, latent_options, packed_heads, shared_caches, long_ranges, extensions);
+    register!(suite.each_path: warps_with_their_own_keys);
 }
 
 /// Checks cases that must be planned with a kernel whose name holds `part`.
@@ -127,5 +131,24 @@ fn long_ranges(target: &Target) -> Outcome {
             *k = 2.0 * (case.d as f32).sqrt() * key as f32 / keys as f32;
         }
         case.check_with(target, &inputs).map(drop)
+    })
+}
+
+/// A warp of the widest decoding tile has 16 keys. They lie in one page, unless the page size or the start of the window
+/// is no multiple of that.
+fn warps_with_their_own_keys(target: &Target) -> Outcome {
+    let case = |(page, left)| AttentionCase {
+        d: 128,
+        heads: (4, 1),
+        window: (left, None),
+        splits: Some(1),
+        ..AttentionCase::new(&[(1, 2003), (1, 23)]).with_keys(Keys::Paged(page))
+    };
+    let cases = iproduct!([8, 16, 48], [None, Some(1970), Some(1975)]).map(case);
+    check_on(target, "mma_d128_16x128", cases.clone())?;
+    check_all(iproduct!(cases, [4, 40]), |(case, entry)| {
+        let mut inputs = case.inputs();
+        inputs.page_table.iter_mut().for_each(|table| table[entry] = -1);
+        is_reported(target, &case, &inputs, Fault::PageId)
     })
 }
