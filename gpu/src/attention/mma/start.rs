@@ -71,8 +71,10 @@ pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, Key
     let loader = unsafe { KeyLoader::new(shape, p, warp, &task) };
     if is_early {
         // The launch ahead may be appending to the cache, so K and V cannot be loaded yet. A prefetch is always safe.
-        // SAFETY: as above.
-        unsafe { prefetch_keys(shape, p, &task) };
+        if p.page_prefetch.ctas == 0 {
+            // SAFETY: as above.
+            unsafe { prefetch_keys(shape, p, &task) };
+        }
         wait_for_launch_ahead();
     }
     // SAFETY: the launch ahead has ended.

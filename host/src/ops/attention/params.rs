@@ -177,8 +177,10 @@ impl Problem {
         } else {
             ReadIndices::PagesBeforeWait
         };
-        // A kernel that can find its own keys early prefetches those.
-        let page_prefetch = pass.page_prefetch.filter(|_| read_indices != ReadIndices::BeforeWait);
+        // Only the work list says where most of its splits start, so a kernel that can read that early prefetches by it.
+        let page_prefetch = pass
+            .page_prefetch
+            .filter(|_| common.schedule.is_static() || read_indices != ReadIndices::BeforeWait);
         abi::MmaParams {
             q,
             k,

@@ -17,8 +17,6 @@ use crate::runtime::device::DeviceFacts;
 
 /// For each SM, about what memory delivers before the first loads are made. More would delay those.
 const BYTES_PER_SM: u64 = 32 << 10;
-/// The same for pages, whose prefetch starts later.
-const PAGE_BYTES_PER_SM: u64 = 16 << 10;
 /// The same while the first loads also wait for a launch that writes their work list.
 const BYTES_PER_SM_BEFORE_LIST: u64 = 96 << 10;
 /// The most of one tensor that a CTA prefetches.
@@ -67,7 +65,7 @@ impl Problem {
         let ctas = (u64::from(self.batch) * u64::from(self.kv_heads) * u64::from(splits))
             .min(pass.ctas.min(device.sm_count * pass.choice.load.resident).into());
         let builds_list = static_splits.is_none() && self.work_list.is_none();
-        let per_sm = if builds_list { BYTES_PER_SM_BEFORE_LIST } else { PAGE_BYTES_PER_SM };
+        let per_sm = if builds_list { BYTES_PER_SM_BEFORE_LIST } else { BYTES_PER_SM };
         let per_cta = (per_sm * u64::from(device.sm_count) / ctas).min(2 * BYTES_PER_CTA);
         let split_keys = self.max_kv_len.div_ceil(splits).next_multiple_of(16);
         let count = (per_cta / (shares[0] + shares[1])).min(split_keys.div_ceil(pages.size).min(32).into());
