@@ -118,7 +118,9 @@ impl<S: InShared> Ring<S> {
 
     /// # Safety
     /// The ring is published, and the producer fills every stage that is waited for. The warp releases each such stage
-    /// once, when all its lanes have passed the wait and all reads have ended, those of MMAs in flight included.
+    /// once, when all its lanes have passed the wait and all reads have ended, those of MMAs in flight included. The
+    /// producer may also hold one, to watch stages arrive: it reads and releases nothing, and waits for each stage before
+    /// it fills that stage again.
     #[inline(always)]
     pub unsafe fn consumer(self, _: Warp) -> Consumer<S> {
         Consumer(Position { ring: self, index: 0, phase: 0 })
