@@ -21,7 +21,7 @@ pub(super) const MOST_SPLITS: u32 = 128;
 const LONGEST_CACHE: u32 = 1 << 17;
 
 /// Up to this many rows for a key head, packing them into a tile for wgmma would leave too much of it empty.
-pub(super) const DECODE_ROWS: u32 = 16;
+const DECODE_ROWS: u32 = 16;
 
 /// An attention kernel, with its tile.
 #[derive(Clone, Copy)]

@@ -6,7 +6,7 @@
 use ferrofuse_gpu::abi::Divisor;
 use ferrofuse_gpu::abi::attention::{Multicast, Order, PagePrefetch, Prefetch, Schedule, kernels};
 
-use super::choose::{self, Batch, Choice, DECODE_ROWS, MainLoop};
+use super::choose::{self, Batch, Choice, MainLoop};
 use super::lists::{ListAddresses, Lists, TICKET_BYTES};
 use super::mma_tiles::Needs;
 use super::problem::{Keys, Problem};
@@ -23,8 +23,6 @@ const SHORT_SPLIT_KEYS: u32 = 512;
 /// The same bound for a static schedule of a single launch. A work list would add up to two launches, and could
 /// only win them back on a very uneven batch.
 const SHORT_SPLIT_KEYS_IN_ONE_LAUNCH: u32 = 2048;
-/// The same with a tile for decode, in which a key takes the least time.
-const SHORT_DECODE_KEYS_IN_ONE_LAUNCH: u32 = 4096;
 /// The keys of a task that is long enough to win back the start of a cluster.
 const LONG_TASK_KEYS: u32 = 2048;
 
@@ -187,12 +185,8 @@ impl Problem {
         let batch = Batch { sequences: self.batch, q_len: self.max_q_len, k_len: self.max_kv_len };
         let (choice, splits) = self.choose(device, batch, self.forced_splits())?;
         let is_one_launch = splits == 1 || choice.splits_in_cluster;
-        let short = match is_one_launch {
-            true if choice.rows <= DECODE_ROWS => SHORT_DECODE_KEYS_IN_ONE_LAUNCH,
-            true => SHORT_SPLIT_KEYS_IN_ONE_LAUNCH,
-            false => SHORT_SPLIT_KEYS,
-        };
-        let has_short_splits = self.window().span(self.max_q_len, self.max_kv_len) / splits <= short;
+        let has_short_splits = self.window().span(self.max_q_len, self.max_kv_len) / splits
+            <= if is_one_launch { SHORT_SPLIT_KEYS_IN_ONE_LAUNCH } else { SHORT_SPLIT_KEYS };
         // With many tasks for each persistent CTA, uneven lengths average out.
         let tasks = u64::from(self.batch)
             * u64::from(self.q_heads / choice.packing)

@@ -13,7 +13,7 @@ pub fn register(suite: &mut Suite) {
     register!(suite.each_path:
         prefill_and_decode_together, one_long_sequence_among_short_ones, many_sequences, graph_replay,
         workspace_does_not_grow_with_keys);
-    register!(suite.once: paged_decode_is_one_small_launch, only_long_caches_get_a_work_list);
+    register!(suite.once: paged_decode_is_one_small_launch);
     suite.seeded(&name!(overlapping_calls), 80, 16, overlapping_calls);
     suite.seeded(&name!(batch_invariance), 80, 24, batch_invariance);
 }
@@ -128,17 +128,6 @@ fn paged_decode_is_one_small_launch() -> Outcome {
         let [rows, tile_keys] = plan.tile();
         let is_small = rows == 16 && tile_keys * d <= 64 * 128;
         ensure!(plan.kernels().count() == 1 && is_small, "D {d}, batch {batch}, {keys} keys: {plan:?}");
-        Ok(())
-    })
-}
-
-/// On an H100, in decode with a batch that fills the GPU.
-fn only_long_caches_get_a_work_list() -> Outcome {
-    let device = Device::simulator(SimulatorOptions::new().sm_count(132));
-    check_all(iproduct!([16, 32], [(4096, 1), (8192, 3)]), |(batch, (keys, launches))| {
-        let case = AttentionCase { heads: (32, 8), d: 128, ..AttentionCase::new(&vec![(1, keys); batch]) };
-        let plan = case.with_keys(Keys::Paged(16)).plan(&device)?;
-        ensure!(plan.kernels().count() == launches, "batch {batch}, {keys} keys: {plan:?}");
         Ok(())
     })
 }
