@@ -51,9 +51,7 @@ pub enum Barrier {
     Consumers,
     /// Where a consumer tells a producer that the first tiles have arrived.
     FirstTiles,
-    /// Where the readers of a buffer wait for the warpgroup that writes it.
-    Written,
-    /// Where that warpgroup waits for them, before it writes again.
+    /// Where the warpgroup that writes a buffer waits for its readers, before it writes again.
     Read,
 }
 
@@ -65,8 +63,7 @@ impl Barrier {
             Self::Warpgroup(warpgroup) => 4 + warpgroup,
             Self::Consumers => 9,
             Self::FirstTiles => 10,
-            Self::Written => 11,
-            Self::Read => 12,
+            Self::Read => 11,
         }
     }
 

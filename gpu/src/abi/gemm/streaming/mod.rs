@@ -214,7 +214,8 @@ impl StreamingLayout {
 
     pub const fn shared_bytes(self, tile: StreamingTile) -> u32 {
         // The slices start where the swizzle does.
-        let beside = if tile.resident { 1024 + StreamingTile::RESIDENT_SUM_BYTES + ring_bytes(1) } else { 0 };
+        let beside =
+            if tile.resident { 1024 + StreamingTile::RESIDENT_SUM_BYTES + 2 * ring_bytes(1) } else { 0 };
         let resident = self.resident_slices * self.slice_bytes() + beside;
         self.stages * self.stage_bytes() + ring_bytes(self.stages) + resident + self.partial_bytes(tile)
     }

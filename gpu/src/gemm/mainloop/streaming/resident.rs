@@ -18,7 +18,7 @@ use crate::gemm::format::WeightFormat;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::{thread, tma};
 use crate::tile::compiler::{as_written, place_code_after_producers};
-use crate::tile::{Accumulator, Barrier, Cta, Float16, SharedMemory, Team, Warp};
+use crate::tile::{Accumulator, BarriersOnly, Cta, Float16, Ring, SharedMemory, Team, Warp};
 
 /// What all the warps know.
 struct Kernel<'a, F> {
@@ -26,6 +26,9 @@ struct Kernel<'a, F> {
     weights: WeightRing<'a, F>,
     tokens: ResidentTokens<'a, F>,
     partials: Partials,
+    /// Its one stage stands for the partial results, and is full once every consumer thread has written its own. A named
+    /// barrier would do too, but compute-sanitizer reports one that two roles reach at different instructions.
+    partials_written: Ring<BarriersOnly>,
     /// This CTA's strips.
     first_strip: u32,
     strip_end: u32,
@@ -43,10 +46,11 @@ pub unsafe fn run<T: Float16, F: WeightFormat>(tile: StreamingTile, p: &Streamin
     let layout = StreamingLayout { staged_slices: 0, panels: F::PIECES * p.layout.segments, ..p.layout };
     let weights = WeightRing::<F>::new(p, layout, maps, &mut memory);
     let tokens = ResidentTokens::new(p, layout, (maps, StreamingTile::folds_norm(T::DTYPE)), &mut memory);
+    let partials_written = Ring::new(memory.array(1), &mut memory);
     let partials = Partials::new(tile, layout, &mut memory);
     let first_strip = thread::block_idx_x() * layout.strips;
     let strip_end = p.strips.min(first_strip + layout.strips);
-    let kernel = Kernel { p, weights, tokens, partials, first_strip, strip_end };
+    let kernel = Kernel { p, weights, tokens, partials, partials_written, first_strip, strip_end };
 
     // The consumers come first, then the producer, and then the finishers, the first of which also loads A.
     let is_producer = warp.index() == layout.consumer_warps();
@@ -59,6 +63,7 @@ pub unsafe fn run<T: Float16, F: WeightFormat>(tile: StreamingTile, p: &Streamin
         }
         if loads_tokens && warp.elect() {
             kernel.tokens.init();
+            partials_written.init_for_producers(32 * layout.consumer_warps(), 1);
         }
         kernel.weights.ring.publish(cta);
         if loads_tokens && warp.elect() {
@@ -162,37 +167,27 @@ impl<F: WeightFormat> Kernel<'_, F> {
             // SAFETY: this warp alone has that fragment and segment, and the barrier below comes before any read.
             unsafe { self.partials.write::<1, 1>([in_tile, segment], &accumulator) };
         }
-        // SAFETY: every consumer warp comes here once.
-        unsafe { self.hand_over_partials() };
+        // SAFETY: every consumer thread comes here once, after its writes, and is one of the stage's producers.
+        unsafe { self.partials_written.producer().acquire_unchecked().mark_full() };
     }
 
     /// A finisher: the epilogue.
     ///
     /// # Safety
-    /// Launched as planned. Every finisher warp calls it.
+    /// Launched as planned. Every finisher warp calls it, after the rings are published.
     #[inline(always)]
     unsafe fn finish(&self, warp: Warp) {
         let (p, thread) = (self.p, thread::thread_idx_x() - 32 * (self.p.layout.consumer_warps() + 1));
         warp.sync();
         thread::griddep_wait();
-        // SAFETY: earlier launches have ended, the tile is this CTA's, and the barrier follows every consumer's writes.
+        // SAFETY: earlier launches have ended, the tile is this CTA's, and the wait ends after every consumer's writes.
         unsafe {
             Finisher::new(p, Factors::read(&p.output, 0), thread::block_idx_x(), thread).store(
                 #[inline(always)]
-                || self.hand_over_partials(),
+                || _ = self.partials_written.consumer(warp).wait(),
                 #[inline(always)]
                 |token, column| (self.partials.total(token, column), self.tokens.norm_factor(token)),
             );
         }
-    }
-
-    /// The barrier between the consumers' last writes and the finishers' reads.
-    ///
-    /// # Safety
-    /// Every warp but the producer calls it once.
-    #[inline(always)]
-    unsafe fn hand_over_partials(&self) {
-        // SAFETY: the caller's promise.
-        unsafe { Barrier::Written.sync(thread::block_dim_x() - 32) }
     }
 }
