@@ -13,6 +13,7 @@ use crate::attention::extensions::HiddenKeys;
 use crate::attention::sequence::{self, Faults};
 use crate::attention::task::Task;
 use crate::ptx::{cp_async, global, thread};
+use crate::tile::compiler::as_written;
 use crate::tile::{Element, Float16, SharedTile, Warp};
 
 /// One thread's share of one row: a chunk of 16 bytes in each panel.
@@ -212,8 +213,8 @@ impl<'a> KeyLoader<'a> {
         self.next_key += shape.keys;
         if shape.looks_ahead() {
             // Two loads of a page share a scoreboard. Unless the second depends on the first, ptxas can issue it before it
-            // waits for the first, and then waits for both.
-            self.look_up_page(shape, task, thread, exists);
+            // waits for the first, and then waits for both. So it tests, by way of this page, that there are any pages.
+            self.look_up_page(shape, task, thread, exists | (as_written(common.pages.count) != 0));
         }
         // ptxas makes this a branch, which keeps it from moving the look-up in among any copies that follow.
         // SAFETY: the caller's promise.

@@ -3,9 +3,10 @@
 //! Outputs and workspace have guards, and inputs have none, so that the simulator and memcheck see any read
 //! outside them.
 
+use anyhow::ensure;
 use ferrofuse::Fault;
 use ferrofuse_tests::attention::{AttentionCase, Inputs, Keys, Scales};
-use ferrofuse_tests::{Case, Outcome, Suite, Target, check_all, register};
+use ferrofuse_tests::{Case, Loaded, Outcome, Suite, Target, check_all, register};
 use itertools::iproduct;
 
 use super::DECODE_AND_PREFILL;
@@ -13,7 +14,7 @@ use crate::bad_index::is_reported;
 
 pub fn register(suite: &mut Suite) {
     register!(suite.each_path: lengths, page_ids, query_offsets, key_offsets, lengths_above_their_bounds);
-    register!(suite.each_path: offsets_with_lengths_or_pages, with_extensions);
+    register!(suite.each_path: offsets_with_lengths_or_pages, with_extensions, rows_beside_a_bad_page);
 }
 
 /// Spoils one entry of an index tensor at a time, in calls with two sequences of 16 keys.
@@ -57,6 +58,24 @@ fn page_ids(target: &Target) -> Outcome {
         vec![(0, pages), (last, pages), (last, -1), (0, i32::MAX), (0, i32::MIN)]
     };
     spoil(target, &[Keys::Paged(16), Keys::Paged(4)], Fault::PageId, |inputs| &mut inputs.page_table, edits)
+}
+
+/// Only the first query's window reaches the bad page, so the other queries' rows are right.
+fn rows_beside_a_bad_page(target: &Target) -> Outcome {
+    check_all(iproduct!([64, 128], [4, 16]), |(d, page)| {
+        let case = AttentionCase::new(&[(4, 304)]).with_keys(Keys::Paged(page));
+        let window = (Some(301 - page), Some(0));
+        let case = AttentionCase { heads: (4, 1), d, window, splits: Some(1), ..case };
+        let (good, mut bad) = (case.inputs(), case.inputs());
+        bad.page_table.iter_mut().for_each(|table| table[0] = -1);
+        case.watched(target, || {
+            let mut loaded = Loaded::new(&case, target, &bad)?;
+            loaded.launch()?;
+            let (outputs, faults) = loaded.finish_with_faults()?;
+            ensure!(faults.contains(Fault::PageId), "the status word holds {faults:?}");
+            case.verify_tokens(&good, &outputs, &[1, 2, 3])
+        })
+    })
 }
 
 /// Edits to `[0, total / 2, total]` that leave the tensor or make the offsets fall.
