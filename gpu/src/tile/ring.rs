@@ -74,17 +74,18 @@ impl<S: InShared> Ring<S> {
         unsafe { self.init_for_producers(1, consumer_warps) }
     }
 
-    /// [`Self::init`] for stages that several producers fill together, each a share of its own.
+    /// [`Self::init`] for stages that several producers fill together, each a share of its own. A stage is empty after
+    /// `releases` arrivals from each CTA: one from each consumer warp, or one from each of their lanes.
     ///
     /// # Safety
     /// As [`Self::init`].
     #[inline(always)]
-    pub unsafe fn init_for_producers(self, producers: u32, consumer_warps: u32) {
+    pub unsafe fn init_for_producers(self, producers: u32, releases: u32) {
         for index in 0..self.stages.count() {
             // SAFETY: the barriers are this ring's alone, and nobody uses them yet.
             unsafe {
                 mbarrier::init(self.full(index), producers);
-                mbarrier::init(self.full(index) + EMPTY, consumer_warps << self.multicast as u32);
+                mbarrier::init(self.full(index) + EMPTY, releases << self.multicast as u32);
             }
         }
     }
@@ -118,9 +119,9 @@ impl<S: InShared> Ring<S> {
 
     /// # Safety
     /// The ring is published, and the producer fills every stage that is waited for. The warp releases each such stage
-    /// once, when all its lanes have passed the wait and all reads have ended, those of MMAs in flight included. The
-    /// producer may also hold one, to watch stages arrive: it reads and releases nothing, and waits for each stage before
-    /// it fills that stage again.
+    /// once, when all its lanes have passed the wait and all reads have ended, those of MMAs in flight included. A
+    /// stage that is never filled again needs no release. The producer may also hold one of these, to watch stages arrive:
+    /// it reads and releases nothing, and waits for each stage before it fills that stage again.
     #[inline(always)]
     pub unsafe fn consumer(self, _: Warp) -> Consumer<S> {
         Consumer(Position { ring: self, index: 0, phase: 0 })

@@ -255,7 +255,7 @@ impl MmaTile {
     pub const fn shared_bytes(self) -> u32 {
         let pass = self.rows_per_pass();
         assert!(self.passes() <= 8, "each of a row's threads locates one pass");
-        assert!(pass.is_multiple_of(8), "a thread's rows must share their swizzle");
+        assert!(pass.is_multiple_of(8), "a pass covers whole repeats of the swizzle");
         assert!((self.rows < pass || self.rows.is_multiple_of(pass)) && self.keys.is_multiple_of(pass));
         assert!(
             !self.q_in_registers() || tile_bytes(self.rows, self.head_dim) <= self.stage_bytes(),

@@ -83,9 +83,6 @@ macro_rules! gemm_methods {
 
             /// Makes a row's bits independent of how many rows there are, of its place among them, and of their values. K is
             /// then never split, so few rows on a narrow layer take longer.
-            ///
-            /// On Hopper, this holds for an FP8 A only if its address and strides are multiples of 16 bytes. Any other FP8 A
-            /// is widened to 16 bits, which gives other bits than the FP8 tensor cores do.
             pub fn batch_invariant(mut self, batch_invariant: bool) -> Self {
                 self.0.batch_invariant = batch_invariant;
                 self

@@ -2,7 +2,8 @@
 //!
 //! The FP8 tensor cores add with fewer bits than f32 has, and the scales can change every 128 along K. So each K tile's
 //! product starts from zero, and is then *promoted*: multiplied by its scales and added to an f32 accumulator, by
-//! ordinary instructions. One warpgroup promotes while the other's MMAs run.
+//! ordinary instructions. Where a tile has two warpgroups, the tensor cores serve one while the other promotes. Nothing
+//! enforces that order.
 
 pub mod align_rows;
 mod scales;
@@ -64,8 +65,9 @@ struct Kernel<
     store_buffers: Array<StoreBuffer<N>>,
 }
 
-/// The kernel. A tile is `PANELS` panels of `M` by `N` fragments, so a stage has `WEIGHTS = 2 * N * PANELS` fragments of
-/// weights. An MMA covers `MMA_N` of those.
+/// The kernel. A tile is `PANELS` *panels* side by side, each of `M` by `N` fragments of C. So a stage has
+/// `WEIGHTS = 2 * N * PANELS` fragments of weights, and an MMA covers `MMA_N` of those. For example, 128 x 128 is two panels
+/// of 64 columns with one MMA each, and 64 x 112 is one panel with an MMA for each slot.
 ///
 /// # Safety
 /// Launched as planned.
@@ -143,19 +145,19 @@ where
     #[inline(always)]
     unsafe fn produce(&self, warp: Warp, mut tiles: HalvedTiles) {
         // SAFETY: each stage that is acquired below is filled by one lane, once all have reached the election.
-        let (mut ring, columns) = (unsafe { self.ring.producer() }, self.shape.panel_columns());
+        let (mut ring, width) = (unsafe { self.ring.producer() }, self.shape.panel_columns());
         for (tile, panels) in &mut tiles {
             for k_tile in tile.first_k_tile..tile.k_tile_end() {
                 let (stage, k) = (ring.acquire(), k_tile * K_TILE);
                 if warp.elect() {
                     // SAFETY: this thread alone fills the stage. TMA keeps within the maps, and delivers whole boxes.
                     unsafe {
-                        stage.expect((self.p.a_rows + 2 * panels * columns) * K_TILE);
-                        for run in 0..2 * PANELS as u32 {
-                            let (panel, map) = (run / 2, self.maps.generic(WEIGHT_MAPS[run as usize % 2]));
+                        stage.expect((self.p.a_rows + 2 * panels * width) * K_TILE);
+                        for part in 0..2 * PANELS as u32 {
+                            let (panel, map) = (part / 2, self.maps.generic(WEIGHT_MAPS[part as usize % 2]));
                             if panel < panels {
-                                let at = [k, tile.column + panel * columns, tile.group];
-                                stage.weights.load_by_tma(run * columns, map, at, stage.full);
+                                let at = [k, tile.column + panel * width, tile.group];
+                                stage.weights.load_by_tma(part * width, map, at, stage.full);
                             }
                         }
                         let at = [k, self.first_loaded_row(&tile), tile.batch];
@@ -210,7 +212,8 @@ where
         for (tile, panels) in tiles {
             let first_row = self.first_loaded_row(&tile);
             let top = first_row + 64 * warpgroup.index();
-            // Without groups every warpgroup multiplies, because CTAs that keep in step share their weights in L2.
+            // A warpgroup that has no rows of its group only releases the stages. Without groups it multiplies anyway,
+            // because CTAs that keep in step share their weights in L2.
             if self.p.schedule.is_grouped() & (top.max(tile.row) >= tile.row_end.min(top + 64)) {
                 for _ in 0..tile.k_tiles {
                     let stage = ring.wait();
@@ -238,6 +241,7 @@ where
                     scale_columns((self.p, self.maps), [tile.group, column], warp, &mut accumulators[0]);
                     self.store(warp, self.rows_of(&tile, panel, warp, row + anew), &accumulators[0]);
                 }
+                // The next panel moves to the front.
                 accumulators[0] = accumulators[PANELS - 1];
             }
         }
@@ -277,10 +281,12 @@ where
         let ((mut stage, mut scales), mut k_tiles_left) = (next_stage(ring), k_tiles);
         loop {
             k_tiles_left -= 1;
-            // The MMA from fragment 0 on comes last, because half of a tile has no other. Where tiles are never halved,
-            // a test that always holds ends the basic block. ptxas would otherwise hold both products at once, and spill.
-            let is_whole = if PANELS > 1 { panels > 1 } else { as_written(k_tiles) > 0 };
-            if WEIGHTS > MMA_N && is_whole {
+            // A tile of one panel is never halved. It gets a test that always holds, since without a branch here ptxas
+            // would keep both products at once, and spill.
+            let has_two_mmas =
+                WEIGHTS > MMA_N && if PANELS > 1 { panels > 1 } else { as_written(k_tiles) > 0 };
+            // The upper MMA runs first, so that a halved tile, which has only the lower one, shares the rest of the loop.
+            if has_two_mmas {
                 promote(&mut accumulators, MMA_N, &mma(stage, MMA_N).wait(), &scales);
             }
             let product = mma(stage, 0);

@@ -164,7 +164,7 @@ impl<F: WeightFormat> Kernel<'_, F> {
             scale_rows.finish::<F, 1>(&mut accumulator);
 
             let in_tile = (strip - self.first_strip) * p.layout.fragments + fragment;
-            // SAFETY: this warp alone has that fragment and segment, and the barrier below comes before any read.
+            // SAFETY: this warp alone has that fragment and segment, and nobody reads them until it has arrived below.
             unsafe { self.partials.write::<1, 1>([in_tile, segment], &accumulator) };
         }
         // SAFETY: every consumer thread comes here once, after its writes, and is one of the stage's producers.
