@@ -9,17 +9,16 @@ use super::{
 use crate::abi::Dtype;
 use crate::abi::gemm::ScaleCoding;
 use crate::ptx::math::{blend, low_twice};
-use crate::tile::compiler::select;
+use crate::tile::compiler::{as_written, select};
 use crate::tile::{Float16, pack, unpack};
 
 pub struct Int4;
 
-/// The scales of a run's two halves. One that is stored as a whole word has its zero point in the upper 16 bits.
+/// The scales of a run's two halves.
 #[derive(Clone, Copy)]
 pub struct Scales {
-    stored: StoredScales,
-    /// The zero point where none is stored, and else 0.
-    implied_zero_point: u32,
+    /// Each has its zero point in the upper 16 bits. A scale that is stored in 16 bits has the zero point 8.
+    words: [u32; 2],
     /// Whether they are of the 16-bit type that A is not.
     are_foreign: bool,
 }
@@ -55,15 +54,16 @@ impl WeightFormat for Int4 {
     #[inline(always)]
     fn scales<T: Float16>(stored: StoredScales, coding: &ScaleCoding) -> Scales {
         let are_foreign = coding.float.get().narrow() == Some(other(T::DTYPE));
-        Scales { stored, implied_zero_point: if coding.is_wide() { 0 } else { 8 }, are_foreign }
+        let implied = if coding.is_wide() { 0 } else { 8 << 16 };
+        Scales { words: [as_written(stored[0] | implied), as_written(stored[1] | implied)], are_foreign }
     }
 
     #[inline(always)]
     fn decode<T: Float16>(run: &Run, scales: &Scales, piece: u32) -> Piece {
-        let (bits, (base, one)) = (scales.stored[piece as usize / 2], constants(T::DTYPE));
+        let (bits, (base, one)) = (scales.words[piece as usize / 2], constants(T::DTYPE));
         let converted = pack(T::DTYPE, unpack(other(T::DTYPE), bits)[0], 0.0);
         let scale = low_twice(select(scales.are_foreign, converted, bits));
-        let negated_zero_point = low_twice(0x8000 + base + scales.implied_zero_point + (bits >> 16));
+        let negated_zero_point = low_twice(0x8000 + base + (bits >> 16));
         let pair = |codes: u32| {
             let biased = blend(both(0xf), codes, both(base));
             multiply(T::DTYPE, multiply_add(T::DTYPE, biased, both(one), negated_zero_point), scale)
@@ -80,8 +80,7 @@ impl WeightFormat for Int4 {
     #[inline(always)]
     fn are_common<T: Float16>(scales: &Scales) -> bool {
         let half = if T::DTYPE == Dtype::F16 { 0x3800 } else { 0x3f00 };
-        let stored_eight = (8 - scales.implied_zero_point) << 16;
-        let is_common = |i: usize| (scales.stored[i] ^ stored_eight) & !0x8000 < half;
+        let is_common = |i: usize| (scales.words[i] ^ 8 << 16) & !0x8000 < half;
         !scales.are_foreign & is_common(0) & is_common(1)
     }
 
@@ -95,7 +94,7 @@ impl WeightFormat for Int4 {
             Dtype::Bf16 => (4, 0xc100, [0x7f00, 0x4080]),
         };
         let times = |value: u32, constant: u32| multiply(T::DTYPE, value, both(constant));
-        let scale = low_twice(scales.stored[piece as usize / 2]);
+        let scale = low_twice(scales.words[piece as usize / 2]);
         let (factor, offset) = (times(times(scale, powers[0]), powers[1]), times(scale, minus_eight));
         let pair = |codes: u32, nibble: u32| {
             let placed =

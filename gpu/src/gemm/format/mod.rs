@@ -48,6 +48,8 @@ pub trait WeightFormat {
     /// Reads the scales of the run that starts at element `k`.
     fn read_scales(row: &impl ScaleRow, k: u32) -> StoredScales;
 
+    /// The dequantising main loop loads the next scales right after this, into the same registers. So the result must hold
+    /// no copy of `stored`, nor anything that LLVM could compute from it later: ptxas would then wait for the new loads.
     fn scales<T: Float16>(stored: StoredScales, coding: &ScaleCoding) -> Self::Scales;
 
     /// Decodes piece `piece`, which is a constant. It reads no later piece's codes.

@@ -9,6 +9,7 @@ use super::{Piece, Run, ScaleRow, StoredScales, WeightFormat, both, multiply, pi
 use crate::abi::Dtype;
 use crate::abi::gemm::ScaleCoding;
 use crate::ptx::math::{fma, low_twice};
+use crate::tile::compiler::as_written;
 use crate::tile::{Float16, pack};
 
 pub struct Mxfp4;
@@ -28,7 +29,7 @@ impl WeightFormat for Mxfp4 {
 
     #[inline(always)]
     fn scales<T: Float16>([bytes, _]: StoredScales, _: &ScaleCoding) -> Self::Scales {
-        [bytes & 0xff, bytes >> 8 & 0xff]
+        [as_written(bytes & 0xff), as_written(bytes >> 8 & 0xff)]
     }
 
     #[inline(always)]

@@ -60,10 +60,17 @@ impl ScaleRow for GlobalScaleRow<'_> {
 
     #[inline(always)]
     fn number(&self, k: u32) -> u32 {
-        let (address, exists, wide) =
-            (self.address(k), self.is_whole | (k < self.k_end), self.coding.is_wide());
+        let (address, exists, wide) = (self.address(k), k < self.k_end, self.coding.is_wide());
         // SAFETY: the contract of `new`, for the one load that is made.
-        unsafe { global::ld_u32_or(address, exists & wide, global::ld_u16_or(address, exists & !wide, 0)) }
+        unsafe {
+            match (self.is_whole, wide) {
+                (true, true) => global::ld_with_line::<4>(address),
+                (true, false) => global::ld_with_line::<2>(address),
+                (false, _) => {
+                    global::ld_u32_or(address, exists & wide, global::ld_u16_or(address, exists & !wide, 0))
+                }
+            }
+        }
     }
 }
 
