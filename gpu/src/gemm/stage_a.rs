@@ -29,12 +29,13 @@ pub unsafe fn run(p: &StageParams) {
     let warp = unsafe { Warp::current() };
     let (any_row, within) =
         p.row_warps.split(thread::block_idx_x() * (thread::block_dim_x() / 32) + warp.index());
-    if any_row >= p.rows {
+    if any_row >= p.staged_rows {
         return;
     }
     let ((batch, row), first_k_tile) = (p.m.split(any_row), within * STAGE_K_TILES);
-    // SAFETY: a gather has an index for each staged row.
-    let row = unsafe { global::ld_u32_or(global::indexed(p.gather, any_row, 4), p.gather != 0, row) };
+    let (is_padding, index) = (any_row >= p.rows, global::indexed(p.gather, any_row, 4));
+    // SAFETY: a gather has an index for each row that is not padding.
+    let row = unsafe { global::ld_u32_or(index, (p.gather != 0) & !is_padding, row) };
     let (segment, within_run) = p.run.split(lane_id() / 4 * 8);
     let first = first_k_tile * K_TILE + (4 * segment + lane_id() % 4) * p.run.get() + within_run;
     let to =
@@ -51,7 +52,8 @@ pub unsafe fn run(p: &StageParams) {
         }
     };
     // Each path has its own stores. So the common ones run straight through, and wait for few instructions to come.
-    let source = Source { p, batch, row, first, k: if row < p.source_rows { p.k } else { 0 } };
+    let source =
+        Source { p, batch, row, first, k: if (row < p.source_rows) & !is_padding { p.k } else { 0 } };
     let is_aligned = p.a.values.alignment() == 16 && p.k.is_multiple_of(8);
     if !keep_polarity(!(is_aligned && p.format.is(ActivationFormat::Float16))) {
         let pairs = source.aligned_float16();

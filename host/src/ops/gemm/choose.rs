@@ -356,12 +356,15 @@ impl Search<'_> {
     fn dequantizing(&mut self, kernel: TypedKernel<DequantizingParams>, tile: DequantizingTile) {
         /// Cycles that four warps take to load and decode a K tile.
         const DECODE: f32 = 560.0;
-        let tensor = tile.tokens as f32 * if kernel.arch() == Arch::Sm90a { 8.0 } else { 16.0 };
+        // On Hopper the staged A is padded to whole tiles.
+        let (tensor, tokens) = match kernel.arch() {
+            Arch::Sm90a => (8.0 * tile.tokens as f32, tile.tokens as f32),
+            _ => (16.0 * tile.tokens as f32, self.loaded(tile.tokens)),
+        };
         for warps in (4..=tile.max_warps).step_by(4).filter(|&warps| tuning::allows("warps", warps)) {
             let (threads, shared_bytes, columns) =
                 (tile.threads(warps), tile.shared_bytes_for(warps), warps * DequantizingTile::WARP_COLUMNS);
-            let l2 =
-                (512.0 * self.loaded(tile.tokens) + (warps * tile.weight_stage_bytes()) as f32) / L2_RATE;
+            let l2 = (512.0 * tokens + (warps * tile.weight_stage_bytes()) as f32) / L2_RATE;
             let busy = ((warps / 4) as f32
                 * (tensor.max(DECODE) + 0.5 * tensor.min(DECODE) * (DECODE / tensor).min(1.0)))
             .max(l2)

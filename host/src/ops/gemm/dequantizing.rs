@@ -26,7 +26,8 @@ impl Problem {
         let (schedule, weights) = (plan.schedule, self.quantized_slots(plan));
         let row_stride = u64::from(schedule.k_tiles) * u64::from(2 * K_TILE);
         let tokens_map = if plan.choice.main_loop.kernel().arch() == Arch::Sm90a {
-            let sizes = [PANEL_COLUMNS, self.batch * self.m, schedule.k_tiles * (K_TILE / PANEL_COLUMNS)];
+            let rows = plan.stage.map_or(0, |staging| staging.rows);
+            let sizes = [PANEL_COLUMNS, rows, schedule.k_tiles * (K_TILE / PANEL_COLUMNS)];
             let strides = [row_stride, PANEL_ROW_BYTES.into()];
             launcher.tile_map(address, sizes, &strides, [PANEL_COLUMNS, tile.tokens, tile.panels])?
         } else {
@@ -72,7 +73,7 @@ impl Problem {
             source_rows: self.gather.map_or(self.m, |gather| gather.source_rows),
             run: Divisor::new(256 / weights.bits()),
             interleaves: weights.interleaves().into(),
-            unused: 0,
+            staged_rows: staging.rows,
             m: Divisor::new(self.m),
             row_warps: Divisor::new(plan.schedule.k_tiles.div_ceil(STAGE_K_TILES)),
             k: self.k,

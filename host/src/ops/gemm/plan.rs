@@ -22,6 +22,8 @@ pub(super) struct Staging {
     pub kernel: TypedKernel<StageParams>,
     /// Its result's place in the workspace.
     pub offset: u64,
+    /// Its result's rows, with any padding.
+    pub rows: u32,
     pub ctas: u32,
     pub threads: u32,
 }
@@ -145,6 +147,13 @@ fn complete(
 
     let mut stage = None;
     if matches!(choice.main_loop, MainLoop::Dequantizing(..)) && p.k > 0 {
+        // TMA fills an absent row with zeros several times more slowly than it loads one, so the last tile's rows are all staged.
+        let padding = match p.groups {
+            _ if arch != Arch::Sm90a => 0,
+            Some(_) => choice.tile[0] - 1,
+            None => p.m.next_multiple_of(choice.tile[0]) - p.m,
+        };
+        let rows = rows + u64::from(padding);
         let units = cost::index(u128::from(rows) * u128::from(schedule.k_tiles), "runs of 256 activations")?;
         // CTAs of nearly the full size, as many on each SM.
         let (warps, full) = (rows as u32 * schedule.k_tiles.div_ceil(STAGE_K_TILES), STAGE_THREADS / 32);
@@ -153,6 +162,7 @@ fn complete(
         stage = Some(Staging {
             kernel: TypedKernel::plain(STAGE, arch),
             offset: workspace.reserve(u64::from(units) * u64::from(2 * DequantizingTile::K_TILE)),
+            rows: rows as u32,
             ctas: warps.div_ceil(each),
             threads: 32 * each,
         });

@@ -23,7 +23,7 @@ coded! {
 
 params! {
     pub struct DequantizingParams {
-        /// The staged A, for Hopper: `[panels, batches * m, 64]`.
+        /// The staged A, for Hopper: `[panels, staged rows, 64]`.
         pub tokens_map: TensorMap,
         pub tokens: Matrix,
         /// The scales of an FP8 A, which only the `mma.sync` kernels apply. The address is zero if there are none.
@@ -42,16 +42,17 @@ params! {
     pub struct StageParams {
         /// Only NVFP4 has its scales here.
         pub a: Nvfp4Matrix,
-        /// `[batches * m, k_tiles * 256]`, contiguous; bf16 if A is quantised.
+        /// `[staged_rows, k_tiles * 256]`, contiguous; bf16 if A is quantised.
         pub staged: u64,
-        /// If not zero, an i32 for each staged row: the row of A that it is. Zeros stand for a row that A does not have.
+        /// If not zero, an i32 for each of the `rows`: the row of A that it is. Zeros stand for a row that A does not have.
         pub gather: u64,
         pub source_rows: u32,
         /// The elements of a lane's run of weights.
         pub run: Divisor,
         /// Whether the weights decode as pairs of elements `i` and `i + 4`.
         pub interleaves: u32,
-        pub unused: u32,
+        /// The rows that are written. Those from `rows` on are zeros.
+        pub staged_rows: u32,
         pub m: Divisor,
         /// Warps for each row.
         pub row_warps: Divisor,
