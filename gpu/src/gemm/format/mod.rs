@@ -41,6 +41,8 @@ pub trait WeightFormat {
     const PIECES: u32 = Self::RUN / 16;
     /// Whether the main loop multiplies each segment's product by [`Self::factor`], in f32.
     const SCALES_PRODUCT: bool = false;
+    /// Whether a run's scales are one word in memory, which is also how [`Self::read_scales`] gives them.
+    const SCALES_ARE_A_WORD: bool = false;
 
     /// A run's scales, ready for use.
     type Scales: Copy;
@@ -48,7 +50,7 @@ pub trait WeightFormat {
     /// Reads the scales of the run that starts at element `k`.
     fn read_scales(row: &impl ScaleRow, k: u32) -> StoredScales;
 
-    /// The dequantising main loop loads the next scales right after this, into the same registers. So the result must hold
+    /// The dequantising main loop may load the next scales right after this, into the same registers. So the result must hold
     /// no copy of `stored`, nor anything that LLVM could compute from it later: ptxas would then wait for the new loads.
     fn scales<T: Float16>(stored: StoredScales, coding: &ScaleCoding) -> Self::Scales;
 

@@ -14,6 +14,7 @@ pub struct Nvfp4;
 
 impl WeightFormat for Nvfp4 {
     const BITS: u32 = 4;
+    const SCALES_ARE_A_WORD: bool = true;
 
     /// One for each piece.
     type Scales = [u32; 4];

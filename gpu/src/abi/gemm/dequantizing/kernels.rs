@@ -10,6 +10,7 @@ const MMA_16: DequantizingTile = DequantizingTile {
     token_stages: 3,
     weight_stages: 3,
     bits: 4,
+    stages_scales: false,
     producer_warps: 0,
 };
 const MMA_64: DequantizingTile = DequantizingTile { tokens: 64, panels: 2, weight_stages: 2, ..MMA_16 };
@@ -21,6 +22,7 @@ const WGMMA_16: DequantizingTile = DequantizingTile {
     token_stages: 5,
     weight_stages: 3,
     bits: 4,
+    stages_scales: false,
     producer_warps: 4,
 };
 const WGMMA_32: DequantizingTile =
@@ -36,28 +38,32 @@ const WGMMA_192: DequantizingTile =
 const WGMMA_256: DequantizingTile =
     DequantizingTile { tokens: 256, max_warps: 8, panels: 1, token_stages: 5, weight_stages: 3, ..WGMMA_16 };
 
+const fn with_scales(tile: DequantizingTile) -> DequantizingTile {
+    DequantizingTile { stages_scales: true, ..tile }
+}
+
 kernels! {
     /// NVFP4 weights, decoded in registers for wgmma.
     tiled NVFP4_WGMMA(DequantizingParams, DequantizingTile) => crate::gemm::mainloop::dequantizing::wgmma::run::<
         T, crate::gemm::format::Nvfp4, { fragments(TILE.tokens) }, { fragments(64 * TILE.panels) },
         { TILE.weight_stages as usize - 1 },
     >, {
-        dual_gemm_nvfp4_wgmma_16 for Sm90a = WGMMA_16;
-        dual_gemm_nvfp4_wgmma_32 for Sm90a = WGMMA_32;
-        dual_gemm_nvfp4_wgmma_64 for Sm90a = WGMMA_64;
-        dual_gemm_nvfp4_wgmma_128 for Sm90a = WGMMA_128;
-        dual_gemm_nvfp4_wgmma_128_wide for Sm90a = WGMMA_128_WIDE;
-        dual_gemm_nvfp4_wgmma_192 for Sm90a = WGMMA_192;
-        dual_gemm_nvfp4_wgmma_256 for Sm90a = WGMMA_256;
+        dual_gemm_nvfp4_wgmma_16 for Sm90a = with_scales(WGMMA_16);
+        dual_gemm_nvfp4_wgmma_32 for Sm90a = with_scales(WGMMA_32);
+        dual_gemm_nvfp4_wgmma_64 for Sm90a = with_scales(WGMMA_64);
+        dual_gemm_nvfp4_wgmma_128 for Sm90a = with_scales(WGMMA_128);
+        dual_gemm_nvfp4_wgmma_128_wide for Sm90a = with_scales(WGMMA_128_WIDE);
+        dual_gemm_nvfp4_wgmma_192 for Sm90a = with_scales(WGMMA_192);
+        dual_gemm_nvfp4_wgmma_256 for Sm90a = with_scales(WGMMA_256);
     }
 
     /// NVFP4 weights, decoded in registers for `mma.sync`.
     tiled NVFP4_MMA(DequantizingParams, DequantizingTile) => crate::gemm::mainloop::dequantizing::mma::run::<
         T, crate::gemm::format::Nvfp4, { fragments(TILE.tokens) }, { fragments(64 * TILE.panels) },
     >, {
-        dual_gemm_nvfp4_mma_16 for Sm80 = MMA_16;
-        dual_gemm_nvfp4_mma_64 for Sm80 = MMA_64;
-        dual_gemm_nvfp4_mma_128 for Sm80 = MMA_128;
+        dual_gemm_nvfp4_mma_16 for Sm80 = with_scales(MMA_16);
+        dual_gemm_nvfp4_mma_64 for Sm80 = with_scales(MMA_64);
+        dual_gemm_nvfp4_mma_128 for Sm80 = with_scales(MMA_128);
     }
 
     /// MXFP4 weights, decoded in registers for wgmma.

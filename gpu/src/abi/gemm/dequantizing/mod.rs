@@ -77,6 +77,8 @@ pub struct DequantizingTile {
     pub weight_stages: u32,
     /// The size of a weight's code.
     pub bits: u32,
+    /// Whether a stage of weights holds their scales too.
+    pub stages_scales: bool,
     /// Warps that come before those that compute, and give them their registers. The first also loads the tokens.
     pub producer_warps: u32,
 }
@@ -85,6 +87,8 @@ impl DequantizingTile {
     pub const WARP_COLUMNS: u32 = 8;
     /// Elements of K in a K tile.
     pub const K_TILE: u32 = 256;
+    /// A word for each lane and slot.
+    pub const STAGE_SCALE_BYTES: u32 = 32 * 2 * 4;
 
     /// The threads of a CTA in which `warps` compute.
     pub const fn threads(self, warps: u32) -> u32 {
@@ -120,7 +124,8 @@ impl DequantizingTile {
 
     /// One K tile of a warp's weights.
     pub const fn weight_stage_bytes(self) -> u32 {
-        2 * Self::WARP_COLUMNS * Self::K_TILE * self.bits / 8
+        let scales = if self.stages_scales { Self::STAGE_SCALE_BYTES } else { 0 };
+        2 * Self::WARP_COLUMNS * Self::K_TILE * self.bits / 8 + scales
     }
 
     pub const fn weight_ring_bytes(self) -> u32 {

@@ -1,7 +1,7 @@
 //! The dequantising kernel for other GPUs. Tokens come by `cp.async`, and the weights' copies join their groups.
 
 use super::token_scales;
-use super::weights::{ScaleLoader, WeightLoader};
+use super::weights::WeightLoader;
 use super::{Layout, PANELS};
 use crate::abi::gemm::{DequantizingParams, DequantizingTile};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
@@ -33,13 +33,12 @@ pub unsafe fn run<T: Float16, F: WeightFormat, const N: usize, const C: usize>(
     let layout = Layout::<T, F, N, C>::new(shape);
     // SAFETY: every fill follows a wait for tokens, whose barrier ended the reads of the stages that it refills. A K tile
     // of weights is loaded at least two groups before it is read, so those waits cover it too.
-    let (mut token_ring, mut token_loader, mut weight_ring, mut weight_loader, mut scales) = unsafe {
+    let (mut token_ring, mut token_loader, mut weight_ring, mut weight_loader) = unsafe {
         (
             CopyRing::new(layout.tokens.stages(), cta),
             TokenLoader::new(p, &tile),
             CopyRing::new(layout.weights.chunk(warp.index(), shape.weight_stages), warp),
             WeightLoader::<F>::new(p, params, &tile, warp),
-            ScaleLoader::<F>::new(p, &tile, warp),
         )
     };
     for group in rolled(0..2) {
@@ -55,7 +54,7 @@ pub unsafe fn run<T: Float16, F: WeightFormat, const N: usize, const C: usize>(
     let (mut accumulator, mut total) = ([Accumulator::<N>::ZERO], Accumulator::<N>::ZERO);
     for k_tile in tile.first_k_tile..tile.k_tile_end() {
         let mut tokens = token_ring.wait::<1>();
-        let mut decoder = weight_ring.next_full().decoder::<T>(warp, scales.next::<T>());
+        let mut decoder = weight_loader.decoder::<T>(warp, weight_ring.next_full());
         weight_loader.load_next(weight_ring.next_free());
         for panel in 0..PANELS {
             if panel % shape.panels == 0 {

@@ -8,6 +8,7 @@
 //! two kernels differ only in how tokens arrive and are multiplied.
 
 pub mod mma;
+mod scales;
 mod token_scales;
 mod weights;
 pub mod wgmma;

@@ -1,24 +1,24 @@
 //! A warp's stream of weights: the same 8 rows of both slots. Each warp has its own ring of codes, and so needs no barrier
-//! with the others. Scales go straight to registers, a K tile ahead.
+//! with the others.
 
 use core::marker::PhantomData;
 use core::mem::offset_of;
 
 use super::PANELS;
+use super::scales::ScaleLoader;
 use crate::abi::gemm::{DequantizingParams, DequantizingTile, QuantizedSlot};
 use crate::abi::swizzle::PANEL_ROW_BYTES;
-use crate::gemm::format::{GlobalScaleRow, Run, StoredScales, WeightFormat, decode_rare, is_rare};
+use crate::gemm::format::{Run, WeightFormat, decode_rare, is_rare};
 use crate::gemm::schedule::Tile;
 use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::{lane_id, lane_id_here};
-use crate::ptx::{cp_async, global, shared};
+use crate::ptx::{cp_async, shared};
 use crate::tile::compiler::{as_written, rolled};
 use crate::tile::load::RowLoader;
 use crate::tile::{E2M1, Float16, InShared, Operand, SharedTile, Warp};
 
-const K_TILE: u32 = DequantizingTile::K_TILE;
 /// A K tile has two segments of 8-bit codes, or one of 4-bit codes.
-const MOST_SEGMENTS: usize = 2;
+pub const MOST_SEGMENTS: usize = 2;
 
 /// A segment of slot 0's 8 rows, and then of slot 1's. Its bytes lie alike for codes of any size.
 type Segment = SharedTile<E2M1, 1, 16>;
@@ -26,9 +26,9 @@ type Segment = SharedTile<E2M1, 1, 16>;
 const SLOT_BYTES: u32 = 8 * PANEL_ROW_BYTES;
 
 /// Something for each segment of a K tile, and for each slot.
-type PerRun<S> = [[S; 2]; MOST_SEGMENTS];
+pub type PerRun<S> = [[S; 2]; MOST_SEGMENTS];
 
-/// One K tile of a warp's codes in shared memory.
+/// One K tile of a warp's codes in shared memory, and then any of its scales that are kept there.
 pub struct Stage<F> {
     address: u32,
     format: PhantomData<F>,
@@ -43,7 +43,8 @@ impl<F> Clone for Stage<F> {
 impl<F> Copy for Stage<F> {}
 
 impl<F: WeightFormat> InShared for Stage<F> {
-    const BYTES: u32 = Self::SEGMENTS * Segment::BYTES;
+    const BYTES: u32 = Self::SEGMENTS * Segment::BYTES
+        + if F::SCALES_ARE_A_WORD { DequantizingTile::STAGE_SCALE_BYTES } else { 0 };
     const ALIGN: u32 = Segment::ALIGN;
 
     #[inline(always)]
@@ -53,7 +54,7 @@ impl<F: WeightFormat> InShared for Stage<F> {
 }
 
 impl<F: WeightFormat> Stage<F> {
-    const SEGMENTS: u32 = PANELS / F::PIECES;
+    pub const SEGMENTS: u32 = PANELS / F::PIECES;
 
     #[inline(always)]
     fn segment(self, segment: u32) -> Segment {
@@ -67,11 +68,10 @@ impl<F: WeightFormat> Stage<F> {
         self.segment(0).chunk_address(0, lane_id() / 4, chunk)
     }
 
-    /// Starts on a stage that has been loaded.
+    /// Where this lane's word of scales of slot 0 lies. That of slot 1 follows it.
     #[inline(always)]
-    pub fn decoder<T: Float16>(self, warp: Warp, scales: PerRun<F::Scales>) -> Decoder<F> {
-        const { assert!(!F::HAS_COMMON_CASE || Self::SEGMENTS == 1) };
-        Decoder { stage: self, runs: [[0; 8]; 2], scales, is_rare: is_rare::<T, F>(warp, &scales[0]) }
+    pub fn own_scales(self) -> u32 {
+        self.address + Self::SEGMENTS * Segment::BYTES + 8 * lane_id()
     }
 }
 
@@ -132,17 +132,17 @@ impl<F: WeightFormat> Decoder<F> {
 
 /// The first of a warp's rows in each slot.
 #[inline(always)]
-fn first_row(tile: &Tile, warp: Warp) -> u32 {
+pub fn first_row(tile: &Tile, warp: Warp) -> u32 {
     tile.column + warp.index() * DequantizingTile::WARP_COLUMNS
 }
 
 /// This lane's row. Rows past the slot's last repeat it, and their results are not stored.
 #[inline(always)]
-fn own_row(slot: &QuantizedSlot, first_row: u32) -> u32 {
+pub fn own_row(slot: &QuantizedSlot, first_row: u32) -> u32 {
     (first_row + lane_id() / 4).min(slot.rows - 1)
 }
 
-/// Loads the codes of a warp's K tiles, in order.
+/// Loads the codes and the scales of a warp's K tiles, in order.
 pub struct WeightLoader<'a, F> {
     p: &'a DequantizingParams,
     params: ParamAddress,
@@ -154,7 +154,7 @@ pub struct WeightLoader<'a, F> {
     /// Where the tile's K tiles end, and where those end that are aligned and lie wholly within K.
     end: u32,
     whole_end: u32,
-    format: PhantomData<F>,
+    scales: ScaleLoader<'a, F>,
 }
 
 impl<'a, F: WeightFormat> WeightLoader<'a, F> {
@@ -178,7 +178,8 @@ impl<'a, F: WeightFormat> WeightLoader<'a, F> {
             cursors: [cursor(&p.weights[0]), cursor(&p.weights[1])],
             end: tile.k_tile_end(),
             whole_end: tile.k_tile_end().min(p.whole_k_tiles),
-            format: PhantomData,
+            // SAFETY: the caller's promise.
+            scales: unsafe { ScaleLoader::new(p, tile, warp) },
         }
     }
 
@@ -187,12 +188,24 @@ impl<'a, F: WeightFormat> WeightLoader<'a, F> {
     pub fn load_next(&mut self, stage: Stage<F>) {
         if self.k_tile < self.whole_end {
             self.load_whole(stage);
+            // SAFETY: the stage is free, and the K tile is whole.
+            unsafe { self.scales.copy_next(stage, true) };
         } else if self.k_tile < self.end {
             core::hint::cold_path();
             self.load_edge(stage);
+            // SAFETY: the stage is free.
+            unsafe { self.scales.copy_next(stage, false) };
         }
         (0..2).for_each(|slot| self.cursors[slot] += Self::K_TILE_BYTES as u64);
         self.k_tile += 1;
+    }
+
+    /// Starts on the next stage, which has been loaded.
+    #[inline(always)]
+    pub fn decoder<T: Float16>(&mut self, warp: Warp, stage: Stage<F>) -> Decoder<F> {
+        const { assert!(!(F::HAS_COMMON_CASE || F::SCALES_ARE_A_WORD) || Stage::<F>::SEGMENTS == 1) };
+        let scales = self.scales.next::<T>(stage);
+        Decoder { stage, runs: [[0; 8]; 2], scales, is_rare: is_rare::<T, F>(warp, &scales[0]) }
     }
 
     /// Each lane copies two chunks of each segment of its rows.
@@ -223,76 +236,6 @@ impl<'a, F: WeightFormat> WeightLoader<'a, F> {
             for segment in rolled(0..Stage::<F>::SEGMENTS) {
                 // SAFETY: only bytes within the weights are read, and the stage is free.
                 unsafe { codes.load_next(stage.segment(segment), 8 * slot..8 * slot + 8, 32) };
-            }
-        }
-    }
-}
-
-/// Loads the scales of a warp's K tiles, in order.
-pub struct ScaleLoader<'a, F> {
-    p: &'a DequantizingParams,
-    /// The K tile whose scales are on their way, and where this lane's lie in each slot.
-    k_tile: u32,
-    cursors: [u64; 2],
-    stored: PerRun<StoredScales>,
-    format: PhantomData<F>,
-}
-
-impl<'a, F: WeightFormat> ScaleLoader<'a, F> {
-    /// # Safety
-    /// Launched as planned, and `tile` exists.
-    #[inline(always)]
-    pub unsafe fn new(p: &'a DequantizingParams, tile: &Tile, warp: Warp) -> Self {
-        let k_tile = tile.first_k_tile;
-        let cursor = |slot: &QuantizedSlot| {
-            let row = slot.scale_row(tile.group, own_row(slot, first_row(tile, warp)));
-            global::indexed(row, Self::first_element(k_tile) >> slot.coding.k_shift, slot.coding.step)
-        };
-        let (cursors, stored) =
-            ([cursor(&p.weights[0]), cursor(&p.weights[1])], [[[0; 2]; 2]; MOST_SEGMENTS]);
-        let mut loader = Self { p, k_tile, cursors, stored, format: PhantomData };
-        loader.load();
-        loader
-    }
-
-    /// The first element of a K tile whose scale this lane needs. A factor scales a whole segment's product, so it is
-    /// needed even by a lane whose run lies past K.
-    #[inline(always)]
-    fn first_element(k_tile: u32) -> u32 {
-        k_tile * K_TILE + if F::SCALES_PRODUCT { 0 } else { lane_id() % 4 * F::RUN }
-    }
-
-    /// The scales of the next K tile. Those of the one after it start to load.
-    #[inline(always)]
-    pub fn next<T: Float16>(&mut self) -> PerRun<F::Scales> {
-        let coding = &self.p.weights[0].coding;
-        let of = |segment: usize, slot: usize| F::scales::<T>(self.stored[segment][slot], coding);
-        let scales = [[of(0, 0), of(0, 1)], [of(1, 0), of(1, 1)]];
-        self.k_tile += 1;
-        (0..2).for_each(|slot| self.cursors[slot] += coding.offset(K_TILE) as u64);
-        self.load();
-        scales
-    }
-
-    #[inline(always)]
-    fn load(&mut self) {
-        if self.k_tile < self.p.whole_k_tiles {
-            self.read(true);
-        } else {
-            core::hint::cold_path();
-            self.read(false);
-        }
-    }
-
-    #[inline(always)]
-    fn read(&mut self, is_whole: bool) {
-        let left = self.p.schedule.k.saturating_sub(Self::first_element(self.k_tile));
-        for slot in 0..2 {
-            // SAFETY: it is the rest of a row of the weights, and whole K tiles are as `GlobalScaleRow` needs them.
-            let row =
-                unsafe { GlobalScaleRow::new(self.cursors[slot], &self.p.weights[0].coding, left, is_whole) };
-            for segment in 0..Stage::<F>::SEGMENTS {
-                self.stored[segment as usize][slot] = F::read_scales(&row, 4 * segment * F::RUN);
             }
         }
     }

@@ -2,7 +2,7 @@
 
 use core::mem::offset_of;
 
-use super::weights::{ScaleLoader, WeightLoader, last_panel_that_reads};
+use super::weights::{WeightLoader, last_panel_that_reads};
 use super::{Layout, PANELS};
 use crate::abi::gemm::{DequantizingParams, DequantizingTile};
 use crate::gemm::epilogue::{Epilogue, WarpColumns};
@@ -123,13 +123,12 @@ unsafe fn consume<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
 {
     // SAFETY: the producer walks the same K tiles. A stage of tokens is released after the wait for its last MMA, and a
     // stage of weights is refilled after the warp barrier that follows its last read.
-    let (warpgroup, mut token_ring, mut weight_ring, mut loader, mut scales) = unsafe {
+    let (warpgroup, mut token_ring, mut weight_ring, mut loader) = unsafe {
         (
             Warpgroup::of(warp),
             layout.tokens.consumer(warp),
             CopyRing::new(layout.weights.chunk(warp.index(), shape.weight_stages), warp),
             WeightLoader::<F>::new(p, params, tile, warp),
-            ScaleLoader::<F>::new(p, tile, warp),
         )
     };
     for stage in rolled(0..shape.weight_stages) {
@@ -151,7 +150,7 @@ unsafe fn consume<T: Float16, F: WeightFormat, const N: usize, const C: usize, c
     // SAFETY: this first value is replaced before it is read, and is not released.
     let mut tokens = unsafe { token_ring.peek() };
     for k_tile in 0..tile.k_tiles {
-        let mut decoder = weight_ring.wait::<PENDING>().decoder::<T>(warp, scales.next::<T>());
+        let mut decoder = loader.decoder::<T>(warp, weight_ring.wait::<PENDING>());
         for panel in 0..PANELS {
             let (previous, starts_stage) = (tokens, panel % shape.panels == 0);
             if starts_stage {
