@@ -21,7 +21,7 @@ use super::extensions::ExtendedTask;
 use super::mask::Mask;
 use super::softmax::Softmax;
 use super::task::{SharedTask, Task};
-use crate::abi::attention::{MmaParams, MmaTile, probability_gain_log2};
+use crate::abi::attention::{MmaParams, MmaTile, SEGMENT_KEYS, probability_gain_log2};
 use crate::ptx::param::ParamAddress;
 use crate::ptx::{cp_async, thread};
 use crate::tile::compiler::rolled;
@@ -147,6 +147,9 @@ pub unsafe fn run<
     let (mut softmax, mut output) = ([Softmax::<C::Factor>::EMPTY; M], [Accumulator::<V>::ZERO; M]);
     let (mut carry, mut shelf) = ([Carry::NONE; M], InRegisters::EMPTY);
 
+    // Short tasks skip the end of their one segment. A tall tile has no register to remember that in.
+    let has_segments = shape.key_warps() == 1 || task.keys.count() > SEGMENT_KEYS - shape.keys;
+
     let mut first_key = task.keys.start;
     while first_key < task.keys.end {
         cp_async::wait_group::<PENDING>();
@@ -215,7 +218,7 @@ pub unsafe fn run<
 
         let keys_left = task.keys.end.saturating_sub(first_key);
         let more_follow = segment_ends(keys_left, shape.keys);
-        if more_follow | (keys_left == 0) {
+        if more_follow | ((keys_left == 0) & has_segments) {
             for m in 0..M {
                 if shape.key_warps() > 1 {
                     carry[m].end_segment(warp, &mut shelf, &mut output[m], more_follow);
