@@ -38,6 +38,7 @@ const WGMMA_192: DequantizingTile =
 const WGMMA_256: DequantizingTile =
     DequantizingTile { tokens: 256, max_warps: 8, panels: 1, token_stages: 5, weight_stages: 3, ..WGMMA_16 };
 
+/// The same tile, with room for the scales in each stage of weights.
 const fn with_scales(tile: DequantizingTile) -> DequantizingTile {
     DequantizingTile { stages_scales: true, ..tile }
 }
@@ -71,7 +72,7 @@ kernels! {
         T, crate::gemm::format::Mxfp4, { fragments(TILE.tokens) }, { fragments(64 * TILE.panels) },
         { TILE.weight_stages as usize - 1 },
     >, {
-        dual_gemm_mxfp4_wgmma_16 for Sm90a = WGMMA_16;
+        dual_gemm_mxfp4_wgmma_16 for Sm90a = DequantizingTile { token_stages: 8, ..WGMMA_16 };
         dual_gemm_mxfp4_wgmma_64 for Sm90a = WGMMA_64;
         dual_gemm_mxfp4_wgmma_256 for Sm90a = WGMMA_256;
     }
@@ -89,7 +90,7 @@ kernels! {
         T, crate::gemm::format::Int4, { fragments(TILE.tokens) }, { fragments(64 * TILE.panels) },
         { TILE.weight_stages as usize - 1 },
     >, {
-        dual_gemm_int4_wgmma_16 for Sm90a = WGMMA_16;
+        dual_gemm_int4_wgmma_16 for Sm90a = DequantizingTile { token_stages: 8, ..WGMMA_16 };
         dual_gemm_int4_wgmma_64 for Sm90a = WGMMA_64;
         dual_gemm_int4_wgmma_256 for Sm90a = WGMMA_256;
     }
