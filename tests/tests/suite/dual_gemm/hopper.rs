@@ -175,7 +175,7 @@ fn fp8_a_at_any_alignment(target: &Target) -> Outcome {
             let is_native = plan.kernel().is_some_and(|kernel| kernel.name().starts_with("gemm_fp8"));
             let is_copied = plan.kernels().any(|kernel| kernel.name() == "fp8_align_rows");
             // An unaligned layout is drawn at random, and may happen to suit TMA.
-            let is_as_expected = rows == Layout::Unaligned || is_copied == (case.sizes[2] % 16 != 0);
+            let is_as_expected = rows == Layout::Unaligned || is_copied != case.sizes[2].is_multiple_of(16);
             ensure!(is_native && is_as_expected, "{case:?} has the plan {plan:?}");
             let bits = case.check_with(target, &inputs)?.bits();
             if case.batch_invariant {
