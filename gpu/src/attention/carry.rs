@@ -134,6 +134,12 @@ pub struct Carry([f32; 2]);
 impl Carry {
     pub const NONE: Self = Self([0.0; 2]);
 
+    /// Whether anything is set aside, for any of the warp's rows.
+    #[inline(always)]
+    pub fn holds_any(&self, warp: Warp) -> bool {
+        warp.any((self.0[0] != 0.0) | (self.0[1] != 0.0))
+    }
+
     /// Rescales the whole output: what is set aside, and the accumulator.
     #[inline(always)]
     pub fn rescale<const D: usize>(&mut self, rescale: Rescale, output: &mut Accumulator<D>) {
@@ -152,7 +158,7 @@ impl Carry {
         output: &mut Accumulator<D>,
         more_follow: bool,
     ) {
-        if warp.any((self.0[0] != 0.0) | (self.0[1] != 0.0)) {
+        if self.holds_any(warp) {
             cold_path();
             shelf.get(output, |row, word, [first, second]| {
                 let leading = unpack(Dtype::Bf16, word);

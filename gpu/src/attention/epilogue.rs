@@ -150,7 +150,7 @@ unsafe fn store_normalised<T: Float16, const D: usize>(
     };
     // A persistent kernel's tensor cores wait for this, so the usual call takes the shortest way.
     let mut factors = [rows[0].normaliser(T::DTYPE), rows[1].normaliser(T::DTYPE)];
-    if p.output.sinks | p.output.half_sinks | p.output.lse.address != 0 {
+    if p.output.has_sinks_or_lse() {
         factors = [finish(0), finish(1)];
     }
     output.scale_rows(factors);

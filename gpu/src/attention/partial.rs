@@ -73,10 +73,13 @@ impl Partial {
     /// Launched as planned. The place exists, and is this thread's to write.
     #[inline(always)]
     pub unsafe fn finish(self, to: &Output, scoring: &Scoring, dtype: Dtype, item: &Item, at: Place) {
-        // SAFETY: the caller's promise.
-        let factor = unsafe {
-            epilogue::finish_row((to, scoring, dtype), item, (at.token, at.head), self.row, at.chunk == 0)
-        };
+        let mut factor = self.row.normaliser(dtype);
+        if to.has_sinks_or_lse() {
+            // SAFETY: the caller's promise.
+            factor = unsafe {
+                epilogue::finish_row((to, scoring, dtype), item, (at.token, at.head), self.row, at.chunk == 0)
+            };
+        }
         let pair = |i: usize| pack(dtype, self.output[i] * factor, self.output[i + 1] * factor);
         let row = to.out.at(item.batch, item.q_start + at.token, at.head);
         // SAFETY: the caller's promise.

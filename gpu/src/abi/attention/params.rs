@@ -273,6 +273,14 @@ impl Heads {
     }
 }
 
+impl Output {
+    /// Whether a row needs more than its normaliser.
+    #[inline(always)]
+    pub const fn has_sinks_or_lse(&self) -> bool {
+        self.sinks | self.half_sinks | self.lse.address != 0
+    }
+}
+
 impl Pages {
     #[inline(always)]
     pub const fn are_used(&self) -> bool {

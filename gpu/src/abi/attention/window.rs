@@ -59,14 +59,11 @@ impl Window {
         let later_queries = q_len.saturating_sub(token + 1);
         let start = k_len.saturating_sub(later_queries + 1 + self.left);
         let end = k_len.saturating_sub(later_queries.saturating_sub(self.right));
-        if self.chunk.get() == UNBOUNDED {
-            return KeyRange { start, end };
-        }
-        core::hint::cold_path();
-        // A query whose place is before the first key has an empty chunk.
-        let chunks = self.chunk.quotient_up(k_len.saturating_sub(later_queries));
-        let chunk_end = chunks * self.chunk.get();
-        KeyRange { start: start.max(chunk_end.saturating_sub(self.chunk.get())), end: end.min(chunk_end) }
+        // Without chunks, all keys are in the first one. A test for that would cost more than these few instructions.
+        let (chunk, is_before_keys) = (self.chunk.get(), later_queries >= k_len);
+        let chunk_start = self.chunk.quotient(k_len.saturating_sub(later_queries + 1)) * chunk;
+        let chunk_end = if is_before_keys & (chunk != UNBOUNDED) { 0 } else { chunk_start + chunk };
+        KeyRange { start: start.max(chunk_start), end: end.min(chunk_end) }
     }
 
     /// The most keys that `tokens` successive queries see between them.

@@ -40,22 +40,13 @@ pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, Key
     let (index, rank) = cluster.split(thread::block_idx_x());
     let run = |run: usize| if run == 0 { order.runs[0] } else { order.runs[1] };
     let place = if order.is_plain() { (index, 0) } else { order.unfolded(index, run) };
-    if common.pages.are_used() && common.schedule.is_static() {
-        // SAFETY: in a static schedule, a unit counts heads, then splits, then the sequences that exist.
-        unsafe {
-            prefetch_indices(common, common.schedule.splits.quotient(common.schedule.heads.quotient(place.0)))
-        };
+    if common.pages.are_used() {
+        // SAFETY: launched as planned, and the unit is in the order.
+        unsafe { prefetch_paged(shape, p, warp, place.0) };
     }
 
     let is_early = thread::HOPPER && p.read_indices.is(ReadIndices::BeforeWait);
-    if !thread::HOPPER || p.read_indices.is(ReadIndices::AfterWait) {
-        wait_for_launch_ahead();
-    }
-    if common.pages.are_used() && warp.index() == shape.warps() - 1 {
-        // SAFETY: either the launch ahead has ended, or the host knows that it writes no length or page table.
-        unsafe { prefetch::first_pages(p, warp) };
-    }
-    if thread::HOPPER && p.read_indices.is(ReadIndices::PagesBeforeWait) {
+    if !is_early {
         wait_for_launch_ahead();
     }
     // SAFETY: either the launch ahead has ended, or the host knows that it writes no length, work list or page table.
@@ -80,6 +71,26 @@ pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, Key
     // SAFETY: the launch ahead has ended.
     unsafe { faults.report(&common.lengths) };
     (task, loader)
+}
+
+/// Prefetches what a paged task reads first: its indices, and then the first pages.
+///
+/// # Safety
+/// Launched as planned with pages, and `unit` is in the order.
+#[inline(always)]
+unsafe fn prefetch_paged(shape: MmaTile, p: &MmaParams, warp: Warp, unit: u32) {
+    let schedule = &p.common.schedule;
+    if schedule.is_static() {
+        // SAFETY: in a static schedule, a unit counts heads, then splits, then the sequences that exist.
+        unsafe { prefetch_indices(&p.common, schedule.splits.quotient(schedule.heads.quotient(unit))) };
+    }
+    if thread::HOPPER && warp.index() == shape.warps() - 1 {
+        if p.read_indices.is(ReadIndices::AfterWait) {
+            thread::griddep_wait();
+        }
+        // SAFETY: either the launch ahead has ended, or the host knows that it writes no length or page table.
+        unsafe { prefetch::first_pages(p, warp) };
+    }
 }
 
 /// Prefetches as many of the task's first keys as the stages hold, with their values. A bad page is left for its load to

@@ -199,8 +199,8 @@ pub unsafe fn load_key_tiles<
         let stage = ring.acquire();
 
         // Rows of V that are not in use are cleared before the consumers hear of the tile.
-        let used = UsedRows::new(p, task, first_key);
-        let is_untidy = is_v & (p.has_unused_slots != 0) & !used.are_all();
+        let used = || UsedRows::new(p, task, first_key);
+        let is_untidy = is_v & (p.has_unused_slots != 0) && !used().are_all();
         // SAFETY: the stage is acquired. The copy's bytes count on one barrier, which expects them. The CTAs of a cluster
         // have the same keys, so they agree on which tiles each loads for itself.
         unsafe {
@@ -210,7 +210,7 @@ pub unsafe fn load_key_tiles<
         if is_untidy {
             untidy.wait();
             // SAFETY: the copy has landed, and the consumers are still waiting. It was not multicast.
-            unsafe { used.clear_others(warp, *stage) };
+            unsafe { used().clear_others(warp, *stage) };
             tma::fence_proxy_async();
             warp.sync();
             if warp.elect() {
