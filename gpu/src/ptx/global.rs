@@ -174,6 +174,15 @@ predicated! {
     ld_u32_or, st_u32_if = "u32";
 }
 
+/// [`ld_u32_or`] if `is_wide`, and else [`ld_u16_or`]. It gives 0 unless it `loads`.
+///
+/// # Safety
+/// As the one that is chosen.
+#[inline(always)]
+pub unsafe fn ld_u32_or_u16(address: u64, is_wide: bool, loads: bool) -> u32 {
+    ld_u32_or(address, loads & is_wide, ld_u16_or(address, loads & !is_wide, 0))
+}
+
 /// `prefetch.global.L2`.
 ///
 /// # Safety

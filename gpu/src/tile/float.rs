@@ -22,9 +22,8 @@ pub unsafe fn load(float: FloatType, address: u64, exists: bool) -> f32 {
 /// As [`load`].
 #[inline(always)]
 pub unsafe fn load_bits(float: FloatType, address: u64, exists: bool) -> u32 {
-    let wide = float == FloatType::F32;
-    // SAFETY: the caller's promise, for the one load that is made.
-    unsafe { global::ld_u32_or(address, exists & wide, global::ld_u16_or(address, exists & !wide, 0)) }
+    // SAFETY: the caller's promise.
+    unsafe { global::ld_u32_or_u16(address, float == FloatType::F32, exists) }
 }
 
 /// The value of a float's bits, which are in the low half if there are 16.

@@ -18,7 +18,7 @@ const THREADS: u32 = 3 * 128;
 shared_struct! {
     pub struct Handover {
         notes: Vectors<32>,
-        /// An mbarrier, which has a phase for each note.
+        /// An mbarrier, which has a phase for each note. It is no ring, because the receivers have no register for a position.
         sent: Vectors<1>,
     }
 }

@@ -192,13 +192,14 @@ impl<'a> KeyLoader<'a> {
         (key, (pass < shape.passes()) & (key < task.keys.end))
     }
 
-    /// Unless it `may_exist`, the page counts as a bad one.
+    /// Starts loading the id of this thread's page in the next tile. The load waits until `has_pages` is known, which is
+    /// that argument's purpose. It may be false only in a cache of no pages, where every id is bad anyway.
     #[inline(always)]
-    fn look_up_page(&mut self, shape: MmaTile, task: &Task, thread: u32, may_exist: bool) {
+    fn look_up_page(&mut self, shape: MmaTile, task: &Task, thread: u32, has_pages: bool) {
         let (key, is_wanted) = self.own_key(shape, task, thread);
         // SAFETY: the contract of `new`; this is called only if there are pages.
         self.page =
-            unsafe { sequence::page_of(&self.p.common.pages, task.item.batch, key, is_wanted & may_exist) };
+            unsafe { sequence::page_of(&self.p.common.pages, task.item.batch, key, is_wanted & has_pages) };
     }
 
     /// Reports this tile's page if it is bad, and moves on to the next tile. The look-up should be issued before this tile's
@@ -212,9 +213,10 @@ impl<'a> KeyLoader<'a> {
         let exists = self.page < common.pages.count;
         self.next_key += shape.keys;
         if shape.looks_ahead() {
-            // Two loads of a page share a scoreboard. Unless the second depends on the first, ptxas can issue it before it
-            // waits for the first, and then waits for both. So it tests, by way of this page, that there are any pages.
-            self.look_up_page(shape, task, thread, exists | (as_written(common.pages.count) != 0));
+            // Two loads of a page id share a scoreboard. Unless the second depends on the first, ptxas can issue it before it
+            // waits for the first, and then waits for both. So `has_pages` is made to depend on this page.
+            let has_pages = exists | (as_written(common.pages.count) != 0);
+            self.look_up_page(shape, task, thread, has_pages);
         }
         // ptxas makes this a branch, which keeps it from moving the look-up in among any copies that follow.
         // SAFETY: the caller's promise.

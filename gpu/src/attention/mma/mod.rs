@@ -147,8 +147,9 @@ pub unsafe fn run<
     let (mut softmax, mut output) = ([Softmax::<C::Factor>::EMPTY; M], [Accumulator::<V>::ZERO; M]);
     let (mut carry, mut shelf) = ([Carry::NONE; M], InRegisters::EMPTY);
 
-    // Short tasks skip the end of their one segment. A tall tile has no register to remember that in.
-    let has_segments = shape.key_warps() == 1 || task.keys.count() > SEGMENT_KEYS - shape.keys;
+    // A task of one segment sets nothing aside, so it has nothing to add back after its last key. A tall tile has no
+    // register to remember that in, and always looks.
+    let may_set_aside = shape.key_warps() == 1 || task.keys.count() > SEGMENT_KEYS - shape.keys;
 
     let mut first_key = task.keys.start;
     while first_key < task.keys.end {
@@ -218,7 +219,7 @@ pub unsafe fn run<
 
         let keys_left = task.keys.end.saturating_sub(first_key);
         let more_follow = segment_ends(keys_left, shape.keys);
-        if more_follow | ((keys_left == 0) & has_segments) {
+        if more_follow | ((keys_left == 0) & may_set_aside) {
             for m in 0..M {
                 if shape.key_warps() > 1 {
                     carry[m].end_segment(warp, &mut shelf, &mut output[m], more_follow);

@@ -142,6 +142,7 @@ pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, co
         if !(previous_task_has_ended | segment_has_ended | rescale.factors().is_some()) {
             continue;
         }
+        // A task that has set nothing aside gets past this with one branch too.
         if segment_has_ended | (previous_task_has_ended & carry.holds_any(warp)) {
             carry.end_segment(warp, &mut tasks.shelf(&previous), &mut output, segment_has_ended);
         }

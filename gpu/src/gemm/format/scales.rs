@@ -66,9 +66,7 @@ impl ScaleRow for GlobalScaleRow<'_> {
             match (self.is_whole, wide) {
                 (true, true) => global::ld_with_line::<4>(address),
                 (true, false) => global::ld_with_line::<2>(address),
-                (false, _) => {
-                    global::ld_u32_or(address, exists & wide, global::ld_u16_or(address, exists & !wide, 0))
-                }
+                (false, _) => global::ld_u32_or_u16(address, wide, exists),
             }
         }
     }

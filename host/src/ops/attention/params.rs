@@ -177,7 +177,8 @@ impl Problem {
         } else {
             ReadIndices::PagesBeforeWait
         };
-        // Only the work list says where most of its splits start, so a kernel that can read that early prefetches by it.
+        // The plan can only guess where a work list's splits start. If the kernel may read the list early, it prefetches
+        // its own task's keys instead.
         let page_prefetch = pass
             .page_prefetch
             .filter(|_| common.schedule.is_static() || read_indices != ReadIndices::BeforeWait);
