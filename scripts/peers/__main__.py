@@ -161,6 +161,9 @@ def main() -> int:
     parser.add_argument("--without", default="", metavar="PEERS", help="comma-separated peers to leave out")
     parser.add_argument("--rounds", type=int, help="bursts per case and side (default: as `bench`)")
     parser.add_argument(
+        "--processes", type=int, help="processes of each build, which take turns at the rounds (default: 1)"
+    )
+    parser.add_argument(
         "--tune", action="append", default=[], help="as `bench`; not given to the other build"
     )
     arguments, forwarded = parser.parse_known_args()
@@ -168,18 +171,25 @@ def main() -> int:
         parser.error("no ferrofuse CLI was found: build it, or name it with --program")
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
+    if arguments.processes is not None and not 1 <= arguments.processes <= (arguments.rounds or 1):
+        parser.error("--processes must be at least 1, and at most --rounds")
     os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(1 << 32))
 
     tunings = [f"--tune={tune}" for tune in arguments.tune]
-    names = ("against", "without", "rounds")
+    names = ("against", "without", "rounds", "processes")
     options = [f"--{name}={value}" for name in names if (value := getattr(arguments, name))]
     command = shlex.join(["python3", "scripts/peers", *forwarded, *tunings, *options])
     try:
         with contextlib.ExitStack() as servers:
-            server = servers.enter_context(contextlib.closing(Server(arguments.program, forwarded + tunings)))
+
+            def start(path: str, flags: list[str]) -> Server:
+                return servers.enter_context(
+                    contextlib.closing(Server(path, flags, arguments.processes or 1))
+                )
+
+            server = start(arguments.program, forwarded + tunings)
             if arguments.against:
-                other = servers.enter_context(contextlib.closing(Server(arguments.against, forwarded)))
-                setup = _against_build(server, other, command)
+                setup = _against_build(server, start(arguments.against, forwarded), command)
             else:
                 setup = _against_peers(server, arguments.without.split(","), command)
             results = _measure(server, setup, arguments.rounds or server.method.rounds, arguments.out)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import subprocess
+from collections import Counter
 from dataclasses import dataclass
 from typing import Any
 
@@ -54,16 +55,12 @@ class Burst:
     memory: dict[str, int] | None = None
 
 
-class Server:
+class _Process:
     """The coprocess. A kernel that faults or hangs ends it, and the next request starts another."""
 
-    def __init__(self, path: str, arguments: list[str]) -> None:
-        self.path = path
-        self._command = [path, "bench", "--serve", *arguments]
-        self._process, lineup = self._start()
-        self.method = Method(**lineup["method"])
-        self.cases = [Case(**case) for case in lineup["cases"]]
-        self.variants: list[str] = lineup["variants"]
+    def __init__(self, command: list[str]) -> None:
+        self._command = command
+        self._process, self.lineup = self._start()
 
     def _start(self) -> tuple[subprocess.Popen[str], dict[str, Any]]:
         process = subprocess.Popen(self._command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
@@ -73,14 +70,16 @@ class Server:
             raise SystemExit(process.wait() or 1)
         return process, json.loads(line)
 
-    def _send(self, request: object) -> None:
+    def send(self, request: object) -> None:
+        """Makes a request, without waiting for its reply."""
         if self._process.poll() is not None:
             self._process, _ = self._start()
         assert self._process.stdin is not None
         self._process.stdin.write(json.dumps(request) + "\n")
         self._process.stdin.flush()
 
-    def _receive(self) -> dict[str, Any]:
+    def receive(self) -> dict[str, Any]:
+        """Waits for a reply, and raises if it reports a failure."""
         assert self._process.stdout is not None
         line = self._process.stdout.readline()
         if not line:
@@ -94,21 +93,48 @@ class Server:
             raise BurstError(reply["skipped"]["message"])
         return reply
 
-    def begin_setup(self) -> None:
-        """Has the CLI make its data and compile its kernels, without waiting for it."""
-        self._send("precompile")
-
-    def finish_setup(self) -> str:
-        """Waits for `begin_setup`, and returns the GPU's name."""
-        return str(self._receive()["ready"]["device"])
-
-    def burst(self, case: int, variant: int, baseline: bool) -> Burst:
-        """Times one burst."""
-        self._send({"burst": {"case": case, "variant": variant, "baseline": baseline}})
-        timed = self._receive()["timed"]
-        return Burst(timed["kernel"], timed["micros"], timed.get("memory"))
-
     def close(self) -> None:
         """Lets the CLI end."""
         if self._process.poll() is None:
             self._process.communicate()
+
+
+class Server:
+    """One build of the CLI. If it runs as several processes, they take each entrant's bursts in turn."""
+
+    def __init__(self, path: str, arguments: list[str], processes: int = 1) -> None:
+        self.path = path
+        self._processes = [_Process([path, "bench", "--serve", *arguments]) for _ in range(processes)]
+        self._bursts: Counter[tuple[int, int, bool]] = Counter()
+        lineup = self._processes[0].lineup
+        self.method = Method(**lineup["method"])
+        self.cases = [Case(**case) for case in lineup["cases"]]
+        self.variants: list[str] = lineup["variants"]
+
+    def begin_setup(self) -> None:
+        """Has the CLI make its data and compile its kernels, without waiting for it."""
+        self._processes[0].send("precompile")
+
+    def finish_setup(self) -> str:
+        """Waits for `begin_setup`, and returns the GPU's name."""
+        first, *others = self._processes
+        device = str(first.receive()["ready"]["device"])
+        # These find the kernels in the driver's cache.
+        for process in others:
+            process.send("precompile")
+        for process in others:
+            process.receive()
+        return device
+
+    def burst(self, case: int, variant: int, baseline: bool) -> Burst:
+        """Times one burst."""
+        process = self._processes[self._bursts[case, variant, baseline] % len(self._processes)]
+        self._bursts[case, variant, baseline] += 1
+        process.send({"burst": {"case": case, "variant": variant, "baseline": baseline}})
+        timed = process.receive()["timed"]
+        return Burst(timed["kernel"], timed["micros"], timed.get("memory"))
+
+    def close(self) -> None:
+        """Lets the CLI end."""
+        for process in self._processes:
+            process.close()

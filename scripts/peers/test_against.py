@@ -9,6 +9,7 @@ from pathlib import Path
 from results import Results
 
 # It has a variant for each `--tune`, and case `i` takes `micros[i]` plus the variant's index.
+# With `--tiring`, each burst that the process has already run adds 100.
 STAND_IN = """#!{python}
 import json, sys
 micros = {micros}
@@ -17,11 +18,13 @@ method = dict(rounds=2, rest_ms=0, flush_bytes=0, lead_in=0, warm_ups=0)
 variants = [it.removeprefix("--tune=") for it in sys.argv if it.startswith("--tune=")] or [""]
 cases = [dict(case, set=name) for name in micros]
 print(json.dumps(dict(method=method, variants=variants, cases=cases)), flush=True)
+bursts = 0
 for request in map(json.loads, sys.stdin):
     if request == "precompile":
         reply = dict(ready=dict(device="GPU"))
     elif time := list(micros.values())[request["burst"]["case"]]:
-        reply = dict(timed=dict(kernel="k", micros=[time + request["burst"]["variant"]]))
+        reply = dict(timed=dict(kernel="k", micros=[time + request["burst"]["variant"] + 100 * bursts]))
+        bursts += "--tiring" in sys.argv
     else:
         reply = dict(failed=dict(message="wrong result", fatal=False))
     print(json.dumps(reply), flush=True)
@@ -54,6 +57,13 @@ class AgainstTest(unittest.TestCase):
     def test_tunings_apply_to_this_build_only(self) -> None:
         _, results = run({"a": 1}, {"a": 4}, "--tune", "x=1", "--tune", "x=2")
         self.assertEqual([(row.variant, row.ratio()) for row in results.rows], [("x=1", 4), ("x=2", 2)])
+
+    def test_processes_share_the_rounds(self) -> None:
+        for processes, micros in (("1", 151), ("2", 51), ("4", 1)):
+            _, results = run({"a": 1}, {"a": 2}, "--tiring", "--rounds=4", f"--processes={processes}")
+            self.assertEqual(
+                (results.rows[0].micros, results.rows[0].peers), (micros, {"other build": micros + 1})
+            )
 
     def test_a_failed_case_does_not_lose_the_others(self) -> None:
         status, results = run({"a": 0, "b": 2}, {"a": 1, "b": 2})
