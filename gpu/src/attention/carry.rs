@@ -71,7 +71,7 @@ impl<'a, L: Fn() -> (Task, u32)> InResult<'a, L> {
     ///
     /// # Safety
     /// Launched as planned. Those rows and columns of the task are this warp's to write, and it stores its result there
-    /// only after its last segment has ended.
+    /// only when nothing is set aside.
     #[inline(always)]
     pub unsafe fn new(p: &'a Common, locate: L, first_column: u32) -> Self {
         Self { p, locate, first_column }

@@ -15,7 +15,7 @@ pub use order::{Order, Run};
 pub use params::*;
 pub use split::Splitting;
 pub use tiles::{MmaKind, MmaTile, Phase, TASK_BYTES, WgmmaTile};
-pub use window::{KeyRange, UNBOUNDED, Window};
+pub use window::{KeyRange, NO_CHUNKS, UNBOUNDED, Window};
 
 use super::Dtype;
 

@@ -192,14 +192,15 @@ impl<'a> KeyLoader<'a> {
         (key, (pass < shape.passes()) & (key < task.keys.end))
     }
 
-    /// Starts loading the id of this thread's page in the next tile. The load waits until `has_pages` is known, which is
-    /// that argument's purpose. It may be false only in a cache of no pages, where every id is bad anyway.
+    /// Starts loading the id of this thread's page in the next tile. `pool_is_nonempty` is there only to order
+    /// this load after what it is computed from. In a pool of no pages, every id is bad anyway.
     #[inline(always)]
-    fn look_up_page(&mut self, shape: MmaTile, task: &Task, thread: u32, has_pages: bool) {
+    fn look_up_page(&mut self, shape: MmaTile, task: &Task, thread: u32, pool_is_nonempty: bool) {
         let (key, is_wanted) = self.own_key(shape, task, thread);
-        // SAFETY: the contract of `new`; this is called only if there are pages.
-        self.page =
-            unsafe { sequence::page_of(&self.p.common.pages, task.item.batch, key, is_wanted & has_pages) };
+        // SAFETY: the contract of `new`; this is called only for a paged cache.
+        self.page = unsafe {
+            sequence::page_of(&self.p.common.pages, task.item.batch, key, is_wanted & pool_is_nonempty)
+        };
     }
 
     /// Reports this tile's page if it is bad, and moves on to the next tile. The look-up should be issued before this tile's
@@ -214,9 +215,9 @@ impl<'a> KeyLoader<'a> {
         self.next_key += shape.keys;
         if shape.looks_ahead() {
             // Two loads of a page id share a scoreboard. Unless the second depends on the first, ptxas can issue it before it
-            // waits for the first, and then waits for both. So `has_pages` is made to depend on this page.
-            let has_pages = exists | (as_written(common.pages.count) != 0);
-            self.look_up_page(shape, task, thread, has_pages);
+            // waits for the first, and then waits for both. So it is given a false dependency on this page.
+            let pool_is_nonempty = exists | (as_written(common.pages.count) != 0);
+            self.look_up_page(shape, task, thread, pool_is_nonempty);
         }
         // ptxas makes this a branch, which keeps it from moving the look-up in among any copies that follow.
         // SAFETY: the caller's promise.

@@ -149,7 +149,7 @@ pub unsafe fn run<
 
     // A task of one segment sets nothing aside, so it has nothing to add back after its last key. A tall tile has no
     // register to remember that in, and always looks.
-    let may_set_aside = shape.key_warps() == 1 || task.keys.count() > SEGMENT_KEYS - shape.keys;
+    let may_set_aside = shape.key_warps() == 1 || task.keys.count() > SEGMENT_KEYS;
 
     let mut first_key = task.keys.start;
     while first_key < task.keys.end {

@@ -60,7 +60,7 @@ pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, co
         softmax_ping_pong.wait();
         let rescale = softmax.update(warp, &p.scoring, scores);
         scores.fence();
-        // The sum only keeps the pass behind the exponentials.
+        // Depending on the sum keeps ptxas from passing the turn before the exponentials are done.
         softmax_ping_pong.pass_after(softmax.lane_sum());
         rescale
     };
@@ -136,13 +136,13 @@ pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, co
         values.release(v);
 
         // O is now complete if its task has ended. Otherwise it follows this tile's new running maximum.
-        let previous_task_has_ended = tile.opens_task;
+        let previous_task_has_ended = tile.opens_task; // Also past the last task.
         let segment_has_ended = segment_ends(previous.first_key - previous.task_start, shape.keys);
         // The usual key tile gets past all that follows with one branch.
         if !(previous_task_has_ended | segment_has_ended | rescale.factors().is_some()) {
             continue;
         }
-        // A task that has set nothing aside gets past this with one branch too.
+        // After a long run of keys, set O's leading bits aside (see `carry`). At a task's end, add back any that were.
         if segment_has_ended | (previous_task_has_ended & carry.holds_any(warp)) {
             carry.end_segment(warp, &mut tasks.shelf(&previous), &mut output, segment_has_ended);
         }
@@ -248,7 +248,7 @@ impl Tasks<'_> {
 
     #[inline(always)]
     fn shelf(&self, tile: &KeyTile) -> InResult<'_, impl Fn() -> (Task, u32)> {
-        // SAFETY: launched as planned, each warp has its own 16 rows of the task, and ends its last segment before it closes.
+        // SAFETY: launched as planned, each warp has its own 16 rows of the task, and adds back what it set aside before it closes.
         unsafe { InResult::new(self.p, || self.read(tile.task), 0) }
     }
 

@@ -156,7 +156,8 @@ where
     }
 
     /// Loads this warp's share of A into every stage. A copy can be fenced for wgmma only when it is complete, so the warp
-    /// marks a stage `lag` stages after it has started it. The consumers must be able to free that later one meanwhile.
+    /// marks a stage `lag` stages after it has started it. So `lag` must be small enough that acquiring a stage never waits
+    /// for one that this warp has yet to mark.
     ///
     /// # Safety
     /// Launched as planned. The warps after the producer call it, numbered from 0, after the ring is published.

@@ -218,7 +218,7 @@ impl Attention<'_> {
         options.check_numbers()?;
         // No sequence is long enough to meet the edge of a wider window. A chunk is a window too, which the planner
         // can then treat as any other.
-        let chunk = options.chunk.map(|chunk| chunk.min(MAX_LEN - 1) as u32);
+        let chunk = options.chunk.map(|chunk| chunk.min(MAX_LEN) as u32);
         let [window_left, window_right] = options.window.map(|side| {
             let side = side.filter(|&side| side < MAX_LEN).map(|side| side as u32);
             side.into_iter().chain(chunk.map(|chunk| chunk - 1)).min()

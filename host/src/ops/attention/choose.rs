@@ -2,7 +2,9 @@
 
 use std::cell::RefCell;
 
-use ferrofuse_gpu::abi::attention::{MlaTile, MmaParams, MmaTile, UNBOUNDED, WgmmaParams, WgmmaTile, Window};
+use ferrofuse_gpu::abi::attention::{
+    MlaTile, MmaParams, MmaTile, NO_CHUNKS, UNBOUNDED, WgmmaParams, WgmmaTile, Window,
+};
 
 use super::mma_tiles::Needs;
 use super::problem::{Keys, Problem};
@@ -94,7 +96,7 @@ impl Problem {
 
     pub(super) fn window(&self) -> Window {
         let side = |side: Option<u32>| side.map_or(UNBOUNDED, |side| side.min(UNBOUNDED));
-        Window::new(side(self.window_left), side(self.window_right), side(self.chunk))
+        Window::new(side(self.window_left), side(self.window_right), self.chunk.unwrap_or(NO_CHUNKS))
     }
 
     /// Whether the kernels that use TMA can serve the call. TMA copies 8 rows at least, and cannot describe an empty

@@ -10,7 +10,7 @@ const MMA_16: DequantizingTile = DequantizingTile {
     token_stages: 3,
     weight_stages: 3,
     bits: 4,
-    stages_scales: false,
+    has_scales_in_stage: false,
     producer_warps: 0,
 };
 const MMA_64: DequantizingTile = DequantizingTile { tokens: 64, panels: 2, weight_stages: 2, ..MMA_16 };
@@ -22,7 +22,7 @@ const WGMMA_16: DequantizingTile = DequantizingTile {
     token_stages: 5,
     weight_stages: 3,
     bits: 4,
-    stages_scales: false,
+    has_scales_in_stage: false,
     producer_warps: 4,
 };
 const WGMMA_32: DequantizingTile =
@@ -40,7 +40,7 @@ const WGMMA_256: DequantizingTile =
 
 /// The same tile, with room for the scales in each stage of weights.
 const fn with_scales(tile: DequantizingTile) -> DequantizingTile {
-    DequantizingTile { stages_scales: true, ..tile }
+    DequantizingTile { has_scales_in_stage: true, ..tile }
 }
 
 kernels! {

@@ -78,7 +78,7 @@ pub struct DequantizingTile {
     /// The size of a weight's code.
     pub bits: u32,
     /// Whether a stage of weights holds their scales too.
-    pub stages_scales: bool,
+    pub has_scales_in_stage: bool,
     /// Warps that come before those that compute, and give them their registers. The first also loads the tokens.
     pub producer_warps: u32,
 }
@@ -124,7 +124,7 @@ impl DequantizingTile {
 
     /// One K tile of a warp's weights.
     pub const fn weight_stage_bytes(self) -> u32 {
-        let scales = if self.stages_scales { Self::STAGE_SCALE_BYTES } else { 0 };
+        let scales = if self.has_scales_in_stage { Self::STAGE_SCALE_BYTES } else { 0 };
         2 * Self::WARP_COLUMNS * Self::K_TILE * self.bits / 8 + scales
     }
 

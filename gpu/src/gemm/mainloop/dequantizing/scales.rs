@@ -18,9 +18,9 @@ const K_TILE: u32 = DequantizingTile::K_TILE;
 /// Loads the scales of a warp's K tiles, in order.
 pub struct ScaleLoader<'a, F> {
     p: &'a DequantizingParams,
-    /// The K tile whose scales are the next to be copied, or else are on their way to `stored`. Where this lane's lie in
-    /// each slot.
+    /// The next K tile to copy or, for scales in registers, the one that is loading into `stored`.
     k_tile: u32,
+    /// Where this lane's scales of that K tile lie, in each slot.
     cursors: [u64; 2],
     stored: PerRun<StoredScales>,
     format: PhantomData<F>,
