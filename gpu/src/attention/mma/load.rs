@@ -13,7 +13,7 @@ use crate::attention::extensions::HiddenKeys;
 use crate::attention::sequence::{self, Faults};
 use crate::attention::task::Task;
 use crate::ptx::{cp_async, global, thread};
-use crate::tile::compiler::as_written;
+use crate::tile::compiler::{as_written, zero_varying_with};
 use crate::tile::{Element, Float16, SharedTile, Warp};
 
 /// One thread's share of one row: a chunk of 16 bytes in each panel.
@@ -268,8 +268,10 @@ impl<'a> KeyLoader<'a> {
             }
         };
         if !pages.are_used() {
+            // A warp with two row fragments has no registers to keep the sequence's addresses in.
+            let anew = if shape.warp_rows > 16 { zero_varying_with(thread) } else { 0 };
             self.next_key += shape.keys;
-            return copy_from(first_rows(item.batch, item.k_start + first_key), task.keys.end);
+            return copy_from(first_rows(item.batch + anew, item.k_start + first_key), task.keys.end);
         }
         if self.has_page_per_warp {
             let rows = first_rows(self.page, pages.size.split(first_key).1);
