@@ -1,27 +1,38 @@
 //! Sets memory to work while the CTAs are still finding their tasks.
 
+use core::mem::offset_of;
+
 use super::sequence;
 use crate::abi::attention::{MmaParams, Prefetch};
+use crate::ptx::param::ParamAddress;
 use crate::ptx::warp::lane_id;
 use crate::ptx::{global, thread, tma};
 use crate::tile::Warp;
 
-/// Prefetches this CTA's share of Q, K and V into L2. Only Hopper can, with one instruction for each tensor.
+/// Prefetches this CTA's share of Q, K and V into L2, which only Hopper can. Warps 0 to 2 take a tensor each, since one
+/// warp that took all three would hold up the others.
 ///
 /// # Safety
-/// Launched as planned.
+/// Launched as planned, and `plan` lies `offset` bytes into the parameters.
 #[inline(always)]
-pub unsafe fn start(plan: &Prefetch, warp: Warp) {
-    if thread::HOPPER && thread::block_idx_x() < plan.ctas && warp.elect() {
-        let (slice, within) = plan.ctas_per_slice.split(thread::block_idx_x());
-        for tensor in 0..3 {
-            let bytes = plan.bytes[tensor];
-            if bytes > 0 {
-                let offset = slice as u64 * plan.strides[tensor] + (within * bytes) as u64;
-                // SAFETY: the planner keeps each share within its tensor, and in multiples of 16 bytes.
-                unsafe { tma::prefetch(plan.addresses[tensor] + offset, bytes) };
-            }
-        }
+pub unsafe fn start(plan: &Prefetch, (params, offset): (ParamAddress, usize), warp: Warp) {
+    let (cta, tensor) = (thread::block_idx_x(), warp.index() as usize);
+    if !thread::HOPPER || (cta >= plan.ctas) | (tensor >= 3) {
+        return;
+    }
+    // SAFETY: each of the three arrays has an element for each tensor.
+    let (address, stride, bytes): (u64, u64, u32) = unsafe {
+        (
+            params.read(offset + offset_of!(Prefetch, addresses) + 8 * tensor),
+            params.read(offset + offset_of!(Prefetch, strides) + 8 * tensor),
+            params.read(offset + offset_of!(Prefetch, bytes) + 4 * tensor),
+        )
+    };
+    let (slice, within) = plan.ctas_per_slice.split(cta);
+    let share = address + slice as u64 * stride + (within * bytes) as u64;
+    if (bytes > 0) & warp.elect() {
+        // SAFETY: the planner keeps each share within its tensor, and in multiples of 16 bytes.
+        unsafe { tma::prefetch(share, bytes) };
     }
 }
 

@@ -79,7 +79,7 @@ fn recall(shape: MmaTile, task: SharedTask, m: usize) -> (Task, u32) {
 /// `PENDING` stages may still be loading when one is needed.
 ///
 /// # Safety
-/// Launched as planned.
+/// Launched as planned, and `params` is the address of `p`.
 #[inline(always)]
 pub unsafe fn run<
     T: Float16,
@@ -95,7 +95,7 @@ pub unsafe fn run<
 >(
     shape: MmaTile,
     p: &MmaParams,
-    _: ParamAddress,
+    params: ParamAddress,
 ) {
     // SAFETY: all threads of the CTA have the same task, and so take the same branches around barriers. The first wait
     // on the ring also covers Q and the task, and the last stage is not filled until after Q has been read.
@@ -103,7 +103,7 @@ pub unsafe fn run<
         unsafe { (Warp::current(), Cta::current(), Shared::<T, C, D, W, ROWS, KEYS>::new(shape)) };
     let common = &p.common;
     // SAFETY: launched as planned, and nothing has touched global memory yet.
-    let (task, mut loader) = unsafe { start::find_task(shape, p, warp) };
+    let (task, mut loader) = unsafe { start::find_task(shape, p, params, warp) };
     if !task.exists() {
         return;
     }

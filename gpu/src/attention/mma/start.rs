@@ -3,6 +3,8 @@
 //! A decoding CTA reaches its first key through a chain of dependent loads: the length, then the page table, then K. On
 //! Hopper as much of that chain as is allowed runs before the wait for the launch ahead.
 
+use core::mem::offset_of;
+
 use super::load::KeyLoader;
 use crate::abi::Divisor;
 use crate::abi::attention::{Common, MmaParams, MmaTile, ReadIndices};
@@ -10,6 +12,7 @@ use crate::abi::swizzle::PANEL_ROW_BYTES;
 use crate::attention::extensions::ExtendedTask;
 use crate::attention::task::Task;
 use crate::attention::{prefetch, sequence};
+use crate::ptx::param::ParamAddress;
 use crate::ptx::{global, thread};
 use crate::tile::Warp;
 
@@ -28,14 +31,17 @@ fn wait_for_launch_ahead() {
 /// Finds the CTA's task and a loader for its keys. It returns only after the launch ahead has ended.
 ///
 /// # Safety
-/// Launched as planned, and every thread of the CTA calls it.
+/// Launched as planned, `params` is the address of `p`, and every thread of the CTA calls it.
 #[inline(always)]
-pub unsafe fn find_task(shape: MmaTile, p: &MmaParams, warp: Warp) -> (Task, KeyLoader<'_>) {
+pub unsafe fn find_task(
+    shape: MmaTile,
+    p: &MmaParams,
+    params: ParamAddress,
+    warp: Warp,
+) -> (Task, KeyLoader<'_>) {
     let (common, order, cluster) = (&p.common, &p.common.schedule.order, cluster(shape, p));
-    if warp.index() == shape.warps() - 1 {
-        // SAFETY: launched as planned.
-        unsafe { prefetch::start(&common.prefetch, warp) };
-    }
+    // SAFETY: launched as planned.
+    unsafe { prefetch::start(&common.prefetch, (params, offset_of!(MmaParams, common.prefetch)), warp) };
     // The grid has a cluster for each place in the order, which is not folded and has at most two runs.
     let (index, rank) = cluster.split(thread::block_idx_x());
     let run = |run: usize| if run == 0 { order.runs[0] } else { order.runs[1] };

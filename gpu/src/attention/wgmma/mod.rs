@@ -11,6 +11,8 @@ mod producer;
 mod schedule;
 mod staging;
 
+use core::mem::offset_of;
+
 use self::producer::Tensor;
 use super::prefetch;
 use super::task::SharedTask;
@@ -115,12 +117,13 @@ pub unsafe fn run<
     // barrier, which comes before its warps part ways.
     let (warp, cta) = unsafe { (Warp::current(), Cta::current()) };
 
-    // Start up, with a job for each of the first four warps.
+    // Start up, with the jobs shared out among the warps.
     // SAFETY: launched as planned. Only the first task is found from global memory, and that follows the wait. Nobody
     // reads that task before the rings are published, which every thread of the cluster takes part in.
     unsafe {
-        if warp.index() == 1 {
-            prefetch::start(&p.common.prefetch, warp);
+        if warp.index() >= PRODUCER_WARPS {
+            let offset = offset_of!(WgmmaParams, common.prefetch);
+            prefetch::start(&p.common.prefetch, (maps, offset), warp.numbered_after(PRODUCER_WARPS));
         }
         if warp.index() == 2 && warp.elect() {
             producer::prefetch_maps(maps);
