@@ -1,4 +1,4 @@
-//! 4-bit weights that own their memory, in the layout that is cheapest to decode.
+//! 4-bit weights that own their memory, in a layout that every kernel can read as it is.
 
 use ferrofuse_gpu::abi::repack::Packing;
 
@@ -11,8 +11,9 @@ use crate::{ArgumentKind, Buffer, DType, Device, Operand, Result, Scalar, Stream
 
 const WEIGHTS: &Names = names!("weights");
 
-/// A copy of [`Nvfp4`](crate::Nvfp4), [`Mxfp4`](crate::Mxfp4) or [`Int4`](crate::Int4) weights, in the layout that the
-/// GEMM's kernels decode fastest. Make it once, when a model is loaded.
+/// A copy of [`Nvfp4`](crate::Nvfp4), [`Mxfp4`](crate::Mxfp4) or [`Int4`](crate::Int4) weights, in a layout that every
+/// kernel can read as it is. Make it once, when a model is loaded. It saves time for AWQ, GPTQ and zero points, and when
+/// decoding with a K that is no multiple of 256.
 ///
 /// `&repacked` goes wherever the weights did, and has the same values. It owns all that it needs, global scales
 /// included, so the original can be dropped or overwritten. Its layout is private, and may change between releases.
