@@ -172,7 +172,7 @@ def main() -> int:
     if arguments.rounds is not None and arguments.rounds < 1:
         parser.error("--rounds must be at least 1")
     if arguments.processes is not None and not 1 <= arguments.processes <= (arguments.rounds or 1):
-        parser.error("--processes must be at least 1, and at most --rounds")
+        parser.error("--processes N must be at least 1, and needs --rounds of N or more")
     os.environ.setdefault("CUDA_CACHE_MAXSIZE", str(1 << 32))
 
     tunings = [f"--tune={tune}" for tune in arguments.tune]

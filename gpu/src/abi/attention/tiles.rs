@@ -262,6 +262,10 @@ impl MmaTile {
             "Q must fit a stage"
         );
         assert!(self.key_warps() == 1 || self.column_warps() == 1);
+        assert!(
+            self.warp_rows == 16 || self.bounds().threads <= 256,
+            "the key loader gives its thread index to `zero_varying_with`"
+        );
         assert!(!self.is_extended() || self.warp_rows == 16, "a lane keeps the masks of two rows");
         assert!(
             !self.keeps_codes() || (self.q_in_registers() && self.key_warps() > 1),

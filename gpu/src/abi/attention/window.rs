@@ -62,8 +62,8 @@ impl Window {
         let later_queries = q_len.saturating_sub(token + 1);
         let start = k_len.saturating_sub(later_queries + 1 + self.left);
         let end = k_len.saturating_sub(later_queries.saturating_sub(self.right));
-        // Without chunks, one holds every key, so they need no branch. With them, a query whose place is before the
-        // first key sees nothing.
+        // `NO_CHUNKS` acts as one chunk that holds every key, so it needs no branch. It differs only for a query whose
+        // place is before the first key: with real chunks, that query sees nothing.
         let (chunk, is_before_keys) = (self.chunk.get(), later_queries >= k_len);
         let chunk_start = self.chunk.quotient(k_len.saturating_sub(later_queries + 1)) * chunk;
         let chunk_end = if is_before_keys & (chunk != NO_CHUNKS) { 0 } else { chunk_start + chunk };

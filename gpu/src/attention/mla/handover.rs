@@ -18,7 +18,8 @@ const THREADS: u32 = 3 * 128;
 shared_struct! {
     pub struct Handover {
         notes: Vectors<32>,
-        /// An mbarrier, which has a phase for each note. It is no ring, because the receivers have no register for a position.
+        /// An mbarrier, which has a phase for each note. A `Ring` would keep its phase in a register, which the
+        /// receivers cannot spare.
         sent: Vectors<1>,
     }
 }

@@ -60,7 +60,7 @@ pub unsafe fn run<T: Float16, const D: usize, const V: usize, const R: usize, co
         softmax_ping_pong.wait();
         let rescale = softmax.update(warp, &p.scoring, scores);
         scores.fence();
-        // Depending on the sum keeps ptxas from passing the turn before the exponentials are done.
+        // The dependency on the sum keeps ptxas from releasing the next warpgroup before the exponentials are done.
         softmax_ping_pong.pass_after(softmax.lane_sum());
         rescale
     };

@@ -200,7 +200,7 @@ pub unsafe fn load_key_tiles<
 
         // Rows of V that are not in use are cleared before the consumers hear of the tile.
         let used = || UsedRows::new(p, task, first_key);
-        let is_untidy = is_v & (p.has_unused_slots != 0) && !used().are_all();
+        let is_untidy = (is_v & (p.has_unused_slots != 0)) && !used().are_all();
         // SAFETY: the stage is acquired. The copy's bytes count on one barrier, which expects them. The CTAs of a cluster
         // have the same keys, so they agree on which tiles each loads for itself.
         unsafe {
